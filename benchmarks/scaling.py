@@ -11,7 +11,7 @@ import numpy as np
 
 import relayq
 from relayq import examples
-from relayq.backends.cpu.machine import physical_cores
+from relayq.runtime.cores import physical_cores
 
 from . import common
 

@@ -18,6 +18,10 @@ class VerificationError(RuntimeError):
     """A stage broke an invariant: a fault in relayq, or in a rule that a user registered."""
 
 
+class Unsupported(Exception):
+    """relayq has no kernel for this. The message is a noun phrase, to follow "The model has"."""
+
+
 def require(module: str, package: str = "") -> Any:
     """Relay's users install relayq without its dependencies."""
     try:

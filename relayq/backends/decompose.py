@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..dialects import dialect
+from ..errors import Unsupported
 from ..graph import Graph, Node, composites, ops, traits
 from ..graph.reference import lowest
 from .signedness import is_byte_layer
@@ -19,11 +20,11 @@ _LONG_REDUCTION = 1 << 15
 def require_static(graph: Graph) -> None:
     for node in graph.nodes:
         if not node.is_static:
-            raise NotImplementedError(f"{node.op_name}, whose shape is known only at run time")
+            raise Unsupported(f"{node.op_name}, whose shape is known only at run time")
         if node.is_tensor and (not node.size or "float16" in node.dtype):
-            raise NotImplementedError(f"a tensor of {node.dtype}" if node.size else "an empty tensor")
+            raise Unsupported(f"a tensor of {node.dtype}" if node.size else "an empty tensor")
         if node.op == "var" and not node.is_tensor:
-            raise NotImplementedError("an input that is a tuple")
+            raise Unsupported("an input that is a tuple")
 
 
 def lower_opaque(graph: Graph, target: Any) -> Graph:

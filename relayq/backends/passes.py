@@ -12,7 +12,7 @@ from .signedness import set_signedness
 def plan_for(graph: Graph, host: Any, lanes: int, data_dtype: str, channel_multiple: int = 1) -> placement.Plan:
     """For kernels that compute `lanes` output channels together, from 8-bit data of `data_dtype`.
 
-    Raises NotImplementedError, naming the cause, for a graph that only TVM's virtual machine can run.
+    Raises Unsupported, naming the cause, for a graph that only TVM's virtual machine can run.
     """
     decompose.require_static(graph)
     graph = simplify.fold_scales(simplify.absorb_reshapes(decompose.lower_opaque(graph, host)))

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.cpu.machine import physical_cores
 from ..graph import Array, Graph, Node, ops, traits
+from ..runtime.cores import physical_cores
 from ..runtime.shapes import probe
 from . import geometry
 from .dataset import Feed, Spool

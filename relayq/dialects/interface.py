@@ -76,7 +76,7 @@ class Dialect(ABC):
     @abstractmethod
     def lower(self, node: Node, graph: Graph, target: Any) -> Node:
         """Have TVM lower an opaque node one step: to simpler ops, or to `prim_func` nodes, whose `function` takes
-        the inputs and then the outputs. Raises NotImplementedError if the op needs TVM's virtual machine."""
+        the inputs and then the outputs. Raises Unsupported if the op needs TVM's virtual machine."""
 
     @abstractmethod
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:

@@ -17,8 +17,9 @@ from ..backends.cuda import machine as cuda
 from ..backends.memory import aligned_zeros
 from ..backends.program import Program
 from ..compat import gpu, libraries, tvm
-from ..errors import QuantizationError
+from ..errors import QuantizationError, Unsupported
 from ..graph import Graph
+from .cores import physical_cores
 from .executables import Compiled, Executable, Interpreted, OnDevice, OnThisCpu
 from .threads import call_with_threads
 
@@ -46,7 +47,7 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph) -> Program:
-        """Raises NotImplementedError, naming the cause, for a graph that only TVM's virtual machine can run."""
+        """Raises Unsupported, naming the cause, for a graph that only TVM's virtual machine can run."""
 
     @abstractmethod
     def source(self, program: Program) -> str: ...
@@ -69,8 +70,9 @@ class Cpu(Device):
     kind = "cpu"
 
     def __init__(self, target: Any, threads: int | None) -> None:
-        self.machine = machine = cpu.describe(target, threads)
-        self.options, self.host, self.threads = compat.target_options(machine.target), machine.target, machine.threads
+        self.threads = threads or physical_cores()
+        self.machine = machine = cpu.describe(target, self.threads, is_elastic=threads is None)
+        self.options, self.host = compat.target_options(machine.target), machine.target
         self.needs = [cpu.architecture(machine.target), *sorted(machine.features)]
 
     def compile(self, graph: Graph) -> Program:
@@ -97,14 +99,14 @@ class Cuda(Device):
 
     def __init__(self, options: dict[str, Any], threads: int | None) -> None:
         self.gpu = cuda.describe(options)
-        self.host, self.threads = self.gpu.host, threads or cpu.physical_cores()
+        self.host, self.threads = self.gpu.host, threads or physical_cores()
         self.options = {**compat.target_options(self.gpu.target), "host": compat.target_options(self.host)}
         self.needs = [cpu.architecture(self.host), f"sm_{self.gpu.capability}"]
 
     def compile(self, graph: Graph) -> Program:
         try:
             return cuda_compiler.compile_graph(graph, self.gpu)
-        except NotImplementedError as cause:
+        except Unsupported as cause:
             raise QuantizationError(
                 f"relayq's CUDA kernels can't run {cause}. Build the model for \"llvm\", or compile it with TVM alone."
             ) from None

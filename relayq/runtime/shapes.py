@@ -11,7 +11,7 @@ from typing import Any
 
 from ..backends.program import Program
 from ..dialects import dialect
-from ..errors import QuantizationError
+from ..errors import QuantizationError, Unsupported
 from ..graph import Array, Graph, Node
 from .devices import Device, device_for, missing_here
 from .executables import Executable
@@ -29,7 +29,7 @@ class Build:
         self._remotes: weakref.WeakKeyDictionary[Any, Remote] = weakref.WeakKeyDictionary()
         try:
             self.program = program or device.compile(graph)
-        except NotImplementedError as cause:
+        except Unsupported as cause:
             self.cause = str(cause)
 
     @functools.cached_property

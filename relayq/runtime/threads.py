@@ -9,8 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ..backends.cpu.machine import usable_cpus
 from ..compat import tvm
+from .cores import usable_cpus
 
 T = TypeVar("T")
 _SHARE_ALL_CORES = -3

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +34,8 @@ class Machine:
     features: frozenset[str]
     integer: MicroKernel
     registers: int
-    threads: int
+    threads: int  # that the kernels are tuned for
+    is_elastic: bool = False  # whether they must also keep any other number of threads busy
 
     @property
     def lanes(self) -> int:
@@ -86,18 +86,7 @@ def _host_target() -> Any:
     return tvm.target.Target({**named, "mattr": changes} if changes else named)
 
 
-def usable_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-
-
-def physical_cores() -> int:
-    """A core's second thread shares its vector units, so it would add little."""
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    files = {cpu: Path(topology.format(cpu)) for cpu in usable_cpus()}
-    return len({file.read_text() if file.exists() else cpu for cpu, file in files.items()})
-
-
-def describe(target: Any = "llvm", threads: int | None = None) -> Machine:
+def describe(target: Any = "llvm", threads: int = 1, is_elastic: bool = False) -> Machine:
     """A target that names no CPU, features or triple means this machine."""
     options = compat.target_options(target)
     if (name := options.get("mcpu", "native")) != "native":
@@ -115,4 +104,4 @@ def describe(target: Any = "llvm", threads: int | None = None) -> Machine:
     portable = MicroKernel(8 if "avx" in features else 4)
     integer = next((kernel for kernel in MICRO_KERNELS if features.issuperset(kernel.features)), portable)
     registers = 32 if integer.lanes == 16 or architecture(target) == "aarch64" else 16
-    return Machine(target, features, integer, registers, threads or physical_cores())
+    return Machine(target, features, integer, registers, threads, is_elastic)

@@ -9,7 +9,7 @@ from typing import Any
 from tvm import relax
 
 from ...compat import own_pass_context, structural_equal, tensor, tvm
-from ...errors import QuantizationError
+from ...errors import QuantizationError, Unsupported
 from ...graph import Array, Graph, Node, TupleType, ops
 from ..interface import Dialect, flatten_results
 from ..reading import Value, flatten
@@ -133,7 +133,7 @@ class RelaxDialect(Dialect):
 
     def lower(self, node: Node, graph: Graph, target: Any) -> Node:
         if node.op_name in ("call", "function", "if") or node.attrs.get("impure"):
-            raise NotImplementedError("a Relax function call or side effect")
+            raise Unsupported("a Relax function call or side effect")
         module = graph.origin and graph.origin.module
         mod, passed = self._trace(lambda *args: writer.expression(node, args), node.inputs, module)
         with own_pass_context(), target:
@@ -150,7 +150,7 @@ class RelaxDialect(Dialect):
                 return ops.rebuild(old, inputs)
             call = old.attrs["expression"]
             if old.op_name != "call_tir" or len(call.args) > 2 or not old.is_static:
-                raise NotImplementedError(f"{node.op_name}, which TVM doesn't lower to kernels of static shapes")
+                raise Unsupported(f"{node.op_name}, which TVM doesn't lower to kernels of static shapes")
             return replace(old, op="prim_func", inputs=tuple(inputs), attrs={"function": mod[call.args[0]]})
 
         fields = Graph.of((), flatten(value)).rewrite(to_prim_func, keep=passed).outputs

@@ -9,7 +9,7 @@ from tvm import relay
 from tvm.relay.backend import te_compiler
 
 from ...compat import own_pass_context, tensor, tvm
-from ...errors import QuantizationError
+from ...errors import QuantizationError, Unsupported
 from ...graph import Array, Graph, Node
 from ..interface import Dialect, flatten_results
 from ..reading import flatten, unpacked
@@ -113,7 +113,7 @@ class RelayDialect(Dialect):
 
     def lower(self, node: Node, graph: Graph, target: Any) -> Node:
         if node.op_name in _NOT_OPS:
-            raise NotImplementedError(f"a Relay {node.op_name} expression")
+            raise Unsupported(f"a Relay {node.op_name} expression")
         # Ops that Relay fuses may read a scalar argument while they compile, and those that it doesn't can't take one.
         fuses = relay.op.get(node.op_name).get_attr("TOpPattern") != relay.op.OpPattern.OPAQUE
         passed = [x for x in dict.fromkeys(node.inputs) if not (fuses and x.is_const and x.rank == 0)]
