@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import re
+import threading
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,12 @@ os.environ.setdefault("TOPHUB_LOCATION", "NONE")
 tvm, HAS_RELAY = import_tvm()
 _structure = tvm.ir if HAS_RELAY else importlib.import_module("tvm_ffi")
 structural_hash, structural_equal = _structure.structural_hash, _structure.structural_equal
+
+# Held while TVM's Python code uses its process-wide state: Relax's stack of open functions, or Relay's ONNX scope.
+TVM_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # Otherwise a child could inherit it from a thread that is not there to release it.
+    os.register_at_fork(before=TVM_LOCK.acquire, after_in_parent=TVM_LOCK.release, after_in_child=TVM_LOCK.release)
 
 
 def tensor(array: np.ndarray) -> Any:

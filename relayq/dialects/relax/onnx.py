@@ -7,6 +7,7 @@ from typing import Any
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
+from ...compat import TVM_LOCK
 from ...graph.traits import LAYER_WORDS
 
 
@@ -46,4 +47,5 @@ class _Importer(ONNXGraphImporter):
 def import_onnx(model: Any, opset: int) -> Any:
     importer = _Importer({}, {}, sanitize=False)
     importer.bb = _NamingBuilder()
-    return importer.from_onnx(model.graph, opset)
+    with TVM_LOCK:
+        return importer.from_onnx(model.graph, opset)

@@ -8,6 +8,7 @@ from tvm import relay
 from tvm.relay.frontend.common import infer_type
 from tvm.relay.frontend.onnx import GraphProto
 
+from ...compat import TVM_LOCK
 from ...graph import Node, ops
 from . import reader, writer
 
@@ -37,5 +38,5 @@ class _Importer(GraphProto):
 
 
 def import_onnx(model: Any, opset: int) -> Any:
-    with _Importer(None, "float32", freeze_params=True) as importer:
+    with TVM_LOCK, _Importer(None, "float32", freeze_params=True) as importer:
         return importer.from_onnx(model.graph, opset)[0]
