@@ -93,9 +93,22 @@ def in_tvm(mod):
     return lambda feed: run(list(feed.values()))
 
 
+def built(mod, *args, tvm_ops=False, **options):
+    """`relayq.build`, sure to run relayq's kernels. With `tvm_ops`, TVM may supply those of single ops."""
+    model = relayq.build(mod, *args, **options)
+    shapes = [[dim or 2 for dim in shape] for shape, _ in model.inputs.values()]
+    build = model._builds.build_for(list(map(np.empty, shapes)))
+    assert build.program, f"it runs on TVM's virtual machine, for {build.cause}"
+    assert tvm_ops or "tvm" not in {step.op for step in build.program.steps}, "TVM supplies a kernel"
+    return model
+
+
 def sqnr(expected, actual):
     expected, actual = np.asarray(expected, "float64"), np.asarray(actual)
     assert expected.shape == actual.shape
+    # A NaN would be neither above nor below a threshold, and `min` would drop it.
+    assert np.isfinite(expected).all(), "the expected values aren't finite"
+    assert np.isfinite(actual).all(), "the results aren't finite"
     return 10 * np.log10(np.square(expected).sum() / (np.square(expected - actual).sum() + 1e-200))
 
 
@@ -107,7 +120,7 @@ def worst_db(expected, actual, feeds):
 
 def db(mod, qmod, seed=2):
     """Of `qmod` on relayq's kernels, on samples that it wasn't calibrated on."""
-    return worst_db(in_numpy(mod), relayq.build(qmod).run, samples(mod, 4, seed))
+    return worst_db(in_numpy(mod), built(qmod, tvm_ops=True).run, samples(mod, 4, seed))
 
 
 def layer_dtypes(mod):

@@ -17,7 +17,7 @@ from ..runtime.model import Model
 from ..runtime.shapes import probe
 from . import layers
 from .report import Layer, Report, finite_db
-from .sqnr import Noise, smooth_outputs
+from .sqnr import Noise, smooth_outputs, worst_db
 
 
 class _OutputErrors:
@@ -65,8 +65,7 @@ def _measured(report: Report, qmod: Any, original: Graph, dataset: Any) -> Repor
         clipped = error.clipped / error.elements if error.elements else None
         return replace(layer, clipped_share=clipped, own_db=own, accumulated_db=accumulated, ms=times.get(layer.name))
 
-    worst_output = min((noise.db for noise in outputs.noises), default=float("inf"))
-    return Report(tuple(map(filled, report.layers)), finite_db(worst_output))
+    return Report(tuple(map(filled, report.layers)), finite_db(worst_db(outputs.noises)))
 
 
 def stored_report(notes: Any, description: str) -> Report:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..calibration.dataset import Feed
+from ..errors import QuantizationError
 from ..graph import Array, Graph, Node
 from ..quantizer.prepare import is_layer
 from ..runtime.shapes import probe
@@ -23,12 +24,17 @@ class Noise:
 
     signal: float = 0
     error: float = 0
+    compared: int = 0
+    skipped: int = 0  # elements whose expected value isn't finite, as under a mask
 
     def add(self, expected: Array, actual: Array) -> None:
         finite = np.isfinite(expected)
         if not finite.all():
+            if (np.isnan(actual) & np.isinf(expected)).any():
+                self.error = math.inf
             expected, actual = expected[finite], actual[finite]
-        difference = (actual - expected).ravel().astype("float64")
+        self.compared, self.skipped = self.compared + expected.size, self.skipped + finite.size - expected.size
+        difference = np.subtract(actual, expected, dtype="float64").ravel()
         self.signal += float(np.square(expected, dtype="float64").sum())
         self.error += float(np.nan_to_num(difference @ difference, nan=math.inf, posinf=math.inf))
 
@@ -37,6 +43,19 @@ class Noise:
         if not self.error or not self.signal or math.isinf(self.error):
             return -math.inf if self.error else math.inf
         return 10 * math.log10(self.signal / self.error)
+
+
+class NoSignal(QuantizationError):
+    """There is nothing to compare with."""
+
+
+def worst_db(noises: Sequence[Noise]) -> float:
+    if any(noise.skipped for noise in noises) and not any(noise.compared for noise in noises):
+        raise NoSignal(
+            "The float model gives only NaN or infinities on this data, so accuracy can't be measured. "
+            "Check its weights, and how the data is preprocessed."
+        )
+    return min((noise.db for noise in noises), default=math.inf)
 
 
 def smooth_outputs(graph: Graph) -> list[Node]:
@@ -66,7 +85,7 @@ class Reference:
         for expected, actual in zip(self._expected, results, strict=True):
             for noise, *pair in zip(noises, expected, actual, strict=True):
                 noise.add(*pair)
-        return min((noise.db for noise in noises), default=math.inf)
+        return worst_db(noises)
 
     def db_of(self, graph: Graph, tensors: Sequence[Node]) -> float:
         return self.db(list(map(probe(graph, tensors).run, self.feeds)))

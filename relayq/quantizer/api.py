@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..accuracy import fallback, layers
-from ..accuracy.sqnr import Reference
+from ..accuracy.sqnr import NoSignal, Reference
 from ..calibration.calibrator import Calibrator, needs_histograms, needs_moments
 from ..calibration.collect import Site, collect
 from ..calibration.dataset import Feed, feeds
@@ -89,7 +89,11 @@ def _statistics(
 
 
 def _warn_if_poor(quantized: Quantized, reference: Reference) -> None:
-    db = reference.db_of(quantized.graph, list(map(quantized.counterpart, reference.tensors)))
+    try:
+        db = reference.db_of(quantized.graph, list(map(quantized.counterpart, reference.tensors)))
+    except NoSignal as problem:
+        warnings.warn(str(problem), RelayqWarning, stacklevel=3)
+        return
     if db < _POOR_DB:
         errors = layers.measure(quantized.original, quantized.graph, quantized.records, reference.feeds)
         worst = sorted((error.own.db, name) for name, error in errors.items() if error.elements)[:3]

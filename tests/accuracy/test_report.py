@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.accuracy.sqnr import Noise, worst_db
 from relayq.graph import ops
 from tests import nets
 
@@ -92,6 +93,28 @@ def test_exports_keep_names_as_text(tmp_path):
     assert HOSTILE in texts
     assert tags.count("svg") == 2
     assert not {"script", "src", "href"} & set(tags)
+
+
+def test_a_float_model_that_gives_only_nan_is_never_called_exact():
+    net = nets.Net()
+    mod = net.module(ops.make("sqrt", ops.subtract(net.dense(net.input(2, 8)), 100)))
+    with pytest.warns(relayq.RelayqWarning, match="only NaN"):
+        qmod = nets.quantized(mod)
+    with pytest.raises(relayq.QuantizationError, match="only NaN"):
+        relayq.report(qmod, mod, None, nets.samples(mod))
+    with pytest.raises(relayq.QuantizationError, match="only NaN"):
+        nets.quantized(mod, min_sqnr=30)
+
+
+@pytest.mark.parametrize(
+    ("actual", "db"),
+    [([11, -np.inf], 20), ([np.nan, -np.inf], -np.inf), ([np.inf, -np.inf], -np.inf), ([11, np.nan], -np.inf)],
+)
+def test_a_result_that_is_not_a_number_is_the_worst(actual, db):
+    good, other = Noise(), Noise()
+    good.add(np.array([100.0]), np.array([101.0]))
+    other.add(np.array([10, -np.inf]), np.array(actual))
+    assert worst_db([good, other]) == worst_db([other, good]) == db
 
 
 def test_bad_arguments(mod, qmod):

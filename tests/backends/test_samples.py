@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import relayq
 from relayq.backends.samples import one_sample
 from relayq.dialects import dialect
 from relayq.graph import Graph, ops
@@ -61,9 +60,7 @@ def test_random_graphs():
 @pytest.mark.parametrize(("batch", "threads"), [(3, 1), (4, 2), (7, 2)])
 def test_threads_that_take_whole_samples_are_exact(batch, threads, calibrated):
     qmod = nets.quantized(nets.classifier(batch), calibrated)
-    model, [feed] = relayq.build(qmod, threads=threads), nets.samples(qmod, 1)
+    model, [feed] = nets.built(qmod, threads=threads), nets.samples(qmod, 1)
     assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], model.run(feed)[0]) > 100
-    arena_of_one = relayq.build(
-        nets.quantized(nets.classifier(), calibrated), threads=1
-    )._builds.fixed.program.arena_size
-    assert model._builds.fixed.program.arena_size == threads * arena_of_one
+    one = nets.built(nets.quantized(nets.classifier(), calibrated), threads=1)
+    assert model._builds.fixed.program.arena_size == threads * one._builds.fixed.program.arena_size

@@ -24,4 +24,4 @@ def test_an_exported_program(detached):
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images[:, 0], torch.arange(16)), 5)
     qmod = relayq.quantize(mod, params, loader)
     assert set(nets.layer_dtypes(qmod).values()) == {"int8"}
-    assert nets.worst_db(lambda x: [net(x).detach().numpy()], relayq.build(qmod).run, list(images[:4])) > 35
+    assert nets.worst_db(lambda x: [net(x).detach().numpy()], nets.built(qmod).run, list(images[:4])) > 35

@@ -17,21 +17,21 @@ once = pytest.mark.parametrize("cuda", [80], indirect=True)
 @pytest.mark.parametrize("name", CASES)
 def test_bit_for_bit(cuda, name):
     mod, feed, expected = case(name)
-    nets.assert_same(expected, relayq.build(mod, cuda).run(feed))
+    nets.assert_same(expected, nets.built(mod, cuda).run(feed))
 
 
 @pytest.mark.parametrize("block", contraction._BLOCKS, ids=str)
 def test_each_block_shape(cuda, block, monkeypatch):
     monkeypatch.setattr(contraction, "_BLOCKS", [block])
     mod, feed, expected = case("convolutions")
-    nets.assert_same(expected, relayq.build(mod, cuda).run(feed))
+    nets.assert_same(expected, nets.built(mod, cuda).run(feed))
 
 
 @once
 @pytest.mark.parametrize("make", [nets.classifier, nets.transformer])
 def test_float_models(cuda, make):
     mod = make()
-    assert nets.worst_db(nets.in_numpy(mod), relayq.build(mod, cuda).run, nets.samples(mod, 2)) > 100
+    assert nets.worst_db(nets.in_numpy(mod), nets.built(mod, cuda).run, nets.samples(mod, 2)) > 100
 
 
 @once
@@ -40,7 +40,7 @@ def test_random_graphs(cuda, graph_seed):
     wide = {"dtype_input": "int16", "dtype_activation": "int64"}
     options = [{}, {"calibrated": False}, {"quantize_attention": True}, {"dtype_input": "uint8"}, wide][graph_seed % 5]
     qmod = nets.quantized(mod, **options)
-    assert nets.worst_db(nets.in_numpy(qmod), relayq.build(qmod, cuda).run, nets.samples(mod, 1)) > 40
+    assert nets.worst_db(nets.in_numpy(qmod), nets.built(qmod, cuda).run, nets.samples(mod, 1)) > 40
 
 
 @once
@@ -49,13 +49,13 @@ def test_ops_without_kernels_run_on_the_host(cuda):
     ordered = dialect.call(lambda x: dialect.ops.sort(x, axis=1), [net.dense(net.input(4, 8))])
     qmod = nets.quantized(net.module(net.dense(ordered)))
     [feed] = nets.samples(qmod, 1)
-    nets.assert_same(relayq.build(qmod).run(feed), relayq.build(qmod, cuda).run(feed))
+    nets.assert_same(*(nets.built(qmod, target, tvm_ops=True).run(feed) for target in ("llvm", cuda)))
 
 
 @once
 def test_dlpack_tensors_stay_on_the_gpu(cuda):
     mod, feed, [expected] = case("fused epilogues")
-    model, on_gpu = relayq.build(mod, cuda), relayq.compat.empty_tensor(feed["x"].shape, "float32", tvm.cuda())
+    model, on_gpu = nets.built(mod, cuda), relayq.compat.empty_tensor(feed["x"].shape, "float32", tvm.cuda())
     [first] = model.run_dlpack({"x": on_gpu.copyfrom(feed["x"])})
     model.run_dlpack({"x": np.zeros_like(feed["x"])})
     assert relayq.arrays.is_on_gpu(first)
@@ -67,7 +67,7 @@ def test_dlpack_tensors_stay_on_the_gpu(cuda):
 @once
 def test_timing_and_saving(cuda, tmp_path):
     mod, feed, expected = case("fused epilogues")
-    relayq.build(mod, cuda).save(tmp_path / "model.rq")
+    nets.built(mod, cuda).save(tmp_path / "model.rq")
     model = relayq.load(tmp_path / "model.rq")
     nets.assert_same(expected, model.run(feed))
     assert model.benchmark(runs=2).median_ms > 0
@@ -87,4 +87,4 @@ def test_the_emulator_catches_a_planted_fault(cuda, right, wrong, request, monke
     mod, feed, expected = case("convolutions")
     monkeypatch.setattr(request.config.emulator, "alter", lambda source: source.replace(right, wrong, 1))
     with pytest.raises(AssertionError, match="Mismatched elements"):
-        nets.assert_same(expected, relayq.build(mod, cuda).run(feed))
+        nets.assert_same(expected, nets.built(mod, cuda).run(feed))

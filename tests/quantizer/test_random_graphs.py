@@ -23,7 +23,7 @@ def check(mod, qmod, feeds, through_tvm):
     in_numpy = nets.in_numpy(qmod)
     assert nets.worst_db(nets.in_numpy(mod), in_numpy, feeds) > 20
     # Float ops may differ in their last bit, which can move a later rounding by one step.
-    assert nets.worst_db(in_numpy, relayq.build(qmod).run, feeds) > 40
+    assert nets.worst_db(in_numpy, nets.built(qmod).run, feeds) > 40
     if through_tvm:
         assert nets.worst_db(in_numpy, nets.in_tvm(qmod), feeds) > 40
 
@@ -46,4 +46,4 @@ def test_no_dataset(graph_seed):
 
 def test_float_build(graph_seed):
     mod = random_module(graph_seed)
-    assert nets.worst_db(nets.in_numpy(mod), relayq.build(mod).run, nets.samples(mod, 2)) > 100
+    assert nets.worst_db(nets.in_numpy(mod), nets.built(mod).run, nets.samples(mod, 2)) > 100
