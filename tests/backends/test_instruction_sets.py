@@ -26,7 +26,7 @@ TARGETS = {
     "avx-vnni": (f"{X86} -mcpu=haswell -mattr=+avxvnni", "vpdpbusd"),
     "avx512": (f"{X86} -mcpu=skylake-avx512", "vpmaddubsw"),
     "avx2": (f"{X86} -mcpu=haswell", "vpmaddubsw"),
-    "portable": (f"{X86} -mcpu=nehalem", "pmul"),
+    "sse2": (f"{X86} -mcpu=x86-64", "pmaddwd"),
     "i8mm": (f"{ARM} -mattr=+v8.6a,+i8mm,+dotprod", "smmla"),
     "sdot": (f"{ARM} -mattr=+v8.2a,+dotprod", "sdot"),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from .writer import Space, Writer, tile_start
 
 _CACHE_LINE = 64
 _LONGEST_UNROLLED_RUN = 8
+# Loads the weights of one step, given the number of a vector and of a part.
+_Weights = Callable[[int, int], Expr]
 
 
 class _Contraction:
@@ -41,7 +43,8 @@ class _Contraction:
         self.batch, self.positions = batch_and_positions(space)
         self.run_steps = ceil_div(operands.length, micro.depth)
         self.steps = math.prod(operands.taps) * self.run_steps
-        self.weight_size = np.dtype(weights.dtype).itemsize
+        self.weight_dtype = micro.weight_dtype if is_byte_layer(node) else weights.dtype
+        self.weight_size = np.dtype(self.weight_dtype).itemsize
         problem = Problem(
             self.positions or [1],
             math.prod(self.batch) * operands.groups,
@@ -58,7 +61,7 @@ class _Contraction:
         self.step_size = tiling.vectors * micro.columns * micro.depth
         self.extra: ExtraSteps | None = None
         if self.is_packed:
-            self._pack(node.inputs[1].value)
+            self._pack(node.inputs[1].value.astype(self.weight_dtype, copy=False))
 
     def _pack(self, weights: np.ndarray) -> None:
         operands = self.operands
@@ -95,28 +98,31 @@ class _Contraction:
             if self.is_packed:
                 step = b.let(dot(tap, contiguous_strides(operands.taps)) * self.run_steps + along)
                 self._prefetch_next_block(block, turn, step)
-                weights = self._packed_vectors(self.packed, (block * self.steps + step) * self.step_size, vectors)
+                weights = self._packed_weights(self.packed, (block * self.steps + step) * self.step_size)
             else:
                 shift = dot([*tap, along], operands.weight_strides)
-                weights = [self._strided_vector(at, vector, shift) for vector in range(vectors)]
+                weights = self._strided_weights(at, shift)
             position = origin + dot(tap, operands.data_tap_strides) + along * micro.depth
-            self._multiply_add(sums, b.let(position), dict(enumerate(weights)))
+            self._multiply_add(sums, b.let(position), range(vectors), weights)
         if self.extra:
             self._extra_steps(sums, origin, block, self.extra)
         self._finish(sums, at)
 
-    def _packed_vectors(self, buffer: Buffer, position: Expr, count: int) -> list[Expr]:
-        size = self.micro.columns * self.micro.depth
-        return [self.b.let(tir.load(buffer, position + vector * size, size)) for vector in range(count)]
+    def _packed_weights(self, buffer: Buffer, position: Expr) -> _Weights:
+        parts = self.micro.parts
+        size = self.micro.columns * self.micro.depth // parts
+        return lambda vector, part: tir.load(buffer, position + (vector * parts + part) * size, size)
 
     def _vector_start(self, vector: int) -> int:
         """Weights that aren't packed have no padding, so their last vector moves back to fit."""
         start = vector * self.micro.columns
         return start if self.is_packed else min(start, self.tiling.channels - self.micro.columns)
 
-    def _strided_vector(self, at: list[Expr], vector: int, shift: Expr) -> Expr:
-        first = [*at[:-1], at[-1] + self._vector_start(vector)]
-        return self.b.let(self.space.load("weights", first, {len(at) - 1: self.micro.lanes}, shift))
+    def _strided_weights(self, at: list[Expr], shift: Expr) -> _Weights:
+        lanes = {len(at) - 1: self.micro.lanes}
+        return lambda vector, _: self.space.load(
+            "weights", [*at[:-1], at[-1] + self._vector_start(vector)], lanes, shift
+        )
 
     def _prefetch_next_block(self, block: Expr, turn: Expr, step: Expr) -> None:
         """Weights come from beyond the core's caches, so the tiles of one block share the fetching of the next."""
@@ -128,18 +134,36 @@ class _Contraction:
         for offset in range(0, share, line):
             self.b.prefetch(self.packed, first + offset)
 
-    def _multiply_add(self, sums: Buffer, position: Expr, weights: dict[int, Expr]) -> None:
+    def _multiply_add(self, sums: Buffer, position: Expr, vectors: Sequence[int], weights: _Weights) -> None:
+        """One step, of the given vectors of every row."""
         b, micro, data = self.b, self.micro, self.space.buffer("data")
         strides = self.space.strides["data"][len(self.batch) : -1]
         # A micro-kernel of two rows repeats the last when their number is odd.
-        offsets = [dot(row, strides) for row in (*self.rows, self.rows[-1])]
-        for index, first in enumerate(range(0, len(self.rows), micro.rows)):
-            operand = b.let(
-                micro.load_data(data, [position + offset for offset in offsets[first : first + micro.rows]])
-            )
-            for vector, weight in weights.items():
-                slot = index * self.tiling.vectors + vector
-                b.store(sums, slot, micro.multiply_add(tir.load(sums, slot), operand, weight), 1)
+        positions = [position + dot(row, strides) for row in (*self.rows, self.rows[-1])]
+        rows = (
+            b.let(micro.load_data(data, positions[first : first + micro.rows]))
+            for first in range(0, len(self.rows), micro.rows)
+        )
+
+        def add(row: int, vector: int, operand: Expr, weight: Expr) -> None:
+            slot = row * self.tiling.vectors + vector
+            b.store(sums, slot, micro.multiply_add(tir.load(sums, slot), operand, weight), 1)
+
+        if micro.parts == 1:
+            # The weights stay in registers while the rows pass by.
+            held = [b.let(weights(index, 0)) for index in range(len(vectors))]
+            for row, operand in enumerate(rows):
+                for vector, weight in zip(vectors, held, strict=True):
+                    add(row, vector, operand, weight)
+            return
+        # The rows stay, from part to part, while the weights pass by.
+        held = list(rows)
+        for part in range(micro.parts):
+            held = [b.let(micro.next_part(operand)) for operand in held] if part else held
+            for index, vector in enumerate(vectors):
+                weight = b.let(weights(index, part))
+                for row, operand in enumerate(held):
+                    add(row, vector, operand, weight)
 
     def _extra_steps(self, sums: Buffer, origin: Expr, block: Expr, extra: ExtraSteps) -> None:
         b, vectors = self.b, self.tiling.vectors
@@ -148,8 +172,8 @@ class _Contraction:
             first, end = (b.let(tir.cast(tir.load(starts, block * vectors + vector + n), "int64")) for n in (0, 1))
             with b.loop(end - first) as step:
                 position = b.let(origin + tir.cast(tir.load(offsets, first + step), "int64"))
-                [weight] = self._packed_vectors(weights, (first + step) * (self.step_size // vectors), 1)
-                self._multiply_add(sums, position, {vector: weight})
+                start = (first + step) * (self.step_size // vectors)
+                self._multiply_add(sums, position, [vector], self._packed_weights(weights, start))
 
     def _finish(self, sums: Buffer, at: list[Expr]) -> None:
         b, micro, vectors = self.b, self.micro, self.tiling.vectors

@@ -16,7 +16,7 @@ from .isa import MICRO_KERNELS, MicroKernel
 
 # The features that relayq's kernels, or LLVM on their behalf, may use: LLVM's name for each, and Linux's.
 _X86_FLAGS = {
-    **{name: name for name in ("ssse3", "avx", "avx2", "fma", "bmi2", "movbe", "gfni", "sse4a")},
+    **{name: name for name in ("sse2", "ssse3", "avx", "avx2", "fma", "bmi2", "movbe", "gfni", "sse4a")},
     **{f"avx512{name}": f"avx512{name}" for name in ("f", "bw", "cd", "dq", "vl", "vbmi", "ifma")},
     **{f"avx512{name}": f"avx512_{name}" for name in ("vnni", "vbmi2", "fp16")},
     "sse4.2": "sse4_2",

@@ -41,6 +41,8 @@ def pack_weights(
         step_offsets = (run_offsets[:, None] + micro.depth * np.arange(steps)).ravel()
         counts = np.concatenate([[0], needed.sum(2).ravel()])
         extra = ExtraSteps(
-            counts.cumsum(dtype="int32"), step_offsets[needed.nonzero()[2]].astype("int32"), remainder[needed]
+            counts.cumsum(dtype="int32"),
+            step_offsets[needed.nonzero()[2]].astype("int32"),
+            micro.arrange_weights(remainder[needed]),
         )
-    return np.ascontiguousarray(main.swapaxes(1, 2)), extra
+    return np.ascontiguousarray(micro.arrange_weights(main).swapaxes(1, 2)), extra

@@ -15,11 +15,11 @@ SCRATCH_BYTES = 1 << 16
 def compile_peak(machine: Machine, is_integer: bool) -> tuple[Any, int]:
     """A function of `SCRATCH_BYTES` of zeros, and the multiply-adds that it does."""
     micro = machine.integer if is_integer else MicroKernel(machine.lanes)
-    dtypes = (micro.data_dtype, "int8", "int32") if is_integer else ("float32",) * 3
+    dtypes = (micro.data_dtype, micro.weight_dtype, "int32") if is_integer else ("float32",) * 3
     rows, columns = (6, 4) if machine.registers > 16 else (5, 2)
     b = tir.Builder()
     data, weights, results = map(b.pointer_argument, dtypes)
-    size, slots = micro.columns * micro.depth, rows * columns
+    size, slots = micro.columns * micro.depth // micro.parts, rows * columns
     with b.loop(machine.threads, "parallel") as thread:
         sums = b.local(tir.vector_dtype(dtypes[2], micro.lanes), slots)
         for slot in range(slots):
@@ -38,4 +38,6 @@ def compile_peak(machine: Machine, is_integer: bool) -> tuple[Any, int]:
     scratch = entry.tensor_argument("scratch", [SCRATCH_BYTES], "uint8")
     entry.call_kernel("relayq_peak", [tir.address(scratch, offset) for offset in (0, 4096, 8192)])
     module = tir.compile_functions({"peak": entry.entry()}, {"relayq_peak": b.kernel()}, {}, machine.target)
-    return (lambda block: module["peak"](block)), machine.threads * _STEPS * slots * micro.lanes * micro.depth
+    return (
+        lambda block: module["peak"](block)
+    ), machine.threads * _STEPS * slots * micro.lanes * micro.depth // micro.parts

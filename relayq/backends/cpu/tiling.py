@@ -47,6 +47,12 @@ def _count(problem: Problem, height: int, width: int) -> int:
     return math.prod(outer) * ceil_div(rows, height) * ceil_div(columns, width)
 
 
+def _most_rows(micro: MicroKernel, machine: Machine, vectors: int) -> int:
+    """Beside the sums, registers hold the weights of a step, or else its rows if it has several parts."""
+    free = machine.registers - micro.scratch_registers
+    return ((free - vectors) // vectors if micro.parts == 1 else free // (vectors + 1)) * micro.rows
+
+
 def choose_tiling(problem: Problem, micro: MicroKernel, machine: Machine) -> Tiling:
     def cycles(height: int, width: int, vectors: int) -> float:
         rows = ceil_div(height * width, micro.rows)
@@ -65,8 +71,7 @@ def choose_tiling(problem: Problem, micro: MicroKernel, machine: Machine) -> Til
     candidates = [
         (*tile, vectors)
         for vectors in range(1, min(4 * micro.rows, ceil_div(problem.channels, micro.columns)) + 1)
-        for rows in [(machine.registers - micro.scratch_registers - vectors) // vectors * micro.rows]
-        for tile in _tiles(problem, min(rows, _MOST_ROWS))
+        for tile in _tiles(problem, min(_most_rows(micro, machine, vectors), _MOST_ROWS))
     ]
     height, width, vectors = min(candidates, key=lambda candidate: cycles(*candidate))
     tiles = _count(problem, height, width)

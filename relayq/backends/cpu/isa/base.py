@@ -25,6 +25,8 @@ class MicroKernel:
     name: ClassVar[str] = "portable"
     features: ClassVar[tuple[str, ...]] = ()  # what it needs, in LLVM's words
     data_dtype: ClassVar[str] = "int8"
+    weight_dtype: ClassVar[str] = "int8"  # once they are packed
+    parts: ClassVar[int] = 1  # of a step, each with its share of the weights
     depth: ClassVar[int] = 1
     rows: ClassVar[int] = 1
     cycles: ClassVar[float] = 0.5  # per step, when enough independent sums hide the latency
@@ -40,6 +42,14 @@ class MicroKernel:
     def split_weights(self, weights: Array) -> tuple[Array, Array | None]:
         """Weights of shape (..., depth) as what one step multiplies exactly, and a sparse remainder."""
         return weights, None
+
+    def arrange_weights(self, weights: Array) -> Array:
+        """Weights of shape (..., columns, depth), in the order that a step reads them."""
+        return weights
+
+    def next_part(self, data: Expr) -> Expr:
+        """The data of a step's next part, from that of the one before."""
+        raise NotImplementedError
 
     def load_data(self, buffer: Buffer, positions: Sequence[Expr]) -> Expr:
         """The data of one step, from the position of each row."""

@@ -15,9 +15,10 @@ class X86(MicroKernel):
     def intrinsic(self, dtype: str, name: str, *args: Expr) -> Expr:
         """`name` is the AVX2 spelling."""
         wide = {"pmadd.wd": "pmaddw.d", "pmadd.ub.sw": "pmaddubs.w"}.get(name, name)
-        full_name = f"llvm.x86.avx512.{wide}.512" if self.lanes == 16 else f"llvm.x86.avx2.{name}"
+        narrow = f"{name}.128" if name.startswith("pack") else name
+        full_name = {4: f"sse2.{narrow}", 8: f"avx2.{name}", 16: f"avx512.{wide}.512"}[self.lanes]
         lanes = 32 * self.lanes // int(dtype.lstrip("uint"))
-        return tir.llvm_intrinsic(tir.vector_dtype(dtype, lanes), full_name, *args)
+        return tir.llvm_intrinsic(tir.vector_dtype(dtype, lanes), f"llvm.x86.{full_name}", *args)
 
     def narrow(self, value: Expr) -> Expr:
         """Packing takes one instruction a vector, where LLVM's truncation takes three."""
