@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+import struct
+import warnings
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from .errors import QuantizationError, require
+from . import deep_images
+from .deep_images import DeepImage
+from .errors import QuantizationError, RelayqWarning, require
 from .graph import Array
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"})
@@ -30,17 +35,33 @@ def find_files(folder: Path) -> list[Path]:
     return found
 
 
+def _read(path: Path, file: IO[bytes]) -> Any:
+    pil = require("PIL.Image", "pillow")
+    try:
+        image = pil.open(file)
+    except pil.UnidentifiedImageError:
+        if path.suffix.lower().startswith(".tif"):
+            return deep_images.read_tiff(path)
+        raise
+    # A camera's JPEG may hold a preview too.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        warnings.warn(f"{path} has several frames, and only the first is read.", RelayqWarning, stacklevel=1)
+    if deep := deep_images.read(image, file, path):
+        return deep
+    image = require("PIL.ImageOps", "pillow").exif_transpose(image)
+    return pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
 def open_image(path: Path) -> Any:
-    """Upright, with 8 bits for each channel, and with white behind what is transparent."""
-    pil, image_ops = require("PIL.Image", "pillow"), require("PIL.ImageOps", "pillow")
+    """Upright, and with white behind what is transparent. Pillow's RGB for 8 bits, and a DeepImage for more."""
+    too_large = require("PIL.Image", "pillow").DecompressionBombError
     with path.open("rb") as file:
         try:
-            image = image_ops.exif_transpose(pil.open(file))
-        except (OSError, ValueError, SyntaxError, pil.DecompressionBombError):
+            return _read(path, file)
+        except QuantizationError as error:
+            raise QuantizationError(f"{path} {error}") from None
+        except (OSError, ValueError, SyntaxError, LookupError, struct.error, zlib.error, too_large):
             raise QuantizationError(f"{path} is not an image, or is damaged or cut short.") from None
-    if image.mode.startswith("I"):
-        image = pil.fromarray((np.asarray(image) >> 8).clip(0, 255).astype("uint8"))
-    return pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 @dataclass(frozen=True)
@@ -65,11 +86,16 @@ class Preprocessing:
 
     def __call__(self, image: Any) -> Array:
         """A batch of one."""
-        zoom = self.crop * min(image.width / self.width, image.height / self.height)
+        width, height = image.size
+        zoom = self.crop * min(width / self.width, height / self.height)
         kept = (self.width * zoom, self.height * zoom) if self.crop else image.size
         left, top = (max(whole - part, 0) / 2 for whole, part in zip(image.size, kept, strict=True))
-        box = (left, top, image.width - left, image.height - top)
-        image = image.resize((self.width, self.height), require("PIL.Image").Resampling.BILINEAR, box)
-        pixels = np.atleast_3d(image.convert("L") if self.channels == 1 else image)[..., :: -1 if self.bgr else 1]
+        size, box = (self.width, self.height), (left, top, width - left, height - top)
+        if isinstance(image, DeepImage):
+            pixels = image.resized(size, box, self.channels)
+        else:
+            image = image.resize(size, require("PIL.Image").Resampling.BILINEAR, box)
+            pixels = np.atleast_3d(image.convert("L") if self.channels == 1 else image)
+        pixels = pixels[..., :: -1 if self.bgr else 1]
         values = ((pixels / self.scale - np.array(self.mean)) / np.array(self.std)).astype("float32")
         return np.ascontiguousarray(values if self.channels_last else values.transpose(2, 0, 1))[None]
