@@ -17,6 +17,12 @@ from ..graph import Array, Node
 Feed = list[Array]
 
 
+def _are_alike(a: Any, b: Any) -> bool:
+    """Batches of the same kind of sample, so that neither is the other's labels."""
+    first, second = np.shape(a), np.shape(b)
+    return tuple(first[len(first) > 1 :]) == tuple(second[len(second) > 1 :]) and len(first) == len(second)
+
+
 def by_input(sample: Any, inputs: Sequence[Node], description: str) -> list[Any]:
     """One value for each input. Labels beside them, as further keys or as a tuple's last field, are ignored."""
     names = [variable.name for variable in inputs]
@@ -38,7 +44,7 @@ def by_input(sample: Any, inputs: Sequence[Node], description: str) -> list[Any]
     fields = list(sample) if is_record else [sample]
     if isinstance(fields[0], Mapping):
         return by_input(fields[0], inputs, description)
-    has_label = len(fields) == len(names) + 1 and np.shape(fields[-1]) != np.shape(fields[0])
+    has_label = len(fields) == len(names) + 1 and not _are_alike(fields[-1], fields[0])
     if len(fields) - has_label != len(names):
         raise QuantizationError(
             f"{description} has {len(fields)} arrays, but the model takes {len(names)}: {', '.join(names[:8])}. "
@@ -100,6 +106,8 @@ def feeds(dataset: Any, inputs: Sequence[Node]) -> Iterator[Feed]:
             if (len(array), x.dims[0]) != (rows, batch):
                 raise wrong_shape(array, x, f"Input {x.name!r} of sample {number}")
         batched = [not fits(array.shape, x) for array, x in zip(arrays, inputs, strict=True)]
+        # Rows may wait for the next sample, for which a loader may fill the same buffer.
+        arrays = [array.copy() for array in arrays]
         for row in range(rows):
             waiting.append([array[row] if split else array for array, split in zip(arrays, batched, strict=True)])
             if len(waiting) == batch:

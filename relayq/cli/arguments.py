@@ -3,72 +3,55 @@
 from __future__ import annotations
 
 import argparse
-import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
 from ..config import CHOICES, OPTION_TYPES, QConfig
-from . import commands, demo
+from . import commands, demo, values
 
 _MODELS = "an ONNX file, an MXNet NAME-symbol.json, a GluonCV name, or a TVM module from tvm.ir.save_json"
 _DATA = "a folder of images or of NumPy files, an image, or a .npy or .npz file"
 # These take a Python function.
 _NOT_FLAGS = ("metric", "min_metric")
+_NUMBER_LISTS = ("--mean", "--std", "--size", "--shape", "--skip-conv-layers")
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_args(values.rejoined(sys.argv[1:] if args is None else args, _NUMBER_LISTS), namespace)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
-def _dimensions(text: str) -> list[int]:
-    return list(map(_count, re.split(r"[x,]", text.strip("()[] "))))
-
-
-def _size(text: str) -> list[int]:
-    if len(sides := _dimensions(text)) > 2:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one side, or HEIGHTxWIDTH")
-    return (sides * 2)[:2]
-
-
-def _shape(text: str) -> tuple[str, list[int]]:
-    name, _, dimensions = text.rpartition("=")
-    return name, _dimensions(dimensions)
-
-
-def _list_of(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def comma_separated(text: str) -> list[Any]:
-        return [convert(part.strip()) for part in text.split(",") if part.strip()]
-
-    return comma_separated
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the model")
     group.add_argument("--params", type=Path, help="its weights, for MXNet, GluonCV or a TVM module")
     group.add_argument(
-        "--shape", type=_shape, action="append", default=[], metavar="NAME=1,3,224,224", help="fixes an input's shape"
+        "--shape",
+        type=values.shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help="fixes an input's shape",
     )
     group.add_argument("--target", help='such as "cuda" (default: "llvm", this CPU); a saved model is rebuilt for it')
-    group.add_argument("--threads", type=_count, help="default: one for each core")
+    group.add_argument("--threads", type=values.count, help="default: one for each core")
     group = parser.add_argument_group(
         "images", "A channel's value is (pixel / scale - mean) / std. The defaults are ImageNet's."
     )
-    group.add_argument("--size", type=_size, metavar="HxW", help="if the model leaves it open")
+    group.add_argument("--size", type=values.size, metavar="HxW", help="if the model leaves it open")
     group.add_argument(
-        "--crop", type=float, help="the share of the shorter side that is kept (default 0.875); 0 stretches"
+        "--crop", type=values.number, help="the share of the shorter side that is kept (default 0.875); 0 stretches"
     )
-    group.add_argument("--scale", type=float, help="default 255")
-    group.add_argument("--mean", type=_list_of(float), metavar="R,G,B", help="in the model's order of channels")
-    group.add_argument("--std", type=_list_of(float), metavar="R,G,B")
+    group.add_argument(
+        "--scale", type=values.number, help="default 255; for more than 8 bits, in the image's own units"
+    )
+    group.add_argument("--mean", type=values.numbers, metavar="R,G,B", help="in the model's order of channels")
+    group.add_argument("--std", type=values.numbers, metavar="R,G,B")
     group.add_argument("--bgr", action=argparse.BooleanOptionalAction, help="the model takes blue first")
 
 
@@ -78,7 +61,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         scalar = next(kind for kind in (bool, int, float, str) if kind.__name__ in annotation)
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if scalar is bool else {"type": scalar}
         if annotation.startswith("tuple"):
-            how = {"type": _list_of(scalar), "action": "extend", "metavar": "A,B"}
+            how = {"type": values.integers if scalar is int else values.names, "action": "extend", "metavar": "A,B"}
         elif scalar is not bool:
             how.update({"choices": CHOICES[name]} if name in CHOICES else {"metavar": "N"})
         default = getattr(QConfig, name)
@@ -109,10 +92,12 @@ def parser() -> argparse.ArgumentParser:
         metavar="DATA",
         help=f"{_DATA}; or saved Statistics. With none, ranges are computed at run time",
     )
-    quantize.add_argument("--samples", type=_count, default=256, help="the most to calibrate on (default 256)")
+    quantize.add_argument(
+        "--samples", type=values.count, help=f"the most to calibrate on (default {commands.MOST_SAMPLES})"
+    )
     benchmark = add(commands.benchmark, "Time a model.", f"a saved model, or {_MODELS}")
     benchmark.add_argument("--input", type=Path, metavar="DATA", help="default: made-up numbers")
-    benchmark.add_argument("--runs", type=_count, default=50)
+    benchmark.add_argument("--runs", type=values.count, default=50)
     benchmark.add_argument("--profile", action="store_true", help="time each kernel too")
     run = add(commands.run, "Run a model on each sample.", f"a saved model, or {_MODELS}")
     run.add_argument("input", type=Path, metavar="DATA", help=_DATA)

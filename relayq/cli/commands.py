@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,25 +14,28 @@ import numpy as np
 from ..accuracy.api import report as measure
 from ..accuracy.api import stored_report
 from ..calibration.statistics import Statistics, is_statistics_file
-from ..config import OPTION_TYPES, qconfig
+from ..config import OPTION_TYPES, current_qconfig, qconfig
 from ..dialects import dialect
 from ..errors import QuantizationError
 from ..files import check_writable, replacing
-from ..graph import Array
+from ..graph import Array, Node
 from ..images import Preprocessing
 from ..quantizer import api, metadata
 from ..runtime import saving
 from ..runtime.model import Model, build, load
 from ..runtime.remote import session_for
+from . import unused
 from .data import Data
-from .models import is_saved_model, read_module
+from .models import is_saved_model, read_module, saved_inputs
 from .output import progress, say, show
 
+MOST_SAMPLES = 256
 _SAMPLES_IN_REPORT, _CLASSES_SHOWN = 8, 5
 
 
 def _data(path: Path, inputs: Any, args: argparse.Namespace, stored: Any = None) -> Data:
     data = Data(path, inputs, args, stored)
+    unused.image_flags(args, inputs, data)
     if data.ignored:
         say(f"Ignoring {data.ignored} other files in {path}.")
     if data.preprocessing:
@@ -49,14 +53,21 @@ def _refuse_overwriting(output: Path, *sources: Any) -> None:
 
 def _quantized(mod: Any, params: Any, args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     """The module, and what to note beside it."""
+    inputs = dialect.read(mod, params).inputs
     if metadata.is_quantized(mod):
         say("The model is already quantized, so it keeps its own scales.")
+        unused.all_options(args)
+        unused.image_flags(args, inputs, None)
         return mod, {}
-    if args.calibration is None or is_statistics_file(args.calibration):
+    has_samples = args.calibration is not None and not is_statistics_file(args.calibration)
+    unused.options(args, current_qconfig(), has_samples)
+    if not has_samples:
+        unused.image_flags(args, inputs, None)
         return api.quantize(mod, params, args.calibration and Statistics.load(args.calibration)), {}
-    data = _data(args.calibration, dialect.read(mod, params).inputs, args)
-    total = len(data.spread(args.samples)) if data.preprocessing else None
-    qmod = api.quantize(mod, params, progress(data.samples(args.samples), "Calibrating", total))
+    data, most = _data(args.calibration, inputs, args), args.samples or MOST_SAMPLES
+    if data.count(most + 1) > most:
+        say(f"Using {most} of the samples in {args.calibration}, spread evenly; --samples changes that.")
+    qmod = api.quantize(mod, params, progress(data.samples(most), "Calibrating", data.count(most)))
     say("Measuring each layer's error")
     notes = {"report": measure(qmod, mod, params, data.samples(_SAMPLES_IN_REPORT))._as_dict()}
     return qmod, {**notes, **({"preprocessing": asdict(data.preprocessing)} if data.preprocessing else {})}
@@ -73,6 +84,7 @@ def quantize(args: argparse.Namespace) -> None:
         qmod, notes = _quantized(mod, params, args)
     say("Compiling")
     model = build(qmod, args.target or "llvm", threads=args.threads)
+    unused.threads(args, model)
     model._notes.update(notes)
     model.save(args.output)
     size, report = args.output.stat().st_size, measure(model)
@@ -80,21 +92,34 @@ def quantize(args: argparse.Namespace) -> None:
     show(args.json, fields, f"Wrote {args.output} ({size / 1e6:.1f} MB). {report._summary()}")
 
 
-def _model(args: argparse.Namespace) -> Model:
-    if is_saved_model(args.model):
-        return load(args.model, args.target, args.threads)
-    mod, params = read_module(args)
-    return build(mod, args.target or "llvm", params, args.threads)
+def _model(args: argparse.Namespace) -> tuple[Model, Sequence[Node]]:
+    """The model, and its inputs as the flags fix them."""
+    if not is_saved_model(args.model):
+        mod, params = read_module(args)
+        model = build(mod, args.target or "llvm", params, args.threads)
+        inputs: Sequence[Node] = model._inputs
+    elif args.params:
+        raise QuantizationError(
+            f"--params can't change {args.model}, a saved model. Drop the flag, or quantize the float model with it."
+        )
+    else:
+        model = load(args.model, args.target, args.threads)
+        inputs = saved_inputs(model._inputs, args)
+    unused.threads(args, model)
+    return model, inputs
 
 
 def benchmark(args: argparse.Namespace) -> None:
-    model, feed = _model(args), None
+    (model, inputs), feed = _model(args), None
     stored = model._notes.get("preprocessing")
     if args.input:
-        data = _data(args.input, model._inputs, args, stored)
+        data = _data(args.input, inputs, args, stored)
         feed = data.as_feed(next(data.samples(1)))
     else:
         say("Timing on made-up inputs, which need no preprocessing; --input gives real ones.")
+        unused.image_flags(args, inputs, None)
+        if not all(x.is_static for x in model._inputs):
+            feed = {x.name: np.ones(x.dims, x.dtype) for x in inputs}
     if stored and not args.input:
         say(f"The model was calibrated with this preprocessing: {Preprocessing(**stored)}.")
     device, timing = model._builds.device, model.benchmark(feed, args.runs, args.remote)
@@ -117,27 +142,50 @@ def report(args: argparse.Namespace) -> None:
     show(args.json, result._as_dict(), str(result))
 
 
-def _summary(output: Array) -> str:
+def _summary(output: Array, rows: int) -> str:
+    """`rows` is how many of a batch differ."""
+    shape = "x".join(map(str, output.shape))
+    if not output.size:
+        return f"{output.dtype} {shape}"
     if output.ndim != 2 or output.dtype.kind != "f":
-        return f"{output.dtype} {'x'.join(map(str, output.shape))}, from {output.min():.4g} to {output.max():.4g}"
-    return ", ".join(f"{index} ({output[0, index]:.3f})" for index in np.argsort(-output[0])[:_CLASSES_SHOWN])
+        return f"{output.dtype} {shape}, from {output.min().item():.4g} to {output.max().item():.4g}"
+    best = ([f"{index} ({row[index]:.3f})" for index in np.argsort(-row)[:_CLASSES_SHOWN]] for row in output[:rows])
+    return " | ".join(map(", ".join, best))
+
+
+def _save_outputs(path: Path, results: dict[str, list[Array]]) -> None:
+    columns: dict[str, Any] = {}
+    for number, column in enumerate(zip(*results.values(), strict=True)):
+        if len(shapes := {x.shape for x in column}) > 1:
+            raise QuantizationError(
+                f"Can't write {path}: output {number} has the shapes {sorted(shapes)}, which don't stack. "
+                "Use --json, or fix the inputs with --shape."
+            )
+        columns[f"output{number}"] = np.stack(column)
+    with replacing(path) as file:
+        np.savez(file, names=list(results), **columns)
 
 
 def run(args: argparse.Namespace) -> None:
     if args.output:
-        _refuse_overwriting(args.output, args.model, args.input)
-    model, results = _model(args), {}
-    data = _data(args.input, model._inputs, args, model._notes.get("preprocessing"))
-    remote = args.remote and session_for(args.remote)
+        _refuse_overwriting(args.output, args.model, args.params, args.input)
+    (model, inputs), results = _model(args), {}
+    data = _data(args.input, inputs, args, model._notes.get("preprocessing"))
+    remote, has_said = args.remote and session_for(args.remote), False
     for name, sample in data.named(data.files):
+        rows = len(np.atleast_1d(sample[inputs[0].name]))
+        if rows < data.batch and not has_said:
+            has_said = True
+            say(
+                f"The model takes a batch of {data.batch}, so each sample runs alone, in every row. "
+                f"An array of shape (N, {data.batch}, ...) runs as whole batches."
+            )
         outputs = model.run(data.as_feed(sample), remote)
         if not args.json:
-            print(f"{name}: {'; '.join(map(_summary, outputs))}")
+            print(f"{name}: {'; '.join(_summary(x, rows) for x in outputs)}")
         if args.json or args.output:
             results[name] = outputs
     if args.output:
-        columns: dict[str, Any] = {f"output{n}": np.stack(x) for n, x in enumerate(zip(*results.values(), strict=True))}
-        with replacing(args.output) as file:
-            np.savez(file, names=list(results), **columns)
+        _save_outputs(args.output, results)
     if args.json:
         show(True, [{"input": name, "outputs": [x.tolist() for x in outputs]} for name, outputs in results.items()], "")

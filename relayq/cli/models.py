@@ -12,11 +12,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..arrays import fits
 from ..compat import load_json, load_params
+from ..config import suggestion
 from ..dialects import dialect
 from ..errors import QuantizationError, require
 from ..frontends.mxnet import from_mxnet, import_mxnet
 from ..frontends.onnx import from_onnx, load_onnx, open_dimensions
+from ..graph import Node, ops
+from . import unused
 from .output import say
 
 Shapes = Mapping[str, Sequence[int]]
@@ -28,9 +32,26 @@ def is_saved_model(path: str) -> bool:
     return path.endswith(".rq")
 
 
+def _declared(inputs: Sequence[Node]) -> dict[str, list[int | None]]:
+    return {x.name: [dim if isinstance(dim, int) else None for dim in x.shape] for x in inputs}
+
+
+def _given_shapes(names: Sequence[str], args: argparse.Namespace) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for given, dims in args.shape:
+        if (name := given or next(iter(names), "")) not in names:
+            raise QuantizationError(
+                f"--shape: {args.model} has no input {name!r}.{suggestion(name, names)} "
+                f"Its inputs are: {', '.join(names)}."
+            )
+        if shapes.setdefault(name, dims) != dims:
+            raise QuantizationError(f"--shape gives input {name!r} two shapes. Name each input once: NAME=1,3,224,224")
+    return shapes
+
+
 def _shapes(declared: Mapping[str, Sequence[int | None]], args: argparse.Namespace) -> Shapes:
     """Each input's shape. An open batch becomes 1; any other open dimension needs a flag."""
-    shapes = {name or next(iter(declared), ""): dims for name, dims in args.shape}
+    shapes = _given_shapes(list(declared), args)
     for name, dims in declared.items():
         if name in shapes or None not in dims:
             continue
@@ -43,6 +64,20 @@ def _shapes(declared: Mapping[str, Sequence[int | None]], args: argparse.Namespa
             )
         say(f"Input {name!r} is fixed at {'x'.join(map(str, fixed))}; --shape changes that.")
     return shapes
+
+
+def _check_fit(inputs: Sequence[Node], shapes: Shapes, model: str, fix: str) -> None:
+    for x in inputs:
+        if x.name in shapes and not fits(tuple(shapes[x.name]), x):
+            takes = "x".join(str(dim if isinstance(dim, int) else "N") for dim in x.shape)
+            raise QuantizationError(f"--shape can't change {model}, whose input {x.name!r} is {takes}. {fix}")
+
+
+def saved_inputs(inputs: Sequence[Node], args: argparse.Namespace) -> Sequence[Node]:
+    """A saved model's. Dimensions that --shape leaves open are left to the data, if there is any."""
+    shapes = _given_shapes([x.name for x in inputs], args) if args.input else _shapes(_declared(inputs), args)
+    _check_fit(inputs, shapes, args.model, "Drop the flag, or quantize the float model again with it.")
+    return [ops.var(x.name, tuple(shapes[x.name]), x.dtype) if x.name in shapes else x for x in inputs]
 
 
 def _gluoncv(args: argparse.Namespace) -> Any:
@@ -76,13 +111,13 @@ def _gluoncv(args: argparse.Namespace) -> Any:
     return from_mxnet(block, _shapes({"data": [None, 3, *(args.size or (side, side))]}, args))
 
 
-def _mxnet(path: Path, args: argparse.Namespace) -> Any:
+def _mxnet(path: Path, text: str, args: argparse.Namespace) -> Any:
     mx = import_mxnet()
     checkpoints = sorted(path.parent.glob(f"{path.stem.removesuffix('-symbol')}-[0-9][0-9][0-9][0-9].params"))
     weights = args.params or (checkpoints[-1] if checkpoints else path.with_suffix(".params"))
     weights.stat()
     try:
-        symbol, stored = mx.sym.load(str(path)), mx.nd.load(str(weights))
+        symbol, stored = mx.sym.load_json(text), mx.nd.load(str(weights))
     except mx.MXNetError:
         raise QuantizationError(f"{path} or {weights} is not an MXNet file, or is cut short.") from None
     values = {name.partition(":")[2] or name: value for name, value in stored.items()}
@@ -90,26 +125,26 @@ def _mxnet(path: Path, args: argparse.Namespace) -> Any:
     return from_mxnet(symbol, _shapes({name: [None, 3, None, None] for name in free}, args), arg_params=values)
 
 
-def _tvm_module(path: Path, args: argparse.Namespace) -> Any:
+def _tvm_module(path: Path, text: str, args: argparse.Namespace) -> Any:
     try:
-        mod = dialect.as_module(load_json(path.read_text()))
+        mod = dialect.as_module(load_json(text))
     except (RuntimeError, TypeError, ValueError, KeyError):
         raise QuantizationError(f"{path} is not a {dialect.name} module from this TVM's `tvm.ir.save_json`.") from None
     params = load_params(args.params) if args.params else None
-    inputs = dialect.read(mod, params).inputs
-    shapes = _shapes({x.name: [dim if isinstance(dim, int) else None for dim in x.shape] for x in inputs}, args)
-    if unknown := shapes.keys() - {x.name for x in inputs}:
-        raise QuantizationError(
-            f"{path} has no input {unknown.pop()!r}. Its inputs are: {', '.join(x.name for x in inputs)}."
-        )
-    return dialect.specialize(mod, shapes) if shapes else mod, params
+    if shapes := _shapes(_declared(dialect.read(mod, params).inputs), args):
+        mod = dialect.specialize(mod, shapes)
+        _check_fit(dialect.read(mod, params).inputs, shapes, args.model, "Export it with that shape, or an open one.")
+    return mod, params
 
 
-def _json(path: Path) -> Any:
+def _from_json(path: Path, args: argparse.Namespace) -> Any:
+    content = path.read_bytes()
     try:
-        return json.loads(path.read_bytes())
+        text = content.decode(json.detect_encoding(content))
+        described = json.loads(text)
     except ValueError:
         raise QuantizationError(f"{path} is not a model: its JSON is damaged or cut short.") from None
+    return (_mxnet if isinstance(described, dict) and "arg_nodes" in described else _tvm_module)(path, text, args)
 
 
 def read_module(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -126,10 +161,13 @@ def read_module(args: argparse.Namespace) -> tuple[Any, Any]:
             return _gluoncv(args)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), args.model)
     if path.suffix == ".params":
+        if args.params != path:
+            unused.warn(args, ["params"], f"the weights are those of {path}")
         args.params, path = path, path.with_name(f"{path.stem.rpartition('-')[0]}-symbol.json")
     with path.open("rb") as file:
         is_json = file.read(64).lstrip().startswith(b"{") or path.suffix == ".json"
     if is_json:
-        return _mxnet(path, args) if "arg_nodes" in _json(path) else _tvm_module(path, args)
+        return _from_json(path, args)
+    unused.warn(args, ["params"], "an ONNX model holds its own weights")
     model = load_onnx(path)
     return from_onnx(model, _shapes(open_dimensions(model), args))

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.calibration.dataset import feeds
 from relayq.compat import tensor
+from relayq.graph import ops
 from tests import nets
 
 FORMS = {
@@ -15,6 +17,7 @@ FORMS = {
     "tvm tensors": lambda images: [{"x": tensor(x)} for x in images],
     "no batch axis": lambda images: [x[0] for x in images],
     "batches of five": lambda images: np.split(images[:, 0], [5, 10, 15]),
+    "a stack of batches": lambda images: images.reshape(4, 4, *images.shape[2:]),
     "one array": lambda images: images[:, 0],
 }
 
@@ -28,6 +31,16 @@ def test_every_form_gives_the_same_model(mod, qmod, form):
 def test_single_samples_fill_a_larger_batch():
     mod = nets.classifier(batch=4)
     assert nets.db(mod, relayq.quantize(mod, dataset=nets.samples(nets.classifier(), 15))) > 35
+
+
+def test_rows_that_wait_for_a_batch_survive_a_reused_buffer():
+    def loader(buffer):
+        for value in range(4):
+            buffer[:] = value
+            yield buffer
+
+    [[batch]] = feeds(loader(np.empty((1, 2), "float32")), [ops.var("x", (4, 2))])
+    assert batch[:, 0].tolist() == [0, 1, 2, 3]
 
 
 def image(value=0.0, shape=(1, 3, 12, 12)):
@@ -45,6 +58,7 @@ def image(value=0.0, shape=(1, 3, 12, 12)):
         ([image(np.inf)], "sample 0 holds NaN or infinity"),
         (["cat.jpg"], "must be an array"),
         ([(image(), image())], "has 2 arrays, but the model takes 1"),
+        ([(image(shape=(2, 3, 12, 12)), image())], "has 2 arrays, but the model takes 1"),
     ],
 )
 def test_bad_data(mod, dataset, message):

@@ -1,0 +1,103 @@
+"""Chooses how images become a model's input."""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import images
+from ..deep_images import DeepImage
+from ..errors import QuantizationError, RelayqWarning
+from ..graph import Array, Node
+from ..images import Preprocessing
+
+IMAGE_FLAGS = ("crop", "scale", "mean", "std", "bgr")
+# People divide by either for 8 bits.
+_LARGEST_8_BIT_SCALE = 256
+
+
+def _usual_scale(variable: Node) -> int:
+    return 255 if variable.is_float else 1
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RelayqWarning, stacklevel=1)
+
+
+def _check(chosen: Mapping[str, Any], channels: int) -> None:
+    for flag in ("mean", "std"):
+        if len(chosen[flag]) not in (1, channels):
+            raise QuantizationError(
+                f"--mean and --std take {'1 or 3 numbers' if channels == 3 else '1 number'}, but --{flag} has "
+                f"{len(chosen[flag])}. Write decimals with a point, as in 0.5."
+            )
+    if not all((*chosen["std"], chosen["scale"])):
+        raise QuantizationError("--std and --scale can't be zero.")
+    if not 0 <= chosen["crop"] <= 1:
+        raise QuantizationError(f"--crop must be between 0 and 1, but it is {chosen['crop']:g}.")
+    if chosen["scale"] >= 255 and max(chosen["mean"]) > 2:
+        _warn(f"--mean is far above 1, the most that pixel / {chosen['scale']:g} gives. For 0 to 255, add --scale 1.")
+    if chosen["bgr"] and channels == 1:
+        _warn("--bgr has no effect: the model takes grey images.")
+
+
+def _preprocessing(inputs: Sequence[Node], args: argparse.Namespace, stored: Mapping[str, Any]) -> Preprocessing:
+    shape: Any = inputs[0].shape if len(inputs) == 1 else ()
+    if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3}:
+        takes = ", ".join(f"{x.name} {x.shape}" for x in inputs)
+        raise QuantizationError(
+            f"Images can feed only one input of 1 or 3 channels, but the model takes {takes}. Use a .npz file."
+        )
+    channels_last = shape[1] not in (1, 3)
+    height, width, channels = shape[1:] if channels_last else (*shape[2:], shape[1])
+    if args.size:
+        if any(isinstance(dim, int) and dim != size for dim, size in zip((height, width), args.size, strict=True)):
+            raise QuantizationError(
+                f"--size differs from the model's {height}x{width}. Drop it, or import the model with --shape."
+            )
+        height, width = args.size
+    if not isinstance(height, int) or not isinstance(width, int):
+        raise QuantizationError("The model takes images of any size. Give one, as in --size 224.")
+    is_plain = channels == 1 or not inputs[0].is_float
+    mean, std = ((0.0,), (1.0,)) if is_plain else (images.IMAGENET_MEAN, images.IMAGENET_STD)
+    assumed = {"crop": 0.875, "scale": _usual_scale(inputs[0]), "mean": mean, "std": std, "bgr": False}
+    given = {flag: getattr(args, flag) for flag in IMAGE_FLAGS if getattr(args, flag) is not None}
+    chosen: dict[str, Any] = {flag: {**assumed, **stored, **given}[flag] for flag in IMAGE_FLAGS}
+    _check(chosen, channels)
+    return Preprocessing(height, width, channels, channels_last, **chosen)
+
+
+class ImageInput:
+    """Follows the flags, or else what is `stored` with the model, or else ImageNet's conventions."""
+
+    def __init__(self, inputs: Sequence[Node], args: argparse.Namespace, stored: Mapping[str, Any]) -> None:
+        self.preprocessing = _preprocessing(inputs, args, stored)
+        self._variable, self._has_scale_flag = inputs[0], args.scale is not None
+
+    def _keeps_own_units(self, image: DeepImage) -> bool:
+        """The usual scale is meant for 8 bits, so a deeper image is brought to their range first."""
+        if self._variable.dtype in ("int16", "uint16") or self.preprocessing.scale != _usual_scale(self._variable):
+            return True
+        return self._has_scale_flag and image.peak <= 255
+
+    def __call__(self, image: Any, path: Path) -> Array:
+        scale = self.preprocessing.scale
+        if not isinstance(image, DeepImage):
+            if scale > _LARGEST_8_BIT_SCALE:
+                _warn(f"Some images have 8 bits, so --scale {scale:g} leaves them dark. They need --scale 255.")
+            return self.preprocessing(image)
+        if not self._keeps_own_units(image):
+            image = image.in_8_bit_range(path, _usual_scale(self._variable))
+        elif self._variable.is_float and scale <= _LARGEST_8_BIT_SCALE and image.peak > 255:
+            _warn(
+                f"Some images have values above 255, which --scale {scale:g} divides as they are. "
+                f"For a 16-bit image to act as an 8-bit one, give --scale {scale * 257:g}."
+            )
+        values = self.preprocessing(image)
+        # Resizing leaves fractions in a deep image.
+        return np.rint(values) if isinstance(image, DeepImage) and not self._variable.is_float else values
