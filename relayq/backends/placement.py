@@ -13,10 +13,13 @@ from typing import Any, cast
 import numpy as np
 
 from ..graph import Graph, Node, TupleType, ops, traits
+from .decompose import is_depthwise
 from .fusion import Kernel, fuse
+from .signedness import is_byte_layer
 from .views import VIEW_OPS, View
 
 _ASSEMBLIES = ("nn.pad", "concatenate", "copy")
+_LONGEST_STEP = 8  # the most bytes of data that a micro-kernel takes at once
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,14 @@ def _copy(node: Node) -> Node:
     return Node("copy", (node,), {}, node.type)
 
 
+def _reads_past_the_end(user: Node) -> bool:
+    return is_byte_layer(user) and user.inputs[1].dims[1] % _LONGEST_STEP != 0 and not is_depthwise(user)
+
+
 def _can_read(user: Node, view: View) -> bool:
+    if view.storage.argument is not None and _reads_past_the_end(user):
+        # Only the arena has slack after its last tensor.
+        return False
     if user.op in VIEW_OPS:
         return view.through(user) is not None
     if user.op == "prim_func":
@@ -70,7 +80,9 @@ def _can_read(user: Node, view: View) -> bool:
 
 def _view_if_contiguous(node: Node) -> View:
     """The view of `node` if the tensor that it is a view of were contiguous."""
-    return cast(View, _view_if_contiguous(node.inputs[0]).through(node)) if node.op in VIEW_OPS else View.whole(node)
+    if node.op in VIEW_OPS:
+        return cast(View, _view_if_contiguous(node.inputs[0]).through(node))
+    return View.whole(node, argument=0 if node.op == "var" else None)
 
 
 def _insert_copies(graph: Graph) -> Graph:
@@ -79,7 +91,7 @@ def _insert_copies(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         for position, source in enumerate(inputs):
-            if source.op in VIEW_OPS and not _can_read(node, _view_if_contiguous(source)):
+            if source.op in VIEW_OPS | {"var"} and not _can_read(node, _view_if_contiguous(source)):
                 inputs[position] = copies.setdefault(source, _copy(source))
         return Node(node.op, tuple(inputs), node.attrs, node.type, node.name)
 
