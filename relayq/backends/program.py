@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from ..compat import structural_equal, structural_hash, tir
 from ..graph import Array, Node, ops, traits
 from . import memory, placement
+from .code import Code
 from .loops import ceil_div
 from .views import ALIGNMENT, View
 
@@ -102,12 +104,14 @@ class Entry:
     def _whole(self, x: Node) -> Node:
         return ops.var(x.name, (*(self.batch * dim for dim in x.dims[:1]), *x.dims[1:]), x.dtype)
 
-    def function(self) -> Any:
-        b, signature = tir.Builder(), (*self.plan.inputs, *self.plan.outputs)
-        tensors = [b.tensor_argument(f"t{n}", x.dims, x.dtype) for n, x in enumerate(map(self._whole, signature))]
-        constants = b.tensor_argument("constants", self.constants.shape, "uint8")
-        arena = b.tensor_argument("arena", [self.arena_size], "uint8")
-        first, last = b.scalar_argument("first"), b.scalar_argument("last")
+    def _tensors(self, b: tir.Builder, side: str, nodes: Sequence[Node]) -> list[tir.Buffer]:
+        return [b.tensor_argument(f"{side}{n}", x.dims, x.dtype) for n, x in enumerate(map(self._whole, nodes))]
+
+    def _calls(
+        self, b: tir.Builder, tensors: Sequence[tir.Buffer], constants: tir.Buffer, arena: tir.Buffer
+    ) -> Iterator[Callable[[], None]]:
+        """Opens the loops over samples, and gives a function that writes each step."""
+        signature = (*self.plan.inputs, *self.plan.outputs)
 
         def pointer(view: View, worker: tir.Expr, sample: tir.Expr) -> tir.Expr:
             storage, offset = view.storage, view.byte_offset
@@ -121,12 +125,37 @@ class Entry:
         with b.loop(self.workers, "parallel") as worker:
             start, end = (b.let((worker + n) * self.batch // self.workers) for n in (0, 1))
             with b.loop(end - start) as turn:
-                for number, call in enumerate(self.calls):
-                    with b.when(tir.tir.And(first <= tir.index(number), tir.index(number) < last)):
-                        call.write(b, [pointer(view, worker, start + turn) for view in call.arguments])
+                for call in self.calls:
+                    pointers = [pointer(view, worker, start + turn) for view in call.arguments]
+                    yield functools.partial(call.write, b, pointers)
+
+    def function(self) -> Any:
+        """The function of a `Program`."""
+        b = tir.Builder()
+        tensors = self._tensors(b, "t", (*self.plan.inputs, *self.plan.outputs))
+        constants = b.tensor_argument("constants", self.constants.shape, "uint8")
+        arena = b.tensor_argument("arena", [self.arena_size], "uint8")
+        first, last = b.scalar_argument("first"), b.scalar_argument("last")
+        for number, write in enumerate(self._calls(b, tensors, constants, arena)):
+            with b.when(tir.tir.And(first <= tir.index(number), tir.index(number) < last)):
+                write()
         return b.entry()
 
-    def program(self, module: Any) -> Program:
+    def as_operator(self) -> Any:
+        """A function that TVM's executors can call: `(*inputs, constants, *outputs, arena)`.
+
+        The arena passes for one more result, so that the executor plans its memory.
+        """
+        b = tir.Builder()
+        inputs = self._tensors(b, "input", self.plan.inputs)
+        constants = b.tensor_argument("constants", self.constants.shape, "uint8")
+        outputs = self._tensors(b, "output", self.plan.outputs)
+        arena = b.tensor_argument("arena", [self.arena_size], "uint8")
+        for write in self._calls(b, [*inputs, *outputs], constants, arena):
+            write()
+        return b.entry()
+
+    def program(self, code: Code) -> Program:
         inputs, outputs = (tuple(map(self._whole, side)) for side in (self.plan.inputs, self.plan.outputs))
         steps = tuple(replace(info, macs=self.batch * info.macs) for info in map(_describe, self.plan.steps))
-        return Program(module, inputs, outputs, self.constants, self.arena_size, steps)
+        return Program(code.compile({ENTRY: self.function()}), inputs, outputs, self.constants, self.arena_size, steps)

@@ -14,6 +14,7 @@ import numpy as np
 
 from . import HAS_RELAY, dtype_of, own_pass_context, tvm
 from .tir import (
+    _CPU,
     _PREFIX,
     Builder,
     Expr,
@@ -27,7 +28,7 @@ from .tir import (
 )
 
 _LAUNCH_AXES = ["blockIdx.x", "threadIdx.x"]
-_DEVICE_KERNEL_LAUNCH, _THREAD_INDEX, _CPU, _MEMCPY_DEFAULT = 2, 1, 1, 4
+_DEVICE_KERNEL_LAUNCH, _THREAD_INDEX, _MEMCPY_DEFAULT = 2, 1, 4
 
 
 def can_generate_cuda() -> bool:

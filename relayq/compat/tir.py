@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from . import HAS_RELAY, dtype_of, own_pass_context, tvm
 
 tir = tvm.tir if HAS_RELAY else tvm.tirx
@@ -15,6 +17,7 @@ Buffer: TypeAlias = Any
 
 _PREFIX = "tir" if HAS_RELAY else "tirx"
 _UNBOUNDED = 2**31 - 1
+_CPU = 1
 
 
 @functools.cache
@@ -200,6 +203,18 @@ class Builder:
         buffer = _declare([size], dtype, scope, scope=scope)
         self.emit(tir.AllocBuffer(buffer))
         return buffer
+
+    @contextlib.contextmanager
+    def workspace(self, dtype: str, size: int) -> Iterator[Buffer]:
+        """An array from TVM's pool for the running thread, which hands out the same memory each time."""
+        size_bytes = tir.const(size * np.dtype(dtype).itemsize, "uint64")
+        address = self._bind(_pointer("address", "void"), tir.TVMBackendAllocWorkspace(_CPU, 0, size_bytes, 1, 8))
+        if HAS_RELAY:
+            yield _declare([_UNBOUNDED], dtype, "workspace", data=self._bind(_pointer("workspace", dtype), address))
+        else:
+            self.emit(tir.DeclBuffer(buffer := _declare([_UNBOUNDED], dtype, "workspace"), data=address))
+            yield buffer
+        self.emit(tir.Evaluate(tir.TVMBackendFreeWorkspace(_CPU, 0, address)))
 
     def store(self, buffer: Buffer, position: Expr | int, value: Expr, lanes: int | None = None) -> None:
         """`lanes` counts the buffer's elements, which is 1 for a buffer of vectors."""

@@ -1,15 +1,15 @@
-"""Compiles a static graph into one TVM runtime module for a CPU."""
+"""Writes a static graph's kernels for a CPU."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from ...compat import tir
 from ...graph import Graph, traits
+from ..code import Code
 from ..loops import ceil_div
 from ..passes import plan_for
 from ..placement import CallPrimFunc, Step
-from ..program import ENTRY, Call, Entry, Functions, Program, macs
+from ..program import Call, Entry, Functions, Program, macs
 from ..samples import one_sample
 from ..steps import KernelSet
 from . import pointwise
@@ -32,27 +32,33 @@ _KERNELS = KernelSet(
 # With fewer in one sample, fetching the weights once for the whole batch matters more than the activations do.
 _USES_PER_WEIGHT = 100
 _EVEN_LOAD = 0.85
+# For any number of threads: the smallest batch that keeps enough of them busy, and the most that get an arena.
+_ELASTIC_BATCH, _ELASTIC_WORKERS = 8, 16
 
 
-def _sample_for_each_thread(graph: Graph, threads: int) -> tuple[Graph, int] | None:
+def _sample_for_each_thread(graph: Graph, machine: Machine) -> tuple[Graph, int] | None:
     """The graph of one sample, and their number. A thread that takes whole samples keeps them in its cache."""
     if not (graph.inputs and all(node.is_tensor and node.is_static for node in graph.nodes)):
         return None
     batch = (*graph.inputs[0].dims, 1)[0]
     layers = [node for node in graph.nodes if node.op in traits.LAYERS and node.inputs[1].is_const]
-    if batch < max(2, _EVEN_LOAD * threads * ceil_div(batch, threads)):
+    smallest = _ELASTIC_BATCH if machine.is_elastic else 2
+    if batch < max(smallest, _EVEN_LOAD * machine.threads * ceil_div(batch, machine.threads)):
         return None
     if sum(map(macs, layers)) <= _USES_PER_WEIGHT * batch * sum(layer.inputs[1].size for layer in layers):
         return None
     return (sample, batch) if (sample := one_sample(graph, batch)) else None
 
 
-def compile_graph(graph: Graph, machine: Machine) -> Program:
+def write_graph(graph: Graph, machine: Machine, prefix: str = "relayq") -> tuple[Entry, Code]:
+    """Every function's name starts with `prefix`."""
     batch = workers = 1
-    if split := _sample_for_each_thread(graph, machine.threads):
-        (graph, batch), workers, machine = split, machine.threads, replace(machine, threads=1)
+    if split := _sample_for_each_thread(graph, machine):
+        graph, batch = split
+        workers = min(batch, max(machine.threads, _ELASTIC_WORKERS)) if machine.is_elastic else machine.threads
+        machine = replace(machine, threads=1, is_elastic=False)
     plan = plan_for(graph, machine.target, machine.lanes, machine.integer.data_dtype)
-    kernels, unlowered = Functions("relayq_kernel"), Functions("relayq_op")
+    kernels, unlowered = Functions(f"{prefix}_kernel"), Functions(f"{prefix}_op")
 
     def call(step: Step) -> Call:
         if isinstance(step, CallPrimFunc):
@@ -63,5 +69,9 @@ def compile_graph(graph: Graph, machine: Machine) -> Program:
         return Call(writer.arguments, lambda b, pointers: b.call_kernel(name, pointers))
 
     entry = Entry(plan, list(map(call, plan.steps)), batch, workers)
-    functions = {ENTRY: entry.function()}
-    return entry.program(tir.compile_functions(functions, kernels.by_name, unlowered.by_name, machine.target))
+    return entry, Code(kernels.by_name, unlowered.by_name, machine.target)
+
+
+def compile_graph(graph: Graph, machine: Machine) -> Program:
+    entry, code = write_graph(graph, machine)
+    return entry.program(code)

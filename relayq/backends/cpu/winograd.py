@@ -81,6 +81,9 @@ def choose_schedule(node: Node, machine: Machine) -> Schedule | None:
 
 
 class _Winograd:
+    transformed: Buffer  # the running thread's, like the sums
+    sums: Buffer
+
     def __init__(self, writer: Writer, kernel: Kernel, node: Node, schedule: Schedule) -> None:
         self.writer, self.b, self.kernel, self.node, self.schedule = writer, writer.b, kernel, node, schedule
         self.form, self.lanes = schedule.form, writer.machine.lanes
@@ -97,9 +100,6 @@ class _Winograd:
         # An odd number of cache lines apart, so that a tile's points fall into different sets of the cache.
         self.data_pitch = (ceil_div(self.tiles * self.inputs * 2, _CACHE_LINE) | 1) * _CACHE_LINE // 2
         self.sums_pitch = (self.tiles * self.block * 4 // _CACHE_LINE | 1) * _CACHE_LINE // 4
-        threads = writer.machine.threads
-        self.transformed = writer.scratch(threads * self.points * self.data_pitch, "int16")
-        self.sums = writer.scratch(threads * self.points * self.sums_pitch, "int32")
 
     def _packed(self) -> np.ndarray:
         """(block, point, pair of inputs, output, 2)."""
@@ -183,37 +183,33 @@ class _Winograd:
 
         self._along_both_axes(form.of_sums, read, form.outputs, tir.vector_dtype("int32", self.block), write)
 
-    def _item(self, thread: Expr, first_tile: Expr, part: Expr) -> None:
+    def _item(self, first_tile: Expr, part: Expr) -> None:
         b, schedule = self.b, self.schedule
-        data, sums = (b.let(thread * self.points * pitch) for pitch in (self.data_pitch, self.sums_pitch))
         with b.loop(self.tiles) as tile:
-            self._transform_data(first_tile + tile, b.let(data + tile * self.inputs))
+            self._transform_data(first_tile + tile, b.let(tile * self.inputs))
         share = ceil_div(self.blocks, schedule.parts)
         with b.loop(tir.tir.Min(tir.index(share), tir.as_index(self.blocks - part * share))) as turn:
             block = b.let(part * share + turn)
             with self.writer.loops([self.points, schedule.groups]) as (point, group):
                 self._multiply(
-                    b.let(data + point * self.data_pitch + group * schedule.rows * self.inputs),
+                    b.let(point * self.data_pitch + group * schedule.rows * self.inputs),
                     b.let((block * self.points + point) * self.inputs * self.block),
-                    b.let(sums + point * self.sums_pitch + group * schedule.rows * self.block),
+                    b.let(point * self.sums_pitch + group * schedule.rows * self.block),
                     group,
                 )
             with b.loop(self.tiles) as tile:
                 self._finish(
                     first_tile + tile,
-                    b.let(sums + tile * self.block),
+                    b.let(tile * self.block),
                     b.let(tile_start(block, self.block, self.outputs)),
                 )
 
     def write(self) -> None:
-        b, threads = self.b, self.writer.machine.threads
         counts = [self.schedule.parts, ceil_div(math.prod(self.tile_counts), self.tiles)]
-        turns = ceil_div(math.prod(counts), threads)
-        with b.loop(threads, "parallel") as thread, b.loop(turns) as turn:
-            item = tir.as_index(b.let(thread * turns + turn))
-            with b.when(item < math.prod(counts)):
-                part, chunk = unravel(b, item, counts)
-                self._item(thread, chunk * self.tiles, part)
+        scratch = {"int16": self.points * self.data_pitch, "int32": self.points * self.sums_pitch}
+        with self.writer.tasks(math.prod(counts), scratch) as (item, (self.transformed, self.sums)):
+            part, chunk = unravel(self.b, item, counts)
+            self._item(chunk * self.tiles, part)
 
 
 def write_winograd(writer: Writer, kernel: Kernel, node: Node, schedule: Schedule) -> None:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from ...compat import tir
-from ...compat.tir import Expr
+from ...compat.tir import Buffer, Expr
 from ...graph import Node
 from ..expressions import as_bool, evaluate, from_bool
 from ..fusion import Kernel
@@ -21,6 +21,8 @@ from .machine import Machine
 
 # Waking the other threads and waiting for them takes about a microsecond.
 _PARALLEL_CYCLES = 6000
+# Enough to share out fairly evenly among any likely number of threads.
+_ELASTIC_TASKS = 48
 # The lanes of a vector: for each axis that they run along, how many.
 Lanes = Mapping[int, int]
 
@@ -35,21 +37,31 @@ class Writer(KernelWriter):
     def __init__(self, machine: Machine, views: Mapping[Node, View]) -> None:
         super().__init__(tir.Builder(), views)
         self.machine = machine
+        self.is_parallel = machine.threads > 1 or machine.is_elastic
 
     @contextlib.contextmanager
     def grid(self, extents: Sequence[int], cycles: float) -> Iterator[list[Expr]]:
         """Nested loops. If `cycles` of work repay it, threads share as many outer ones as balance them."""
-        threads = self.machine.threads if cycles >= _PARALLEL_CYCLES else 1
+        threads, fewest_tasks = self.machine.threads, _ELASTIC_TASKS if self.machine.is_elastic else 1
         fused = 0
-        while threads > 1 and fused < len(extents):
+        while self.is_parallel and cycles >= _PARALLEL_CYCLES and fused < len(extents):
             fused += 1
             tasks = math.prod(extents[:fused])
-            if tasks >= 0.97 * threads * ceil_div(tasks, threads):
+            if tasks >= max(fewest_tasks, 0.97 * threads * ceil_div(tasks, threads)):
                 break
         with self.b.loop(math.prod(extents[:fused]), "parallel") as task:
             outer = unravel(self.b, task, extents[:fused])
             with self.loops(extents[fused:]) as inner:
                 yield [*outer, *inner]
+
+    @contextlib.contextmanager
+    def tasks(self, count: int, scratch: Mapping[str, int]) -> Iterator[tuple[Expr, list[Buffer]]]:
+        """A loop that threads share, each with an array of its own for every dtype and size in `scratch`."""
+        with self.b.loop(count, "parallel" if self.is_parallel else "serial") as task, contextlib.ExitStack() as stack:
+            if self.is_parallel:
+                yield task, [stack.enter_context(self.b.workspace(dtype, size)) for dtype, size in scratch.items()]
+            else:
+                yield task, [self.scratch(size, dtype) for dtype, size in scratch.items()]
 
 
 class Space(IndexSpace):

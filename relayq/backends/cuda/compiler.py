@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from ...compat import gpu, tir
+from ...compat import gpu
 from ...errors import QuantizationError
 from ...graph import Graph
+from ..code import Code
 from ..passes import plan_for
 from ..placement import CallPrimFunc, Step
-from ..program import ENTRY, Call, Entry, Functions, Program
+from ..program import Call, Entry, Functions, Program
 from ..steps import KernelSet
 from . import pointwise
 from .contraction import write_contraction
@@ -29,14 +30,15 @@ _KERNELS = KernelSet(
 _MOST_BYTES = 2**31 - 1  # kernels index with 32 bits
 
 
-def compile_graph(graph: Graph, device: Gpu) -> Program:
+def write_graph(graph: Graph, device: Gpu, prefix: str = "relayq") -> tuple[Entry, Code]:
+    """Every function's name starts with `prefix`."""
     require_compiler()
     plan = plan_for(graph, device.host, WARP_CHANNELS, "int8", Dp4a.depth)
     if (largest := max((view.storage.size for view in plan.views.values()), default=0)) > _MOST_BYTES:
         raise QuantizationError(
             f"A tensor of {largest / 2**30:.1f} GiB is over CUDA's limit of 2. Use a smaller batch."
         )
-    kernels, unlowered = Functions("relayq_kernel"), Functions("relayq_op")
+    kernels, unlowered = Functions(f"{prefix}_kernel"), Functions(f"{prefix}_op")
     definitions: set[str] = set()
 
     def call(step: Step) -> Call:
@@ -49,6 +51,9 @@ def compile_graph(graph: Graph, device: Gpu) -> Program:
         return Call(writer.arguments, lambda b, pointers: gpu.launch(b, name, pointers, writer.blocks, writer.threads))
 
     entry = Entry(plan, list(map(call, plan.steps)))
-    module = tir.compile_functions({ENTRY: entry.function()}, {}, unlowered.by_name, device.host, device.target)
-    module.import_module(gpu.compile_kernels(kernels.by_name, "".join(sorted(definitions)), device.target))
-    return entry.program(module)
+    return entry, Code(kernels.by_name, unlowered.by_name, device.host, device.target, "".join(sorted(definitions)))
+
+
+def compile_graph(graph: Graph, device: Gpu) -> Program:
+    entry, code = write_graph(graph, device)
+    return entry.program(code)
