@@ -13,6 +13,8 @@ from .config import current_qconfig, qconfig
 from .errors import QuantizationError, RelayqWarning, VerificationError
 from .frontends.mxnet import from_mxnet
 from .frontends.onnx import from_onnx
+from .lowering.api import install_hooks as _install_hooks
+from .lowering.api import lower
 from .quantizer.api import calibrate, quantize
 from .quantizer.as_pass import quantize_pass
 from .runtime.model import Model, build, load
@@ -31,9 +33,12 @@ __all__ = [
     "from_mxnet",
     "from_onnx",
     "load",
+    "lower",
     "qconfig",
     "quantize",
     "quantize_pass",
     "report",
     "rules",
 ]
+
+_install_hooks()

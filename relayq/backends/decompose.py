@@ -17,14 +17,18 @@ from .signedness import is_byte_layer
 _LONG_REDUCTION = 1 << 15
 
 
+def lacks_kernels(node: Node) -> str:
+    """What about `node`'s type no kernel can take, in words; empty if nothing."""
+    if not node.is_static:
+        return f"{node.op_name}, whose shape is known only at run time"
+    if node.is_tensor and (not node.size or "float16" in node.dtype):
+        return f"a tensor of {node.dtype}" if node.size else "an empty tensor"
+    return "an input that is a tuple" if node.op == "var" and not node.is_tensor else ""
+
+
 def require_static(graph: Graph) -> None:
-    for node in graph.nodes:
-        if not node.is_static:
-            raise Unsupported(f"{node.op_name}, whose shape is known only at run time")
-        if node.is_tensor and (not node.size or "float16" in node.dtype):
-            raise Unsupported(f"a tensor of {node.dtype}" if node.size else "an empty tensor")
-        if node.op == "var" and not node.is_tensor:
-            raise Unsupported("an input that is a tuple")
+    for cause in filter(None, map(lacks_kernels, graph.nodes)):
+        raise Unsupported(cause)
 
 
 def lower_opaque(graph: Graph, target: Any) -> Graph:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..compat import structural_equal, structural_hash, tir
+from ..compat.code import Code
 from ..graph import Array, Node, ops, traits
 from . import memory, placement
-from .code import Code
 from .loops import ceil_div
 from .views import ALIGNMENT, View
 
@@ -104,8 +104,8 @@ class Entry:
     def _whole(self, x: Node) -> Node:
         return ops.var(x.name, (*(self.batch * dim for dim in x.dims[:1]), *x.dims[1:]), x.dtype)
 
-    def _tensors(self, b: tir.Builder, side: str, nodes: Sequence[Node]) -> list[tir.Buffer]:
-        return [b.tensor_argument(f"{side}{n}", x.dims, x.dtype) for n, x in enumerate(map(self._whole, nodes))]
+    def _tensors(self, declare: Callable[..., tir.Buffer], side: str, nodes: Sequence[Node]) -> list[tir.Buffer]:
+        return [declare(f"{side}{n}", x.dims, x.dtype) for n, x in enumerate(map(self._whole, nodes))]
 
     def _calls(
         self, b: tir.Builder, tensors: Sequence[tir.Buffer], constants: tir.Buffer, arena: tir.Buffer
@@ -132,7 +132,7 @@ class Entry:
     def function(self) -> Any:
         """The function of a `Program`."""
         b = tir.Builder()
-        tensors = self._tensors(b, "t", (*self.plan.inputs, *self.plan.outputs))
+        tensors = self._tensors(b.tensor_argument, "t", (*self.plan.inputs, *self.plan.outputs))
         constants = b.tensor_argument("constants", self.constants.shape, "uint8")
         arena = b.tensor_argument("arena", [self.arena_size], "uint8")
         first, last = b.scalar_argument("first"), b.scalar_argument("last")
@@ -141,16 +141,18 @@ class Entry:
                 write()
         return b.entry()
 
-    def as_operator(self) -> Any:
+    def as_operator(self, on_gpu: bool) -> Any:
         """A function that TVM's executors can call: `(*inputs, constants, *outputs, arena)`.
 
         The arena passes for one more result, so that the executor plans its memory.
         """
         b = tir.Builder()
-        inputs = self._tensors(b, "input", self.plan.inputs)
-        constants = b.tensor_argument("constants", self.constants.shape, "uint8")
-        outputs = self._tensors(b, "output", self.plan.outputs)
-        arena = b.tensor_argument("arena", [self.arena_size], "uint8")
+        # A GPU's code learns from its checked tensors which device to run on.
+        declare = b.tensor_argument if on_gpu else b.planned_argument
+        inputs = self._tensors(declare, "input", self.plan.inputs)
+        constants = declare("constants", self.constants.shape, "uint8")
+        outputs = self._tensors(declare, "output", self.plan.outputs)
+        arena = declare("arena", [self.arena_size], "uint8")
         for write in self._calls(b, [*inputs, *outputs], constants, arena):
             write()
         return b.entry()

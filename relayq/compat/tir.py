@@ -17,7 +17,7 @@ Buffer: TypeAlias = Any
 
 _PREFIX = "tir" if HAS_RELAY else "tirx"
 _UNBOUNDED = 2**31 - 1
-_CPU = 1
+_CPU, _DATA_FIELD = 1, 1
 
 
 @functools.cache
@@ -172,6 +172,14 @@ class Builder:
         self._declarations.append(tir.DeclBuffer(flat, data=tir.buffer_data(tensor)))
         return flat
 
+    def planned_argument(self, name: str, shape: Sequence[int], dtype: str) -> Buffer:
+        """Like `tensor_argument`, for a tensor from TVM's executors. Relay's ahead-of-time one states no shape."""
+        if not HAS_RELAY:
+            return self.tensor_argument(name, shape, dtype)
+        self._params.append(handle := _variable(name, "handle"))
+        data = tir.call_intrin("handle", "tir.tvm_struct_get", handle, 0, _DATA_FIELD)
+        return _declare([_UNBOUNDED], "uint8", name, data=self._bind(_pointer(name, "uint8"), data))
+
     def scalar_argument(self, name: str) -> Expr:
         self._params.append(_variable(name, "int64"))
         return self._params[-1]
@@ -289,6 +297,7 @@ def compile_functions(
     unlowered: Mapping[str, Any],
     target: Any,
     device: Any = None,
+    system_lib_prefix: str | None = None,
 ) -> Any:
     """One runtime module for the CPU `target`, whose entries take tensors on `device`, by default that CPU.
 
@@ -304,4 +313,6 @@ def compile_functions(
         mod = passes.LowerIntrin()(mod)
         if HAS_RELAY:
             mod = passes.CombineContextCall()(mod)
+        if system_lib_prefix is not None:
+            mod = mod.with_attr("system_lib_prefix", system_lib_prefix)
         return tvm.get_global_func("target.build.llvm")(mod, target)

@@ -10,6 +10,9 @@ from ..compat import tvm
 from ..errors import QuantizationError
 from ..graph import Array, Graph, Node
 
+LOWERED_FOR = "relayq_lowered_for"  # the attribute of a module from `lower`
+LOWER_PASS = "relayq.Lower"  # in a PassContext's `disabled_pass`, keeps relayq's kernels out of TVM's build
+
 
 class Dialect(ABC):
     name: str
@@ -23,6 +26,10 @@ class Dialect(ABC):
         if not isinstance(mod, tvm.IRModule):
             hint = " Unpack it: `mod, params = ...`." if isinstance(mod, tuple) else ""
             raise TypeError(f"Expected a {self.name} IRModule or Function, but got {type(mod).__name__}.{hint}")
+        if LOWERED_FOR in (mod.attrs or ()):
+            raise QuantizationError(
+                "The module comes from `relayq.lower`, so it is for TVM's build alone. Pass the one that you lowered."
+            )
         self.entry_point(mod)
         return mod
 
@@ -80,7 +87,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
-        """Compile with TVM's own pipeline."""
+        """Compile with TVM's own pipeline, and none of relayq's kernels."""
 
 
 def flatten_results(result: Any) -> list[Array]:

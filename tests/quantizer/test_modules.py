@@ -7,12 +7,10 @@ import relayq
 from relayq.compat import HAS_RELAY, structural_equal, tvm
 from relayq.dialects import dialect
 from relayq.graph import Symbol, ops
-from relayq.runtime.devices import device_for, missing_here
+from relayq.runtime.devices import device_for
 from tests import nets
 from tests.nets import Net, relu
 from tests.random_graphs import random_module
-
-relay_only = pytest.mark.skipif(not HAS_RELAY, reason="needs Relay")
 
 
 def test_a_round_trip_keeps_the_meaning(graph_seed):
@@ -157,40 +155,6 @@ def test_no_dataset_is_mentioned_once(mod):
     with pytest.warns(relayq.RelayqWarning, match="make the model faster") as caught:
         relayq.quantize(mod), relayq.quantize(mod)
     assert [warning.filename for warning in caught if warning.category is relayq.RelayqWarning] == [__file__]
-
-
-@relay_only
-@pytest.mark.parametrize("level", range(5))
-def test_the_graph_executor_at_every_level(mod, level, calibrated):
-    from tvm.contrib import graph_executor
-
-    with tvm.transform.PassContext(opt_level=level):
-        library = tvm.relay.build(nets.quantized(mod, calibrated), "llvm")
-    executor, [feed] = graph_executor.GraphModule(library["default"](tvm.cpu())), nets.samples(mod, 1)
-    executor.run(**feed)
-    assert nets.sqnr(nets.in_numpy(mod)(feed)[0], executor.get_output(0).numpy()) > 35
-
-
-@relay_only
-def test_relay_can_pad_a_dense_layer_for_vnni(qmod):
-    with tvm.target.Target("llvm -mcpu=cascadelake"):
-        padded = tvm.relay.transform.InferType()(tvm.relay.transform.Legalize()(qmod))
-    assert "Tensor[(16, 16), int8]" in padded.astext(False)
-
-
-@relay_only
-def test_seven_bit_weights_keep_relays_avx2_schedule_exact(mod):
-    from tvm.contrib import graph_executor
-
-    if missing := missing_here(device_for(target := "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell", 1).needs):
-        pytest.skip(f"needs {missing}")
-    qmod, [feed] = nets.quantized(mod, nbit_weight=7), nets.samples(mod, 1)
-    with tvm.transform.PassContext(opt_level=3):
-        library = tvm.relay.build(qmod, target)
-    executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
-    executor.run(**feed)
-    assert "vpmaddubsw" in library.lib.get_source("asm")
-    assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], executor.get_output(0).numpy()) > 60
 
 
 def test_the_virtual_machine_is_exact_on_this_cpu(qmod):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...compat.code import Code
 from ...graph import Graph, traits
-from ..code import Code
 from ..loops import ceil_div
 from ..passes import plan_for
 from ..placement import CallPrimFunc, Step

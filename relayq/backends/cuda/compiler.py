@@ -1,11 +1,11 @@
-"""Compiles a static graph into one TVM runtime module: CUDA kernels, and the host function that launches them."""
+"""Writes a static graph's CUDA kernels, and the host's calls that launch them."""
 
 from __future__ import annotations
 
 from ...compat import gpu
+from ...compat.code import Code
 from ...errors import QuantizationError
 from ...graph import Graph
-from ..code import Code
 from ..passes import plan_for
 from ..placement import CallPrimFunc, Step
 from ..program import Call, Entry, Functions, Program

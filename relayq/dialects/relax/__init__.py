@@ -11,7 +11,7 @@ from tvm import relax
 from ...compat import own_pass_context, structural_equal, tensor, tvm
 from ...errors import QuantizationError, Unsupported
 from ...graph import Array, Graph, Node, TupleType, ops
-from ..interface import Dialect, flatten_results
+from ..interface import LOWER_PASS, Dialect, flatten_results
 from ..reading import Value, flatten
 from . import reader, writer
 
@@ -157,7 +157,7 @@ class RelaxDialect(Dialect):
         return Node("tuple", fields, {}, node.type) if isinstance(node.type, TupleType) else fields[0]
 
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
-        with own_pass_context():
+        with tvm.transform.PassContext(disabled_pass=[LOWER_PASS]):
             machine = relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())
         entry = machine[self.entry_point(mod)]
         return lambda arrays: flatten_results(entry(*map(tensor, arrays)))

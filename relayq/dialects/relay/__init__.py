@@ -11,7 +11,7 @@ from tvm.relay.backend import te_compiler
 from ...compat import own_pass_context, tensor, tvm
 from ...errors import QuantizationError, Unsupported
 from ...graph import Array, Graph, Node
-from ..interface import Dialect, flatten_results
+from ..interface import LOWER_PASS, Dialect, flatten_results
 from ..reading import flatten, unpacked
 from . import reader, writer
 
@@ -46,6 +46,18 @@ def _typed(mod: Any) -> Any:
             raise QuantizationError(
                 "The module doesn't pass Relay's type check; TVM's diagnostics are above."
             ) from error
+
+
+def _without_lowering() -> Any:
+    context = tvm.transform.PassContext.current()
+    return tvm.transform.PassContext(context.opt_level, disabled_pass=[LOWER_PASS], config=dict(context.config))
+
+
+def read_expression(expr: Any, mod: Any) -> tuple[Graph, list[Any]]:
+    """Part of a function of `mod`, and the variables that the graph's inputs stand for. Calls are not inlined."""
+    variables, name = list(relay.analysis.free_vars(expr)), relay.GlobalVar("relayq_expression")
+    typed = _typed(tvm.IRModule({**mod.functions, name: relay.Function(variables, expr)}, dict(mod.type_definitions)))
+    return reader.read(typed, None, name.name_hint, kept=typed.get_global_vars()), variables
 
 
 class RelayDialect(Dialect):
@@ -139,7 +151,7 @@ class RelayDialect(Dialect):
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
         # Relay's int8 schedules for named x86 CPUs saturate, and its VNNI one aborts in LLVM 22.
         name, target = self.entry_point(mod), "llvm"
-        with own_pass_context():
+        with own_pass_context(), _without_lowering():
             executable = relay.vm.compile(_typed(mod if name == "main" else self.wrap(mod[name])), target)
         machine = tvm.runtime.vm.VirtualMachine(executable, tvm.cpu())
         return lambda arrays: flatten_results(machine.run(*map(tensor, arrays)))

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tvm import relay
 
 from ...compat import own_pass_context, tvm
-from ...graph import Foreign, Graph, Node, Symbol, TensorType, TupleType, ops
+from ...graph import Foreign, Graph, Node, Symbol, TensorType, TupleType, ops, traits
 from ...graph.core import Type, is_static, unflatten
 from ..canonical import Call, canonicalize
 from ..reading import Origin, Value, bind, check_params, choose, flatten, plain, structure_of, to_graph, unpacked
-from . import writer
+from . import mark, writer
 
 
 def read_type(type_: Any) -> Type:
@@ -31,6 +32,21 @@ def _name(expr: Any) -> str:
 
 def _binds_function(let: Any) -> bool:
     return not isinstance(read_type(let.value.checked_type), TensorType | TupleType)
+
+
+def _as_bytes(x: Node) -> Node | None:
+    if x.dtype != writer.WIDE:
+        return None
+    if x.is_const:
+        narrow = (ops.const(x.value, dtype) for dtype in ("int8", "uint8"))
+        return next((constant for constant in narrow if np.array_equal(constant.value, x.value)), None)
+    return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype in traits.NARROW_DTYPES else None
+
+
+def _narrowed(operands: list[Node]) -> list[Node]:
+    """A layer's operands from before the writer widened them."""
+    narrow = list(filter(None, map(_as_bytes, operands)))
+    return narrow if len(narrow) == len(operands) else operands
 
 
 class Reader:
@@ -99,10 +115,13 @@ class Reader:
     def _call(self, call: Any, args: list[Value]) -> Value:
         op, attrs = call.op, call.attrs
         if isinstance(op, tvm.ir.Op):
+            if op.name == mark.OP and mark.is_mark(attrs):
+                return args[0]
             if (fixed := self._with_static_type(call, args)) is not None:
                 return fixed
             fields = {} if attrs is None else {str(key): plain(attrs[key]) for key in attrs.keys()}  # noqa: SIM118
-            value = canonicalize(Call(op.name, flatten(args), fields, read_type(call.checked_type), _name(call)))
+            operands = _narrowed(flatten(args)) if op.name in traits.LAYERS else flatten(args)
+            value = canonicalize(Call(op.name, operands, fields, read_type(call.checked_type), _name(call)))
             if value is not None:
                 return value
             return opaque(op.name, args, lambda new: relay.Call(op, new, attrs, span=call.span), call)
@@ -152,12 +171,13 @@ def opaque(op: str, args: Sequence[Value], rebuild: Any, expr: Any) -> Value:
     )
 
 
-def read(mod: Any, params: Any, name: str) -> Graph:
-    """`mod` has its types inferred."""
+def read(mod: Any, params: Any, name: str, kept: Sequence[Any] = ()) -> Graph:
+    """`mod` has its types inferred. Calls of the global functions in `kept` stay calls."""
     function, given = mod[name], check_params(params)
     declared = [
         Node("var", (), {"declared": p.checked_type}, read_type(p.checked_type), p.name_hint) for p in function.params
     ]
     bound = [bind(variable, given) for variable in declared]
-    reader = Reader(mod, dict(zip(function.params, map(unpacked, bound), strict=True)), (mod.get_global_var(name),))
+    values = dict(zip(function.params, map(unpacked, bound), strict=True))
+    reader = Reader(mod, values, (mod.get_global_var(name), *kept))
     return to_graph(bound, reader.read(function.body), Origin(mod, name))

@@ -13,6 +13,10 @@ from ...graph import Graph, Node, traits
 from ...graph.core import unflatten
 from ...graph.infer import broadcast_shape
 from ..writing import slice_bounds, window_arguments
+from . import mark
+
+# Relay's x86 schedules for bytes saturate without VNNI, and abort in LLVM 22 with it. Those for 16 bits are exact.
+WIDE = "int16"
 
 
 def _constructor(op: str) -> Any:
@@ -32,11 +36,20 @@ def _with_name(call: Any, name: str) -> Any:
     return relay.Call(call.op, call.args, call.attrs, span=tvm.ir.Span(tvm.ir.SourceName(name), 0, 0, 0, 0))
 
 
-def _dense(node: Node, x: Any, weight: Any) -> Any:
+def _operands(layer: Node, args: Sequence[Any], widen: bool) -> list[Any]:
+    """Relay's schedules need operands of one width."""
+    dtypes = [x.dtype for x in layer.inputs]
+    if traits.NARROW_DTYPES.issuperset(dtypes):
+        return [relay.cast(arg, WIDE) if widen else arg for arg in args]
+    common = str(np.result_type(*dtypes))
+    return [arg if dtype == common else relay.cast(arg, common) for dtype, arg in zip(dtypes, args, strict=True)]
+
+
+def _dense(node: Node, x: Any, weight: Any, widen: bool) -> Any:
     data, units = node.inputs[0], node.shape[-1]
     rows = x if data.rank == 2 else relay.reshape(x, (-1, node.inputs[1].shape[1]))
     # `units` is left out: for VNNI, TVM pads the weights and not that attribute.
-    product = _with_name(relay.nn.dense(rows, weight, out_dtype=node.dtype), node.name)
+    product = _with_name(relay.nn.dense(*_operands(node, (rows, weight), widen), out_dtype=node.dtype), node.name)
     if data.rank == 2:
         return product
     if sum(not isinstance(dim, int) for dim in node.shape) <= 1:
@@ -45,7 +58,7 @@ def _dense(node: Node, x: Any, weight: Any) -> Any:
     return relay.reshape(product, relay.concatenate([leading, relay.const([units], "int64")], 0))
 
 
-def _batch_matmul(node: Node, a: Any, b: Any) -> Any:
+def _batch_matmul(node: Node, a: Any, b: Any, widen: bool) -> Any:
     """Relay's has exactly one batch axis, and is fastest with its second operand transposed."""
     batch = broadcast_shape(*(operand.shape[:-2] for operand in node.inputs))
     stacks = []
@@ -55,8 +68,8 @@ def _batch_matmul(node: Node, a: Any, b: Any) -> Any:
         elif operand.rank == 2:
             expr = relay.expand_dims(expr, 0)
         stacks.append(expr if node.rank == 3 or not batch else relay.reshape(expr, (-1, *operand.shape[-2:])))
-    product = relay.nn.batch_matmul(stacks[0], relay.transpose(stacks[1], (0, 2, 1)), node.dtype)
-    product = _with_name(product, node.name)
+    operands = _operands(node, (stacks[0], relay.transpose(stacks[1], (0, 2, 1))), widen)
+    product = _with_name(relay.nn.batch_matmul(*operands, node.dtype), node.name)
     if node.rank == 2:
         return relay.squeeze(product, [0])
     return product if node.rank == 3 else relay.reshape(product, node.shape)
@@ -83,11 +96,9 @@ def _call(node: Node, args: Sequence[Any]) -> Any:
     return _constructor(op)(*args, **attrs)
 
 
-def expression(node: Node, args: Sequence[Any]) -> Any:
-    if node.op in traits.LAYERS and len({np.dtype(x.dtype).itemsize for x in node.inputs}) > 1:
-        # Relay's schedules need operands of one width.
-        common = str(np.result_type(*(x.dtype for x in node.inputs)))
-        args = [arg if x.dtype == common else relay.cast(arg, common) for x, arg in zip(node.inputs, args, strict=True)]
+def expression(node: Node, args: Sequence[Any], widen: bool = True) -> Any:
+    if node.op in traits.CONVS:
+        args = _operands(node, args, widen)
     match node.op:
         case "const":
             return relay.Constant(tensor(node.value))
@@ -98,9 +109,9 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
         case "if":
             return relay.If(*args)
         case "nn.dense":
-            return _dense(node, *args)
+            return _dense(node, args[0], args[1], widen)
         case "nn.batch_matmul":
-            return _batch_matmul(node, *args)
+            return _batch_matmul(node, args[0], args[1], widen)
     call = _with_name(_call(node, args), node.name)
     if node.op in traits.ELEMENTWISE and sum(not x.is_static for x in node.inputs) > 1:
         # Relay can't tell that two Any are equal, and its time to compile a fused run of such ops is exponential.
@@ -108,10 +119,16 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
     return call
 
 
-def write_function(graph: Graph, attrs: Any = None) -> Any:
-    written = {node: variable(node) for node in graph.inputs}
+def write_body(graph: Graph, inputs: Sequence[Any], widen: bool = True) -> Any:
+    written = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         if node not in written:
-            written[node] = expression(node, [written[source] for source in node.inputs])
-    body = unflatten(graph.structure, [written[node] for node in graph.outputs], relay.Tuple)
-    return relay.Function([written[node] for node in graph.inputs], body, attrs=attrs)
+            written[node] = expression(node, [written[source] for source in node.inputs], widen)
+    return unflatten(graph.structure, [written[node] for node in graph.outputs], relay.Tuple)
+
+
+def write_function(graph: Graph, attrs: Any = None) -> Any:
+    params = list(map(variable, graph.inputs))
+    body = write_body(graph, params)
+    has_integer_layers = any(node.op in traits.LAYERS and not node.is_float for node in graph.nodes)
+    return relay.Function(params, mark.marked(body) if has_integer_layers else body, attrs=attrs)

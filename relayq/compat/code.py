@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..compat import gpu, tir
+from . import gpu, tir
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,10 @@ class Code:
     device: Any = None  # the GPU's target, if the kernels run there
     definitions: str = ""  # CUDA C that the kernels call
 
-    def compile(self, entries: Mapping[str, Any]) -> Any:
-        """One runtime module, which offers `entries`."""
+    def compile(self, entries: Mapping[str, Any], system_lib_prefix: str | None = None) -> Any:
+        """One runtime module, which offers `entries`; with a prefix, through TVM's system library."""
         if self.device is None:
-            return tir.compile_functions(entries, self.kernels, self.unlowered, self.host)
-        module = tir.compile_functions(entries, {}, self.unlowered, self.host, self.device)
+            return tir.compile_functions(entries, self.kernels, self.unlowered, self.host, None, system_lib_prefix)
+        module = tir.compile_functions(entries, {}, self.unlowered, self.host, self.device, system_lib_prefix)
         module.import_module(gpu.compile_kernels(self.kernels, self.definitions, self.device))
         return module

@@ -1,0 +1,70 @@
+"""Turns regions into operators: functions that TVM's own executors call among its ops."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..compat.code import Code
+from ..graph import Graph, Node, TensorType, TupleType, ops, storage
+from .regions import replace_regions
+from .targets import Hardware
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`function` takes a region's inputs and `constants`, and fills its results, the last of which is the arena."""
+
+    symbol: str
+    function: Any
+    code: Code
+    constants: Node
+    results: tuple[TensorType, ...]
+
+    @property
+    def type(self) -> TupleType:
+        return TupleType(self.results)
+
+
+def _symbol(region: Graph, hardware: Hardware) -> str:
+    """By content, since the operators of several models may be linked into one library."""
+    description, constants = storage.describe(region)
+    digest = hashlib.sha256(json.dumps([description, str(hardware)]).encode())
+    for value in constants.values():
+        digest.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+    return f"relayq_{digest.hexdigest()[:16]}"
+
+
+class Lowering(ABC):
+    """Of one module. Each distinct region is written once."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.operators: dict[str, Operator] = {}
+
+    @abstractmethod
+    def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
+        """The dialect's call, as an opaque node."""
+
+    def link(self, mod: Any) -> Any:
+        """`mod`, with whatever TVM needs beside the calls to find the operators."""
+        return mod
+
+    def of_graph(self, graph: Graph) -> Graph:
+        return replace_regions(graph, self._results)
+
+    def _write(self, region: Graph, symbol: str) -> Operator:
+        entry, code = self.hardware.write(region, symbol)
+        results = (*(TensorType(x.shape, x.dtype) for x in region.outputs), TensorType((entry.arena_size,), "uint8"))
+        return Operator(symbol, entry.as_operator(code.device is not None), code, ops.const(entry.constants), results)
+
+    def _results(self, region: Graph, operands: Sequence[Node]) -> list[Node]:
+        if (symbol := _symbol(region, self.hardware)) not in self.operators:
+            self.operators[symbol] = self._write(region, symbol)
+        operator = self.operators[symbol]
+        call = self.call(operator, [*operands, operator.constants])
+        return [ops.make("tuple_getitem", call, index=index) for index in range(len(region.outputs))]

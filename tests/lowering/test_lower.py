@@ -1,0 +1,91 @@
+"""`relayq.lower`."""
+
+import numpy as np
+import pytest
+
+import relayq
+from relayq import compat
+from relayq.compat import HAS_RELAY, tvm
+from relayq.dialects import dialect
+from relayq.graph import Symbol, ops
+from tests import nets
+from tests.lowering.test_tvms_own_build import operators
+from tests.runtime.test_remote import connect, server  # noqa: F401
+from tests.tvm_scripts import EXECUTORS, Script
+
+NATIVE = "llvm -mcpu=native"
+
+
+def with_a_sort():
+    """Two regions, a tensor that skips from one to the other, and several results."""
+    net = nets.Net()
+    first = net.dense(x := net.input(4, 16))
+    ordered = dialect.call(lambda x: dialect.ops.sort(x, axis=1), [first])
+    last = ops.add(net.dense(ordered), first)
+    return nets.quantized(net.module(last, ops.binary("greater", last, 0), x))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_the_same_bytes_as_relayq_build(qmod, executor):
+    # With the pass disabled, only `lower` can have put the kernels there.
+    script = Script(relayq.lower(qmod, NATIVE), executor=executor, disabled=["relayq.Lower"])
+    [feed] = nets.samples(qmod, 1)
+    assert len(operators(script)) == 1
+    nets.assert_same(nets.built(qmod).run(feed), script.run(feed))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_an_exported_library_here_and_over_rpc(executor, server, tmp_path):  # noqa: F811
+    qmod, path = with_a_sort(), tmp_path / "model.so"
+    script, [feed] = Script(relayq.lower(qmod, NATIVE), executor=executor), nets.samples(qmod, 1)
+    assert len(operators(script)) == 2
+    script.export(path)
+    expected = relayq.build(qmod).run(feed)
+    nets.assert_same(expected, script.run(feed, tvm.runtime.load_module(str(path))))
+    (session := connect(server)).upload(str(path))
+    nets.assert_same(expected, script.run(feed, session.load_module(path.name), session.cpu()))
+
+
+def test_a_library_for_another_architecture(qmod, tmp_path):
+    target = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76"}
+    Script(lowered := relayq.lower(qmod, target), target).export(tmp_path / "model.so", cc="aarch64-linux-gnu-gcc")
+    assert (tmp_path / "model.so").read_bytes()[18] == 183  # ELF's number for AArch64
+    with pytest.raises(relayq.QuantizationError, match="lowered for aarch64, and is being compiled for x86_64"):
+        Script(lowered, {"kind": "llvm", "mtriple": "x86_64-linux-gnu"})
+
+
+def test_a_float_module_and_its_params():
+    net = nets.Net()
+    mod, weights = net.module(ops.dense(net.input(2, 8), net.input(4, 8))), net.weights(4, 8).value
+    script = Script(relayq.lower(mod, params={"y": weights}))
+    assert operators(script)
+    feed = {"x": np.ones((2, 8), "float32")}
+    assert nets.sqnr(feed["x"] @ weights.T, script.run(feed)[0]) > 100
+
+
+def test_a_region_that_occurs_twice_is_linked_once(tmp_path):
+    net = nets.Net()
+    x, weights = net.input(4, 8), net.weights(8, 8)
+    for _ in range(2):
+        x = dialect.call(lambda x: dialect.ops.sort(x, axis=1), [ops.dense(x, weights).named("tied")])
+    script, feed = Script(relayq.lower(mod := net.module(x))), {"x": np.eye(4, 8, dtype="float32")}
+    assert len(operators(script)) == 1
+    script.export(tmp_path / "model.so")
+    loaded = tvm.runtime.load_module(str(tmp_path / "model.so"))
+    assert nets.sqnr(nets.in_tvm(mod)(feed)[0], script.run(feed, loaded)[0]) > 100
+
+
+def test_what_cannot_be_lowered_is_named(qmod):
+    with pytest.warns(relayq.RelayqWarning, match="4 layers, such as 'stem'.* left to TVM"):
+        relayq.lower(nets.quantized(nets.classifier(Symbol("n"))))
+    with pytest.raises(relayq.QuantizationError, match="not for 'vulkan'"):
+        relayq.lower(qmod, "vulkan")
+    for call in (relayq.lower, relayq.build, relayq.quantize):
+        with pytest.raises(relayq.QuantizationError, match="for TVM's build alone"):
+            call(relayq.lower(qmod))
+
+
+@pytest.mark.skipif(not HAS_RELAY, reason="needs Relay")
+def test_a_lowered_module_survives_json(qmod):
+    script, [feed] = Script(compat.load_json(compat.save_json(relayq.lower(qmod, NATIVE)))), nets.samples(qmod, 1)
+    nets.assert_same(nets.built(qmod).run(feed), script.run(feed))

@@ -1,0 +1,224 @@
+"""A quantized module in users' own script, with no call of `lower`."""
+
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import relayq
+from relayq import compat
+from relayq.compat import HAS_RELAY, tvm
+from relayq.graph import Symbol, ops
+from relayq.runtime.devices import device_for, missing_here
+from tests import nets
+from tests.quantizer.test_modules import recursive_module
+from tests.tvm_scripts import EXECUTORS, Script
+
+TESTS = Path(__file__).parents[1]
+X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+TARGETS = {
+    "x86-64": (X86, "pmaddwd"),
+    "haswell": ({**X86, "mcpu": "haswell"}, "vpmaddubsw"),
+    "skylake-avx512": ({**X86, "mcpu": "skylake-avx512"}, "vpmaddubsw"),
+    "cascadelake": ({**X86, "mcpu": "cascadelake"}, "vpdpbusd"),
+    "cortex-a76": ({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76"}, "sdot"),
+}
+relay_only = pytest.mark.skipif(not HAS_RELAY, reason="needs Relay")
+
+
+def operators(script):
+    return set(re.findall(r"relayq_[0-9a-f]{16}", script.calls))
+
+
+def assert_right(qmod, script, symbol=2):
+    assert nets.worst_db(nets.in_numpy(qmod), script.run, nets.samples(qmod, 1, symbol=symbol)) > 60
+
+
+def runs_here(target):
+    return not missing_here(device_for({"mcpu": "generic", **target}, 1).needs)
+
+
+def assembly(module):
+    imports = module.imported_modules if HAS_RELAY else module.imports
+    own = compat.assembly(module) if (module.type_key if HAS_RELAY else module.kind) == "llvm" else ""
+    return own + "".join(map(assembly, imports))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_target_gets_its_kernels(qmod, name):
+    target, instruction = TARGETS[name]
+    script = Script(qmod, target)
+    assert len(operators(script)) == 1
+    assert instruction in assembly(script.built.lib if HAS_RELAY else script.built.mod)
+    if runs_here(target):
+        assert_right(qmod, script)
+
+
+def test_plain_llvm_stays_portable(qmod):
+    script = Script(qmod)
+    assert not re.search(r"%[yz]mm|sdot", assembly(script.built.lib if HAS_RELAY else script.built.mod))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_each_executor(executor, calibrated):
+    qmod = nets.quantized(nets.transformer(), calibrated, quantize_attention=True)
+    script = Script(qmod, executor=executor)
+    assert operators(script)
+    assert nets.worst_db(nets.in_numpy(qmod), script.run, nets.samples(qmod, 1)) > 40
+
+
+def test_the_module_is_left_unchanged(qmod):
+    before = compat.save_json(qmod)
+    Script(qmod)
+    assert compat.save_json(qmod) == before
+
+
+def test_the_pass_can_be_disabled(qmod):
+    script = Script(qmod, disabled=["relayq.Lower"])
+    assert not operators(script)
+    assert_right(qmod, script)
+
+
+def test_recursion():
+    mod, weights = recursive_module()
+    script = Script(nets.quantized(mod), executor="vm")
+    assert operators(script)
+    assert nets.worst_db(lambda feed: [feed["x"] @ weights @ weights @ weights], script.run, nets.samples(mod)) > 30
+
+
+def test_open_shapes_are_exact_on_tvms_kernels():
+    net = nets.Net()
+    qmod = nets.quantized(net.module(net.dense(nets.relu(net.dense(net.input(Symbol("n"), 16))))))
+    script, [feed] = Script(qmod, executor="vm"), nets.samples(qmod, 1, symbol=3)
+    assert nets.sqnr(relayq.build(qmod).run(feed)[0], script.run(feed)[0]) > 60
+
+
+def test_partitioned_conversions(mod):
+    qmod = nets.quantized(mod, partition_conversions="enabled")
+    script = Script(qmod, executor="vm")
+    assert operators(script)
+    assert_right(qmod, script)
+
+
+def test_a_module_of_format_version_1():
+    expected = np.load(TESTS / "fixtures/expected.npz")
+    qmod = compat.load_json((TESTS / f"fixtures/quantized_v1_{'relay' if HAS_RELAY else 'relax'}.json").read_text())
+    for target in (TARGETS["haswell"][0], TARGETS["cascadelake"][0]):
+        script = Script(qmod, target)
+        assert operators(script)
+        if runs_here(target):
+            [name] = relayq.build(qmod).inputs
+            assert nets.sqnr(expected["output"], script.run({name: expected["input"]})[0]) > 60
+
+
+WITHOUT_RELAYQ = """
+import pickle, sys
+from tests.tvm_scripts import Script, tvm
+results = []
+for stored, target, feed in pickle.load(sys.stdin.buffer):
+    script = Script(tvm.ir.load_json(stored), target)
+    results.append((script.calls, feed and script.run(feed)))
+assert "relayq" not in sys.modules
+sys.stdout.buffer.write(pickle.dumps(results))
+"""
+
+
+def without_relayq(jobs):
+    """For each (module, target, feed), what the executor runs and its outputs."""
+    sent = pickle.dumps([(compat.save_json(mod), *rest) for mod, *rest in jobs])
+    command = [sys.executable, "-c", WITHOUT_RELAYQ]
+    return pickle.loads(subprocess.check_output(command, input=sent, cwd=TESTS.parent))
+
+
+def test_a_stored_module_is_exact_without_relayq():
+    net = nets.Net()
+    qmod = nets.quantized(net.module(net.dense(ops.reshape(net.conv(net.input(1, 16, 4, 4)), (1, -1)))))
+    # Full-scale data, where pairs of 8-bit products saturate.
+    feed = {"x": 9 * np.sign(nets.samples(qmod, 1)[0]["x"])}
+    jobs = [(qmod, target, feed if runs_here(target) else None) for target, _ in TARGETS.values()]
+    results = [outputs for _, outputs in without_relayq(jobs) if outputs]
+    assert min(nets.sqnr(nets.in_numpy(qmod)(feed)[0], output) for [output] in results) > 100
+
+
+def test_other_modules_compile_as_before():
+    net = nets.Net()
+    in_float = net.module(net.dense(net.input(2, 16)))
+    if HAS_RELAY:
+        x = tvm.relay.var("x", shape=(2, 16), dtype="int8")
+        in_bytes = tvm.relay.nn.dense(x, tvm.relay.const(np.ones((16, 16), "int8")), out_dtype="int32")
+        unconstrained = tvm.relay.annotation.on_device(in_bytes, tvm.cpu(), False, False)
+        in_bytes = tvm.IRModule.from_expr(unconstrained)
+    else:
+        net = nets.Net()
+        in_bytes = net.module(ops.dense(net.input(2, 16, dtype="int8"), ops.const(np.ones((16, 16), "int8")), "int32"))
+    jobs = [(mod, TARGETS["haswell"][0], None) for mod in (in_float, in_bytes)]
+    assert [Script(mod, target).calls for mod, target, _ in jobs] == [calls for calls, _ in without_relayq(jobs)]
+
+
+@pytest.mark.skipif(HAS_RELAY, reason="needs Relax")
+def test_relaxs_other_pipelines(qmod):
+    target = tvm.target.Target("llvm")
+    script = Script(qmod, relax_pipeline=tvm.relax.get_default_pipeline(target))
+    assert operators(script)
+    assert_right(qmod, script)
+    with target:
+        script = Script(tvm.relax.get_pipeline("zero")(qmod))
+        assert operators(script)
+    assert_right(qmod, script)
+    assert_right(qmod, Script(tvm.relax.get_pipeline("zero")(qmod)))
+
+
+@relay_only
+@pytest.mark.parametrize("level", range(5))
+def test_every_opt_level(qmod, level):
+    script = Script(qmod, level=level)
+    assert bool(operators(script)) == (level > 0)
+    assert_right(qmod, script)
+
+
+@relay_only
+def test_after_the_users_own_passes(qmod):
+    passes = tvm.relay.transform
+    with tvm.transform.PassContext(3):
+        layouts = passes.ConvertLayout({"nn.conv2d": ["NHWC", "default"]})
+        changed = tvm.transform.Sequential([layouts, passes.FoldConstant(), passes.SimplifyExpr()])(qmod)
+    script = Script(tvm.IRModule.from_expr(changed["main"]), TARGETS["haswell"][0])
+    assert "vpmaddubsw" in assembly(script.built.lib)
+    assert_right(qmod, Script(changed))
+
+
+@relay_only
+def test_other_targets_keep_their_8_bit_schedules(qmod):
+    optimized, _ = tvm.relay.optimize(qmod, "cuda -arch=sm_80")
+    assert "int16" not in optimized.astext(False)
+    assert "int16" in qmod.astext(False)
+
+
+@relay_only
+def test_the_ahead_of_time_executor(qmod, tmp_path):
+    built = tvm.relay.build(qmod, "llvm", executor=tvm.relay.backend.Executor("aot"))
+    built.export_library(str(tmp_path / "model.so"))
+    module = tvm.runtime.executor.AotModule(tvm.runtime.load_module(str(tmp_path / "model.so"))["default"](tvm.cpu()))
+    [feed] = nets.samples(qmod, 1)
+    module.run(**feed)
+    assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], module.get_output(0).numpy()) > 60
+
+
+@relay_only
+def test_the_c_runtime_gets_tvms_kernels(qmod):
+    runtime = tvm.relay.backend.Runtime("crt", {"system-lib": True})
+    assert not operators(Script(qmod, runtime=runtime))
+    with pytest.raises(relayq.QuantizationError, match="C runtime"):
+        Script(relayq.lower(qmod), runtime=runtime)
+
+
+def test_a_system_library_registers_the_operators(qmod):
+    if HAS_RELAY:
+        module = Script(qmod, runtime=tvm.relay.backend.Runtime("cpp", {"system-lib": True})).built.lib
+    else:
+        module = Script(qmod.with_attr("system_lib_prefix", "net_")).built.mod
+    assert re.search(r"RegisterSystemLibSymbol(?s:.*)\"relayq_[0-9a-f]{16}", assembly(module))
