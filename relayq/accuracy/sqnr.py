@@ -58,6 +58,10 @@ def worst_db(noises: Sequence[Noise]) -> float:
     return min((noise.db for noise in noises), default=math.inf)
 
 
+def is_discrete(node: Node) -> bool:
+    return any(word in node.op_name for word in _DISCRETE)
+
+
 def smooth_outputs(graph: Graph) -> list[Node]:
     """The outputs, or what feeds their sorting, suppression or argmax, where a small error would look like noise."""
     learned: set[Node] = set()
@@ -65,7 +69,7 @@ def smooth_outputs(graph: Graph) -> list[Node]:
     for node in graph.nodes:
         if is_layer(node) or not learned.isdisjoint(node.inputs):
             learned.add(node)
-            jumps = any(word in node.op_name for word in _DISCRETE) or (node.is_tensor and not node.is_float)
+            jumps = is_discrete(node) or (node.is_tensor and not node.is_float)
             if jumps or not discrete.isdisjoint(node.inputs):
                 discrete.add(node)
     smooth = [node for node in graph.nodes if node in learned and node not in discrete and node.is_float]

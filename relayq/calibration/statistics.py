@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import QuantizationError
 from ..files import PathLike, read_archive, write_archive
 from ..graph import Graph
+from .fingerprint import Behaviour
 from .observers import Histogram, Moments, Ranges
 
-_FORMAT, _VERSION = "relayq statistics", 1
+_FORMAT, _VERSION = "relayq statistics", 2
 _KINDS = {"ranges": Ranges, "histogram": Histogram, "moments": Moments}
 # An observation by its kind and the name of its tensor or layer.
 Observations = Mapping[tuple[str, str], Any]
-
-
-def fingerprint(graph: Graph) -> str:
-    """Tells models apart by their inputs and their float constants, however those are laid out or shared."""
-    sums = {
-        (node.size, int(node.value.astype("float32").view("uint32").sum(dtype="uint64")))
-        for node in graph.nodes
-        if node.is_const and node.is_float and node.size > 1
-    }
-    return hashlib.sha256(repr((sorted(x.name for x in graph.inputs), sorted(sums))).encode()).hexdigest()
 
 
 def is_statistics_file(path: Path) -> bool:
@@ -43,8 +33,16 @@ class Statistics:
     Pass it to `quantize` in place of the dataset, with any options.
     """
 
-    def __init__(self, model: str, samples: int, observations: Observations, source: str = "") -> None:
+    def __init__(
+        self,
+        model: str,
+        samples: int,
+        observations: Observations,
+        source: str = "",
+        behaviours: Sequence[Behaviour] = (),
+    ) -> None:
         self._model, self._observations, self._source = model, observations, source
+        self._behaviours = behaviours  # one for each shape of input that shards began with; version 1 has none
         self.samples = samples
 
     def __repr__(self) -> str:
@@ -52,15 +50,17 @@ class Statistics:
 
     def merge(self, *others: Statistics) -> Statistics:
         """New statistics, of this shard of a dataset and of `others` together."""
-        observations = dict(self._observations)
+        observations, behaviours = dict(self._observations), list(self._behaviours)
         for other in others:
-            other._check_model(self._model)
+            other._check_model(self._model, behaviours)
+            behaviours += [new for new in other._behaviours if not any(map(new.has_inputs_of, behaviours))]
             if other._observations.keys() != observations.keys():
                 raise QuantizationError(
                     f"{other._name} come from another TVM or importer. Calibrate every shard alike."
                 )
             observations = {key: value.merged(other._observations[key]) for key, value in observations.items()}
-        return Statistics(self._model, self.samples + sum(other.samples for other in others), observations)
+        samples = self.samples + sum(other.samples for other in others)
+        return Statistics(self._model, samples, observations, behaviours=behaviours)
 
     def save(self, path: PathLike) -> None:
         """Write one file, whole or not at all."""
@@ -69,7 +69,12 @@ class Statistics:
             for number, observation in enumerate(self._observations.values())
             for name, array in vars(observation).items()
         }
-        manifest = {"model": self._model, "samples": self.samples, "observations": list(self._observations)}
+        manifest = {
+            "model": self._model,
+            "behaviours": list(map(dataclasses.asdict, self._behaviours)),
+            "samples": self.samples,
+            "observations": list(self._observations),
+        }
         write_archive(path, _FORMAT, _VERSION, manifest, members)
 
     @staticmethod
@@ -81,14 +86,26 @@ class Statistics:
                 )
                 for number, (kind, name) in enumerate(archive.manifest["observations"])
             }
-            return Statistics(archive.manifest["model"], archive.manifest["samples"], observations, str(path))
+            manifest = archive.manifest
+            behaviours = [Behaviour(**fields) for fields in manifest.get("behaviours", ())]
+            return Statistics(manifest["model"], manifest["samples"], observations, str(path), behaviours)
 
     @property
     def _name(self) -> str:
         return f"The statistics in {self._source}" if self._source else "These statistics"
 
-    def _check_model(self, model: str) -> None:
-        if model != self._model:
+    def _check_graph(self, model: str, graph: Graph) -> None:
+        self._check_model(model, [behaviour.repeated_on(graph) for behaviour in self._behaviours])
+
+    def _check_model(self, model: str, behaviours: Sequence[Behaviour]) -> None:
+        """Importers fold weights in their own ways, so the hash decides only where behaviour can't."""
+        agreements = [ours.agreement(theirs) for ours in self._behaviours for theirs in behaviours]
+        if differing := [name for agreement in agreements for name, same in agreement.items() if same is False]:
+            raise QuantizationError(
+                f"{self._name} are of another model: its weights or ops differ, and give other values for "
+                f"{differing[0]}. Calibrate this one."
+            )
+        if model != self._model and not any(agreement and all(agreement.values()) for agreement in agreements):
             raise QuantizationError(
                 f"{self._name} are of another model: its weights or input names differ. Calibrate this one."
             )

@@ -12,7 +12,8 @@ from ..accuracy.sqnr import NoSignal, Reference
 from ..calibration.calibrator import Calibrator, needs_histograms, needs_moments
 from ..calibration.collect import Site, collect
 from ..calibration.dataset import Feed, feeds
-from ..calibration.statistics import Statistics, fingerprint
+from ..calibration.fingerprint import Behaviour, weight_hash
+from ..calibration.statistics import Statistics
 from ..config import QConfig, current_qconfig, is_integer_only
 from ..dialects import dialect
 from ..errors import QuantizationError, RelayqWarning, warn_once
@@ -29,7 +30,7 @@ _SAMPLES_CHECKED, _SAMPLES_FOR_FLOORS = 4, 16
 
 
 def read_float(mod: Any, params: Any) -> tuple[Graph, str]:
-    """The prepared graph of the entry point, and the model's fingerprint."""
+    """The prepared graph of the entry point, and the hash of the model's weights."""
     mod = dialect.as_module(mod)
     if metadata.is_quantized(mod):
         raise QuantizationError(
@@ -37,7 +38,7 @@ def read_float(mod: Any, params: Any) -> tuple[Graph, str]:
         )
     graph = dialect.read(mod, params)
     refuse_quantized(graph)
-    return prepare(graph), fingerprint(graph)
+    return prepare(graph), weight_hash(graph)
 
 
 def calibrate(mod: Any, params: Any = None, dataset: Any = None) -> Statistics:
@@ -49,9 +50,10 @@ def calibrate(mod: Any, params: Any = None, dataset: Any = None) -> Statistics:
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
     graph, model = read_float(mod, params)
     sites = [Site.of(graph, x) for x in graph.nodes if x.is_float and x.dtype == "float32" and not x.is_const]
-    chunk_by = current_qconfig().calibrate_chunk_by
-    observations, samples = collect(graph, sites, feeds(dataset, graph.inputs), True, True, chunk_by)
-    return Statistics(model, samples, observations)
+    first: list[Feed] = []
+    source = _keeping_first(feeds(dataset, graph.inputs), first, 1)
+    observations, samples = collect(graph, sites, source, True, True, current_qconfig().calibrate_chunk_by)
+    return Statistics(model, samples, observations, behaviours=[Behaviour.of(graph, first[0])])
 
 
 def _keeping_first(source: Iterable[Feed], kept: list[Feed], count: int) -> Iterator[Feed]:
@@ -70,7 +72,7 @@ def _statistics(
     if has_floor and (dataset is None or isinstance(dataset, Statistics)):
         raise QuantizationError("min_sqnr and metric rank layers by running samples, so they need a dataset of them.")
     if isinstance(dataset, Statistics):
-        dataset._check_model(model)
+        dataset._check_graph(model, graph)
         return dataset, []
     if dataset is None:
         if config.calibrate_mode != "global_scale" and (needs_histograms(config) or is_integer_only(config)):
