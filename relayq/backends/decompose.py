@@ -48,7 +48,9 @@ def _power(node: Node) -> Node:
     if not exponent.is_const or exponent.size != 1 or node.type != base.type:
         return node
     if exponent.value.item() == 0.5:
-        return ops.make("sqrt", base)
+        # A power differs from a square root at -0 and at minus infinity.
+        root = ops.make("abs", ops.make("sqrt", base))
+        return ops.make("where", ops.binary("equal", base, -math.inf), ops.const(math.inf, base.dtype), root)
     if exponent.value.item() not in (2, 3):
         return node
     square = ops.multiply(base, base)
@@ -78,8 +80,9 @@ def _decomposed(node: Node) -> Node:
             condition, *branches = node.inputs
             return ops.make("where", ops.reshape(ops.cast(condition, "bool"), ()), *branches)
         case "nn.softmax":
-            x, axes = node.inputs[0], [node.attrs["axis"]]
-            weights = ops.make("exp", ops.subtract(x, ops.reduce("max", x, axes)), name=node.name)
+            x, axes = node.inputs[0], (node.attrs["axis"] % node.rank,)
+            peak = ops.make("max", x, axis=axes, keepdims=True, in_softmax=True)
+            weights = ops.make("exp", ops.subtract(x, peak), name=node.name, in_softmax=True)
             return ops.multiply(weights, ops.divide(1, ops.reduce("sum", weights, axes)))
         case "nn.layer_norm":
             x, gamma, beta = node.inputs

@@ -97,7 +97,11 @@ def _clip(call: Call) -> Value | None:
     limits: Any = np.finfo(call.data.dtype) if call.data.is_float else np.iinfo(call.data.dtype)
     bounded = {"maximum": low > float(limits.min), "minimum": high < float(limits.max)}
     if all(bounded.values()):
-        return ops.clip(call.data, low, high)
+        # Where they cross, ONNX, PyTorch and NumPy give the upper bound, and TVM's kernel the lower.
+        return ops.clip(call.data, min(low, high), high)
+    if call.data.is_float and (low, high) == (limits.min, limits.max):
+        # One such limit is how importers spell no bound. Both together are there to remove infinities.
+        return ops.binary("minimum", ops.binary("maximum", call.data, low), high)
     for (op, applies), bound in zip(bounded.items(), (low, high), strict=True):
         if applies:
             return ops.binary(op, call.data, bound)

@@ -1,6 +1,7 @@
 """What each canonical op computes, in NumPy. Integer kernels match this bit for bit.
 
 Each float op rounds to its own dtype, so nothing is fused into a multiply-add; a cast to an integer truncates.
+NaN passes through maxima, minima and clips, but never wins a max pool. An integer divided by zero is zero.
 """
 
 from __future__ import annotations
@@ -22,6 +23,9 @@ def _divide(a: Array, b: Array) -> Array:
 
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "divide": _divide,
+    # NumPy 2's `power` takes a square root for 0.5, which differs at minus infinity.
+    "power": np.float_power,
+    "exp": lambda x, in_softmax=False: np.exp(x),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": np.vectorize(math.erf, otypes=[float]),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -62,7 +66,8 @@ def _pool(op: str, data: Array, attrs: Mapping[str, Any]) -> Array:
     size = attrs["pool_size"]
     taps = tuple(range(-len(size), 0))
     if op in traits.MAX_POOLS:
-        return windows(data, size, attrs, lowest(str(data.dtype))).max(taps)
+        least = lowest(str(data.dtype))
+        return np.fmax.reduce(windows(data, size, attrs, least), taps, initial=least)
     total = windows(data, size, attrs).sum(taps, dtype=data.dtype)
     return _divide(total, np.array(math.prod(size), data.dtype))
 

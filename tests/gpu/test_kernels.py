@@ -7,7 +7,7 @@ import relayq
 from relayq.backends.cuda import contraction
 from relayq.compat import tvm
 from relayq.dialects import dialect
-from tests import nets
+from tests import edge_values, nets
 from tests.kernel_cases import CASES, case
 from tests.random_graphs import random_module
 
@@ -32,6 +32,13 @@ def test_each_block_shape(cuda, block, monkeypatch):
 def test_float_models(cuda, make):
     mod = make()
     assert nets.worst_db(nets.in_numpy(mod), nets.built(mod, cuda).run, nets.samples(mod, 2)) > 100
+
+
+@once
+@pytest.mark.parametrize("group", edge_values.GROUPS)
+def test_edge_values(cuda, group):
+    # Frameworks disagree on a max pool over NaN. Here it gives NaN, as PyTorch's does.
+    edge_values.assert_matches_the_reference(group, cuda, but=["MaxPool"])
 
 
 @once

@@ -20,7 +20,7 @@ def spell(b: Builder, micro: MicroKernel, node: Node, args: list[Expr]) -> Expr 
         # LLVM would fuse this into a following add, which rounds once where the reference rounds twice.
         return tir.llvm_intrinsic(tir.dtype_of(x), "llvm.arithmetic.fence", x * args[1])
     if node.op in vector_math.FUNCTIONS and node.dtype == "float32":
-        return vector_math.FUNCTIONS[node.op](b, x)
+        return (vector_math.narrow_exp if node.attrs.get("in_softmax") else vector_math.FUNCTIONS[node.op])(b, x)
     if (node.op, source.dtype, node.dtype) == ("cast", "int32", "uint8") and _is_clipped_to_bytes(source):
         return micro.narrow(x)
     return None

@@ -15,7 +15,9 @@ from .writer import Lanes, Space, Writer, tile_start
 
 
 def write_reduction(writer: Writer, kernel: Kernel, node: Node) -> None:
-    b, [source], combine = writer.b, node.inputs, COMBINE[node.op]
+    b, [source] = writer.b, node.inputs
+    # A softmax gets its NaN from the sum, so its maximum can drop them.
+    combine = tir.tir.Max if node.attrs.get("in_softmax") else COMBINE[node.op]
     views = {**epilogue_views(writer, kernel), **{x: writer.views[x] for x in kernel.operands(source)}}
     space = Space(writer, source.dims, views)
     extents, last = space.extents, len(space.extents) - 1
@@ -53,5 +55,5 @@ def write_reduction(writer: Writer, kernel: Kernel, node: Node) -> None:
                 accumulate(total, [*row, whole * width + piece.start], {last: len(piece)})
         value = across_lanes(totals[0]) if along_lanes else tir.load(totals[0], 0)
         for total in totals[1:]:
-            value = combine(value, across_lanes(total))
+            value = b.let(combine(value, across_lanes(total)))
         space.finish(kernel, at, {} if along_lanes else {last: width}, value)

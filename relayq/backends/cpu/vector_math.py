@@ -24,18 +24,34 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def exp(b: Builder, x: Expr) -> Expr:
-    """2**n times a series in what remains. At the ends of the clamp, 2**n is zero and infinity."""
-    x = b.let(clamp(x, -88.0, 89.0))
+def _split_exp(b: Builder, x: Expr, low: float) -> tuple[Expr, Expr]:
+    """(m, n), where exp(x) = m * 2**n."""
+    x = b.let(clamp(x, low, 89.0))
     n = b.let(tir.tir.floor(x * like(1 / math.log(2), x) + like(0.5, x)))
     rest = b.let(n * like(-_LN2_LOW, x) + (n * like(-_LN2_HIGH, x) + x))
-    exponent = tir.cast(n, "int32")
-    power = tir.reinterpret((exponent + like(127, exponent)) << like(23, exponent), tir.dtype_of(x))
-    return _polynomial(rest, [1 / math.factorial(degree) for degree in range(7)]) * power
+    return _polynomial(rest, [1 / math.factorial(degree) for degree in range(7)]), tir.cast(n, "int32")
+
+
+def _power_of_two(n: Expr) -> Expr:
+    """Zero at -127, and infinity at 128."""
+    return tir.reinterpret((n + like(127, n)) << like(23, n), tir.vector_dtype("float32", tir.lanes_of(n)))
+
+
+def exp(b: Builder, x: Expr) -> Expr:
+    """2**n takes two factors, to reach the denormals and the largest floats."""
+    mantissa, n = _split_exp(b, x, -104.0)
+    half = b.let((n := b.let(n)) >> like(1, n))
+    return mantissa * _power_of_two(half) * _power_of_two(n - half)
+
+
+def narrow_exp(b: Builder, x: Expr) -> Expr:
+    """Quicker, but zero below 1e-38 and infinite above 2e38. That serves where 1 or more is added to it."""
+    mantissa, n = _split_exp(b, x, -88.0)
+    return mantissa * _power_of_two(n)
 
 
 def sigmoid(b: Builder, x: Expr) -> Expr:
-    return like(1, x) / (like(1, x) + exp(b, like(0, x) - x))
+    return like(1, x) / (like(1, x) + narrow_exp(b, like(0, x) - x))
 
 
 def _odd(b: Builder, x: Expr, magnitude: Expr, series: Sequence[float]) -> Expr:
@@ -47,13 +63,13 @@ def _odd(b: Builder, x: Expr, magnitude: Expr, series: Sequence[float]) -> Expr:
 
 
 def tanh(b: Builder, x: Expr) -> Expr:
-    magnitude = like(1, x) - like(2, x) / (exp(b, like(2, x) * tir.tir.abs(x)) + like(1, x))
+    magnitude = like(1, x) - like(2, x) / (narrow_exp(b, like(2, x) * tir.tir.abs(x)) + like(1, x))
     return _odd(b, x, magnitude, (1, -1 / 3, 2 / 15))
 
 
 def erf(b: Builder, x: Expr) -> Expr:
     t = b.let(like(1, x) / (tir.tir.abs(x) * like(_ERF_P, x) + like(1, x)))
-    magnitude = like(1, x) - _polynomial(t, _ERF_COEFFICIENTS) * exp(b, like(0, x) - x * x)
+    magnitude = like(1, x) - _polynomial(t, _ERF_COEFFICIENTS) * narrow_exp(b, like(0, x) - x * x)
     return _odd(b, x, magnitude, [term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10)])
 
 
