@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..accuracy.sqnr import is_discrete
 from ..arrays import fits
+from ..config import current_qconfig
 from ..errors import QuantizationError
-from ..graph import Array, Graph, Node, ops
+from ..graph import Array, Graph, Node
 from ..runtime.shapes import probe
 from . import geometry
 from .dataset import Feed
@@ -25,6 +26,7 @@ _NUDGE = 1e-5
 _TOLERANCE, _NEGLIGIBLE = 2e-3, 1e-6
 # Ops whose results are no plain function of their inputs, or that may never return on made-up ones.
 _UNREPEATABLE = ("random", "multinomial", "function", "globalvar")
+_INDEXING = ("gather", "scatter", "take", "index", "call_tir")
 
 Summary = list[float] | None
 
@@ -48,19 +50,15 @@ def _made_up(variable: Node, shape: Sequence[int], highest: int, seed: int, draw
     return np.asarray(values * (1 + nudge * rng.uniform(-1, 1, shape)), variable.dtype)
 
 
-def _sums(x: Node, channel_axis: int) -> list[Node]:
-    """Of |x|, x|x| and x², by channel."""
-    x = ops.cast(x, "float64")
-    size, others = ops.make("abs", x), [axis for axis in range(x.rank) if axis != channel_axis]
-    return [ops.reduce("sum", term, others) for term in (size, ops.multiply(x, size), ops.multiply(x, x))]
-
-
-def _summary(sizes: Array, signed: Array, squares: Array) -> Summary:
+def _summary(x: Array, channel_axis: int) -> Summary:
     """Means that weigh each element by its size, so that no layout, padding or broadcast changes them."""
-    if not np.isfinite(squares).all():
+    if not np.isfinite(x).all():
         return None
-    marked = np.cos(np.arange(squares.size) ** 2) @ squares.ravel()  # tells the channels apart
-    return [float(total / (sizes.sum() or 1)) for total in (squares.sum(), signed.sum(), marked)]
+    x = np.moveaxis(np.atleast_1d(x), channel_axis, 0).astype("float64", order="C")
+    x = x.reshape(len(x), -1)
+    sizes, squares = np.abs(x), np.einsum("cp,cp->c", x, x)
+    marked = np.cos(np.arange(len(x)) ** 2) @ squares  # tells the channels apart
+    return [float(total) / float(sizes.sum() or 1) for total in (squares.sum(), np.vdot(x, sizes), marked)]
 
 
 def _agree(a: Sequence[float], b: Sequence[float], tolerance: float = _TOLERANCE) -> bool:
@@ -73,7 +71,7 @@ def _tensors(graph: Graph) -> dict[str, tuple[Node, int]]:
         f"the input of {layer.name!r}": (layer.inputs[0], geometry.channel_axis(layer))
         for layer in filter(geometry.has_matrices, graph.nodes)
     }
-    return layers | {f"output {n}": (x, x.rank - 1) for n, x in enumerate(graph.outputs) if x.is_float}
+    return layers | {f"output {n}": (x, -1) for n, x in enumerate(graph.outputs) if x.is_float}
 
 
 def _repeatable(graph: Graph) -> set[Node]:
@@ -87,9 +85,11 @@ def _repeatable(graph: Graph) -> set[Node]:
     return found
 
 
-def _gives_integers_to_tvm(graph: Graph) -> bool:
-    operands = (x for node in graph.nodes if node.op == "opaque" for x in node.inputs)
-    return any(x.is_tensor and not x.is_float and not x.is_const for x in operands)
+def _highest_safe_integer(graph: Graph) -> int:
+    """TVM's kernels don't check indices, and each column of them may have a limit of its own."""
+    indexing = (x for x in graph.nodes if x.op == "opaque" and any(word in x.op_name for word in _INDEXING))
+    operands = (x for node in indexing for x in node.inputs)
+    return 1 if any(x.is_tensor and not x.is_float and not x.is_const for x in operands) else _HIGHEST_INTEGER
 
 
 @dataclass(frozen=True)
@@ -104,43 +104,49 @@ class Behaviour:
     def of(graph: Graph, example: Feed) -> Behaviour:
         """`example` shows which shapes and integers the model takes."""
         pairs = list(zip(graph.inputs, example, strict=True))
-        highest = {x.name: min(int(array.max()), _HIGHEST_INTEGER) for x, array in pairs if not x.is_float}
+        most = _highest_safe_integer(graph)
+        highest = {x.name: min(int(array.max()), most) for x, array in pairs if not x.is_float}
         return Behaviour({x.name: list(array.shape) for x, array in pairs}, highest, {}).repeated_on(graph)
 
     def repeated_on(self, graph: Graph) -> Behaviour:
-        """What `graph` computes from the same inputs. It has no summaries if it can't safely take them."""
-        unknown, names = Behaviour(self.shapes, self.highest, {}), sorted(self.shapes)
-        repeatable, wanted = _repeatable(graph), _tensors(graph)
-        tensors = {name: pair for name, pair in wanted.items() if pair[0] in repeatable}
-        if not tensors or not self._suits(graph.inputs):
-            return unknown
-        taps = probe(graph, [total for pair in tensors.values() for total in _sums(*pair)])
-        try:
-            build = taps.build_for([np.empty(self.shapes[x.name], x.dtype) for x in graph.inputs])
-        except QuantizationError:
-            return unknown
-        if not build.program:
-            return unknown
-        # TVM's kernels don't check indices.
-        most = 1 if _gives_integers_to_tvm(build.graph) else _HIGHEST_INTEGER
-        highest = {name: min(value, most) for name, value in self.highest.items()}
+        """What `graph` computes from the same inputs, as far as it can safely take them."""
+        repeatable, tensors = _repeatable(graph), _tensors(graph)
+        summaries: dict[str, list[Summary]] = {name: [] for name in tensors}
+        names = [name for name, (x, _) in tensors.items() if x in repeatable] if self._suits(graph) else []
+        chunk_by = current_qconfig().calibrate_chunk_by
+        size = chunk_by if chunk_by > 0 else max(len(names), 1)
+        for chunk in (names[start : start + size] for start in range(0, len(names), size)):
+            summaries.update(self._measure(graph, {name: tensors[name] for name in chunk}))
+        return replace(self, summaries=summaries)
 
-        def run(draw: int, nudge: float) -> list[Summary]:
-            recipes = ((x, self.shapes[x.name], highest.get(x.name, 0), names.index(x.name)) for x in graph.inputs)
-            sums = taps.run([_made_up(*recipe, draw, nudge) for recipe in recipes])
-            return [_summary(*sums[start : start + 3]) for start in range(0, len(sums), 3)]
-
-        summaries: dict[str, list[Summary]] = {name: [] for name in wanted}
-        for draw in range(len(_DRAWS)):
-            for name, plain, nudged in zip(tensors, run(draw, 0), run(draw, _NUDGE), strict=True):
-                summaries[name].append(plain if plain and nudged and _agree(plain, nudged, _TOLERANCE / 8) else None)
-        return Behaviour(self.shapes, highest, summaries)
-
-    def _suits(self, inputs: Sequence[Node]) -> bool:
-        return {x.name for x in inputs} == self.shapes.keys() and all(
-            x.is_tensor and fits(tuple(self.shapes[x.name]), x) and x.is_float != (x.name in self.highest)
+    def _feed(self, inputs: Sequence[Node], draw: int, nudge: float) -> Feed:
+        seeds = sorted(self.shapes)
+        return [
+            _made_up(x, self.shapes[x.name], self.highest.get(x.name, 0), seeds.index(x.name), draw, nudge)
             for x in inputs
-        )
+        ]
+
+    def _measure(self, graph: Graph, tensors: Mapping[str, tuple[Node, int]]) -> dict[str, list[Summary]]:
+        nodes, axes = zip(*tensors.values(), strict=True)
+        taps = probe(graph, nodes, threads=1)
+        try:
+            if not taps.build_for(self._feed(graph.inputs, 0, 0)).program:
+                return {}
+        except QuantizationError:
+            return {}  # the shapes don't suit this model
+        summaries: dict[str, list[Summary]] = {name: [] for name in tensors}
+        for draw in range(len(_DRAWS)):
+            runs = (list(map(_summary, taps.run(self._feed(graph.inputs, draw, x)), axes)) for x in (0, _NUDGE))
+            for name, plain, nudged in zip(tensors, *runs, strict=True):
+                summaries[name].append(plain if plain and nudged and _agree(plain, nudged, _TOLERANCE / 8) else None)
+        return summaries
+
+    def _suits(self, graph: Graph) -> bool:
+        def takes(x: Node) -> bool:
+            return x.is_tensor and fits(tuple(self.shapes[x.name]), x) and x.is_float != (x.name in self.highest)
+
+        is_safe = max(self.highest.values(), default=0) <= _highest_safe_integer(graph)
+        return is_safe and {x.name for x in graph.inputs} == self.shapes.keys() and all(map(takes, graph.inputs))
 
     def has_inputs_of(self, other: Behaviour) -> bool:
         return (self.shapes, self.highest) == (other.shapes, other.highest)

@@ -100,6 +100,12 @@ def test_other_shapes_of_the_same_model_are_accepted(of_two_layers):
         assert_refused(merged, two_layers(SAME_WEIGHTS["another op"], batch=batch), "'second'")
 
 
+def test_chunks_give_the_same_verdicts(of_two_layers):
+    with relayq.qconfig(calibrate_chunk_by=2):
+        assert not nets.float_layers(relayq.quantize(two_layers(), None, of_two_layers))
+        assert_refused(of_two_layers, two_layers(end=nets.relu), "output 0")
+
+
 def test_token_ids_are_probed():
     def embedded(scale):
         net = nets.Net()
