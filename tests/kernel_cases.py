@@ -27,6 +27,7 @@ def convolutions():
         net.sums(odd, 1, 1, 1),
         net.sums(wide, 136, 1, 1),
         net.sums(wide, 64, 3, 3, strides=[2], padding=[1]),
+        net.sums(wide, 34, 3, 3),  # for Winograd's kernel
     )
 
 
@@ -35,10 +36,13 @@ def grouped_convolutions():
     x, line, volume = (net.input(*shape, dtype="int8") for shape in [(1, 42, 8, 9), (2, 32, 21), (1, 5, 4, 5, 6)])
     return net.module(
         net.sums(x, 42, 3, 3, groups=42, padding=[1]),
+        net.sums(x, 42, 5, 2, groups=42, strides=[2, 1]),
+        net.sums(x, 42, 2, 4, groups=42, dilation=[3, 1]),
         net.sums(x, 84, 3, 3, groups=42),
         net.sums(x, 66, 3, 1, groups=2),
         net.sums(line, 32, 9, groups=32, strides=[2]),
         net.sums(line, 32, 3, groups=8),
+        net.sums(ops.reshape(line, (2, 16, 2, 3, 7)), 16, 2, 3, 2, groups=16),
         net.sums(volume, 7, 3, 2, 3, padding=[1]),
     )
 
@@ -72,6 +76,18 @@ def movement_and_reductions():
     )
 
 
+def whole_floats():
+    """Their sums are exact, in any order."""
+    net = _IntegerNet()
+    x = ops.cast(net.input(1, 19, 6, 7, dtype="int8"), "float32")
+    rows = ops.reshape(x, (1, 19, 42))
+    return net.module(
+        ops.conv(x, ops.const(net.weights(21, 19, 3, 3).value, "float32")),
+        ops.conv(x, ops.const(net.weights(19, 1, 3, 3).value, "float32"), groups=19),
+        ops.matmul(rows, ops.swap_last_axes(rows)),
+    )
+
+
 def _fused(**options):
     net = Net()
     stem = relu(net.conv(net.input(2, 3, 11, 10), 32))
@@ -86,10 +102,12 @@ CASES = {
     "grouped": grouped_convolutions,
     "products": products,
     "movement": movement_and_reductions,
+    "whole floats": whole_floats,
     "fused epilogues": _fused,
     "run-time ranges": functools.partial(_fused, calibrated=False),
     "fixed point": functools.partial(_fused, integer_only=True),
 }
+WITHOUT_BYTE_LAYERS = ("movement", "whole floats")
 
 
 @functools.cache

@@ -33,7 +33,7 @@ int main(void) {
     for (int axis = 0; axis < tensor->ndim; ++axis) sizes[i] *= tensor->shape[axis] = next();
     tensor->data = aligned_alloc(64, (sizes[i] + 127) / 64 * 64);
     if (fread(tensor->data, 1, sizes[i], stdin) != sizes[i]) return 2;
-    values[i] = (int64_t)tensor;
+    values[i] = (uintptr_t)tensor;
   }
   values[count] = 0, values[count + 1] = steps;
   for (int i = 0; i < count + 2; ++i) {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,15 +17,13 @@ from ..operands import Product, batch_and_positions, is_packable
 from ..signedness import is_byte_layer
 from ..views import contiguous_strides
 from . import access, winograd
-from .isa import MicroKernel
+from .isa import MicroKernel, Weights
 from .packing import ExtraSteps, pack_weights
 from .tiling import Problem, choose_tiling
 from .writer import Space, Writer, tile_start
 
 _CACHE_LINE = 64
 _LONGEST_UNROLLED_RUN = 8
-# Loads the weights of one step, given the number of a vector and of a part.
-_Weights = Callable[[int, int], Expr]
 
 
 class _Contraction:
@@ -35,7 +33,8 @@ class _Contraction:
         self.is_packed = is_packable(node)
         self.operands = operands = Product.of(node, data, weights)
         self.channels = node.dims[-1] // operands.groups
-        lanes = machine.lanes if self.is_packed else access.floor_power_of_two(min(self.channels, machine.lanes))
+        widest = machine.lanes_for(node.dtype)
+        lanes = widest if self.is_packed else access.floor_power_of_two(min(self.channels, widest))
         self.micro = micro = machine.integer if is_byte_layer(node) else MicroKernel(lanes)
         views = {**epilogue_views(writer, kernel), "data": operands.data, "weights": operands.weights}
         self.space = space = Space(writer, node.dims, views, separate=1)
@@ -98,31 +97,24 @@ class _Contraction:
             if self.is_packed:
                 step = b.let(dot(tap, contiguous_strides(operands.taps)) * self.run_steps + along)
                 self._prefetch_next_block(block, turn, step)
-                weights = self._packed_weights(self.packed, (block * self.steps + step) * self.step_size)
+                weights = micro.packed_weights(self.packed, (block * self.steps + step) * self.step_size, vectors)
             else:
                 shift = dot([*tap, along], operands.weight_strides)
-                weights = self._strided_weights(at, shift)
+                weights = [self._strided_weights(at, vector, shift) for vector in range(vectors)]
             position = origin + dot(tap, operands.data_tap_strides) + along * micro.depth
-            self._multiply_add(sums, b.let(position), range(vectors), weights)
+            self._multiply_add(sums, b.let(position), weights)
         if self.extra:
             self._extra_steps(sums, origin, block, self.extra)
         self._finish(sums, at)
-
-    def _packed_weights(self, buffer: Buffer, position: Expr) -> _Weights:
-        parts = self.micro.parts
-        size = self.micro.columns * self.micro.depth // parts
-        return lambda vector, part: tir.load(buffer, position + (vector * parts + part) * size, size)
 
     def _vector_start(self, vector: int) -> int:
         """Weights that aren't packed have no padding, so their last vector moves back to fit."""
         start = vector * self.micro.columns
         return start if self.is_packed else min(start, self.tiling.channels - self.micro.columns)
 
-    def _strided_weights(self, at: list[Expr], shift: Expr) -> _Weights:
-        lanes = {len(at) - 1: self.micro.lanes}
-        return lambda vector, _: self.space.load(
-            "weights", [*at[:-1], at[-1] + self._vector_start(vector)], lanes, shift
-        )
+    def _strided_weights(self, at: list[Expr], vector: int, shift: Expr) -> Weights:
+        first = [*at[:-1], at[-1] + self._vector_start(vector)]
+        return lambda _: self.space.load("weights", first, {len(at) - 1: self.micro.lanes}, shift)
 
     def _prefetch_next_block(self, block: Expr, turn: Expr, step: Expr) -> None:
         """Weights come from beyond the core's caches, so the tiles of one block share the fetching of the next."""
@@ -134,36 +126,15 @@ class _Contraction:
         for offset in range(0, share, line):
             self.b.prefetch(self.packed, first + offset)
 
-    def _multiply_add(self, sums: Buffer, position: Expr, vectors: Sequence[int], weights: _Weights) -> None:
-        """One step, of the given vectors of every row."""
-        b, micro, data = self.b, self.micro, self.space.buffer("data")
+    def _multiply_add(self, sums: Buffer, position: Expr, vectors: Sequence[Weights], first_vector: int = 0) -> None:
+        b, micro, buffer = self.b, self.micro, self.space.buffer("data")
         strides = self.space.strides["data"][len(self.batch) : -1]
         # A micro-kernel of two rows repeats the last when their number is odd.
         positions = [position + dot(row, strides) for row in (*self.rows, self.rows[-1])]
-        rows = (
-            b.let(micro.load_data(data, positions[first : first + micro.rows]))
-            for first in range(0, len(self.rows), micro.rows)
-        )
-
-        def add(row: int, vector: int, operand: Expr, weight: Expr) -> None:
-            slot = row * self.tiling.vectors + vector
-            b.store(sums, slot, micro.multiply_add(tir.load(sums, slot), operand, weight), 1)
-
-        if micro.parts == 1:
-            # The weights stay in registers while the rows pass by.
-            held = [b.let(weights(index, 0)) for index in range(len(vectors))]
-            for row, operand in enumerate(rows):
-                for vector, weight in zip(vectors, held, strict=True):
-                    add(row, vector, operand, weight)
-            return
-        # The rows stay, from part to part, while the weights pass by.
-        held = list(rows)
-        for part in range(micro.parts):
-            held = [b.let(micro.next_part(operand)) for operand in held] if part else held
-            for index, vector in enumerate(vectors):
-                weight = b.let(weights(index, part))
-                for row, operand in enumerate(held):
-                    add(row, vector, operand, weight)
+        rows = (micro.load_data(buffer, positions[n : n + micro.rows]) for n in range(0, len(self.rows), micro.rows))
+        for row, vector, data, weights in micro.operands(b, rows, vectors):
+            slot = row * self.tiling.vectors + first_vector + vector
+            b.store(sums, slot, micro.multiply_add(tir.load(sums, slot), data, weights), 1)
 
     def _extra_steps(self, sums: Buffer, origin: Expr, block: Expr, extra: ExtraSteps) -> None:
         b, vectors = self.b, self.tiling.vectors
@@ -173,7 +144,7 @@ class _Contraction:
             with b.loop(end - first) as step:
                 position = b.let(origin + tir.cast(tir.load(offsets, first + step), "int64"))
                 start = (first + step) * (self.step_size // vectors)
-                self._multiply_add(sums, position, [vector], self._packed_weights(weights, start))
+                self._multiply_add(sums, position, self.micro.packed_weights(weights, start, 1), vector)
 
     def _finish(self, sums: Buffer, at: list[Expr]) -> None:
         b, micro, vectors = self.b, self.micro, self.tiling.vectors

@@ -10,8 +10,7 @@ from typing import Any
 
 from ... import compat
 from ...compat import tvm
-from ...config import suggestion
-from ...errors import QuantizationError
+from . import names
 from .isa import MICRO_KERNELS, MicroKernel
 
 # The features that relayq's kernels, or LLVM on their behalf, may use: LLVM's name for each, and Linux's.
@@ -19,11 +18,13 @@ _X86_FLAGS = {
     **{name: name for name in ("sse2", "ssse3", "avx", "avx2", "fma", "bmi2", "movbe", "gfni", "sse4a")},
     **{f"avx512{name}": f"avx512{name}" for name in ("f", "bw", "cd", "dq", "vl", "vbmi", "ifma")},
     **{f"avx512{name}": f"avx512_{name}" for name in ("vnni", "vbmi2", "fp16")},
+    "sse3": "pni",
+    "sse4.1": "sse4_1",
     "sse4.2": "sse4_2",
     "avxvnni": "avx_vnni",
 }
-_ARM_FLAGS = {"dotprod": "asimddp", "i8mm": "i8mm", "sve": "sve", "sve2": "sve2"}
-_FLAGS = {"x86_64": _X86_FLAGS, "aarch64": _ARM_FLAGS}
+_ARM_FLAGS = {"neon": "asimd", "dotprod": "asimddp", "i8mm": "i8mm", "sve": "sve", "sve2": "sve2"}
+_FLAGS = {"x86_64": _X86_FLAGS, "i386": _X86_FLAGS, "aarch64": _ARM_FLAGS, "arm": {"neon": "neon"}}
 # Of no use to the kernels, and they would tie a saved model to one vendor's or one generation's CPUs.
 _UNWANTED = frozenset({"sse4a", "gfni", "avx512ifma", "avx512vbmi2", "avx512fp16", "sve", "sve2"})
 
@@ -41,6 +42,10 @@ class Machine:
     def lanes(self) -> int:
         return self.integer.lanes
 
+    def lanes_for(self, dtype: str) -> int:
+        """AVX without AVX2 has wide vectors for floats alone."""
+        return max(self.lanes, 8) if "float" in dtype and "avx" in self.features else self.lanes
+
     @property
     def cache_bytes(self) -> int:
         """A core's second-level cache, as low as it commonly is beside this vector width."""
@@ -52,11 +57,16 @@ def host_architecture() -> str:
 
 
 def architecture(target: Any) -> str:
-    return str(target.attrs.get("mtriple", "")).split("-")[0].replace("arm64", "aarch64") or host_architecture()
+    return _architecture(str(target.attrs.get("mtriple", "")))
+
+
+def _architecture(triple: str) -> str:
+    named = triple.partition("-")[0]
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(named, named) or host_architecture()
 
 
 def _features_of(target: Any) -> frozenset[str]:
-    known = _FLAGS.get(architecture(target), {})
+    known = _FLAGS.get(names.family(architecture(target)), {})
     return frozenset(name for name in known if tvm.target.codegen.llvm_cpu_has_features(name, target))
 
 
@@ -65,7 +75,8 @@ def host_triple() -> str:
 
 
 def _named_host() -> dict[str, Any]:
-    return {"kind": "llvm", "mtriple": host_triple(), "mcpu": str(tvm.target.codegen.llvm_get_system_cpu())}
+    cpu = names.listed_cpu(str(tvm.target.codegen.llvm_get_system_cpu()), host_triple())
+    return {"kind": "llvm", "mtriple": host_triple(), "mcpu": cpu}
 
 
 @functools.cache
@@ -76,32 +87,44 @@ def host_features() -> frozenset[str]:
         return _features_of(tvm.target.Target(_named_host()))
     lines = [line for line in cpuinfo.read_text().splitlines() if line.startswith(("flags", "Features"))]
     flags = set(lines[0].split() if lines else ())
-    return frozenset(name for name, flag in _FLAGS.get(host_architecture(), {}).items() if flag in flags)
+    known = _FLAGS.get(names.family(host_architecture()), {})
+    return frozenset(name for name, flag in known.items() if flag in flags)
 
 
-def _host_target() -> Any:
+def _for_this_cpu(options: dict[str, Any]) -> dict[str, Any]:
     named = _named_host()
     implied, present = _features_of(tvm.target.Target(named)), host_features() - _UNWANTED
     changes = [f"+{name}" for name in sorted(present - implied)] + [f"-{name}" for name in sorted(implied - present)]
-    return tvm.target.Target({**named, "mattr": changes} if changes else named)
+    changes += options.get("mattr", ())
+    kept: dict[str, Any] = {key: options[key] for key in ("mtriple", "mabi", "mfloat-abi") if key in options}
+    return {**named, **kept, **({"mattr": changes} if changes else {})}
+
+
+def _is_this_platform(triple: str) -> bool:
+    """Whatever vendor it names: TVM itself adds this machine's triple to a target that has none."""
+    host = host_triple()
+    is_this_system = names.system_of(triple) in ("", names.system_of(host))
+    return _architecture(triple) == host_architecture() and is_this_system and ("musl" in triple) == ("musl" in host)
+
+
+def _spelled_out(options: dict[str, Any]) -> dict[str, Any]:
+    given, cpu = options.get("mtriple", ""), options.pop("mcpu", "")
+    triple = options["mtriple"] = host_triple() if given in ("", "default") else names.full_triple(given)
+    if triple.endswith("eabihf"):
+        # LLVM overlooks this in a triple with no vendor, and its code then can't be linked.
+        options.setdefault("mfloat-abi", "hard")
+    if cpu not in ("", "native"):
+        return {**options, "mcpu": names.listed_cpu(cpu, triple)}
+    asks_for_it = cpu == "native" and _architecture(triple) == host_architecture()
+    is_plain = _is_this_platform(triple) and not options.get("mattr")
+    return _for_this_cpu(options) if asks_for_it or is_plain else options
 
 
 def describe(target: Any = "llvm", threads: int = 1, is_elastic: bool = False) -> Machine:
-    """A target that names no CPU, features or triple means this machine."""
-    options = compat.target_options(target)
-    if (name := options.get("mcpu", "native")) != "native":
-        family = tvm.target.Target({key: value for key, value in options.items() if key != "mcpu"})
-        # TVM would go on with a generic CPU, and so with the slowest kernels.
-        if name not in (known := list(map(str, tvm.target.codegen.llvm_get_cpu_archlist(family)))):
-            raise QuantizationError(f"LLVM knows no CPU {name!r} for {architecture(family)}.{suggestion(name, known)}")
-    options = {key: value for key, value in options.items() if (key, value) != ("mcpu", "native")}
-    foreign = architecture(tvm.target.Target(options)) != host_architecture()
-    if not foreign and name == "native" and not options.get("mattr"):
-        target = _host_target()
-    else:
-        target = tvm.target.Target(options)
-    features = _features_of(target)
-    portable = MicroKernel(8 if "avx" in features else 4)
-    integer = next((kernel for kernel in MICRO_KERNELS if features.issuperset(kernel.features)), portable)
-    registers = 32 if integer.lanes == 16 or architecture(target) == "aarch64" else 16
+    """A target that names no CPU, features or other platform means this machine."""
+    target = tvm.target.Target(_spelled_out(compat.target_options(target)))
+    family, features = names.family(architecture(target)), _features_of(target)
+    usable = (k for k in MICRO_KERNELS if family in k.architectures and features.issuperset(k.features))
+    integer = next(usable, MicroKernel(4))
+    registers = {"i386": 8, "aarch64": 32}.get(family, 32 if integer.lanes == 16 else 16)
     return Machine(target, features, integer, registers, threads, is_elastic)

@@ -47,17 +47,11 @@ def _count(problem: Problem, height: int, width: int) -> int:
     return math.prod(outer) * ceil_div(rows, height) * ceil_div(columns, width)
 
 
-def _most_rows(micro: MicroKernel, machine: Machine, vectors: int) -> int:
-    """Beside the sums, registers hold the weights of a step, or else its rows if it has several parts."""
-    free = machine.registers - micro.scratch_registers
-    return ((free - vectors) // vectors if micro.parts == 1 else free // (vectors + 1)) * micro.rows
-
-
 def choose_tiling(problem: Problem, micro: MicroKernel, machine: Machine) -> Tiling:
     def cycles(height: int, width: int, vectors: int) -> float:
         rows = ceil_div(height * width, micro.rows)
         step = max(
-            rows * vectors * micro.cycles,
+            rows * (vectors * micro.cycles + micro.data_cycles),
             micro.latency,
             (height * width + vectors) / _LOADS_PER_CYCLE,
             vectors * problem.vector_bytes / _CACHE_BYTES_PER_CYCLE,
@@ -70,8 +64,8 @@ def choose_tiling(problem: Problem, micro: MicroKernel, machine: Machine) -> Til
 
     candidates = [
         (*tile, vectors)
-        for vectors in range(1, min(4 * micro.rows, ceil_div(problem.channels, micro.columns)) + 1)
-        for tile in _tiles(problem, min(_most_rows(micro, machine, vectors), _MOST_ROWS))
+        for vectors in range(1, min(micro.most_vectors, ceil_div(problem.channels, micro.columns)) + 1)
+        for tile in _tiles(problem, min(micro.most_rows(machine.registers, vectors), _MOST_ROWS))
     ]
     height, width, vectors = min(candidates, key=lambda candidate: cycles(*candidate))
     tiles = _count(problem, height, width)

@@ -34,7 +34,7 @@ class Avx2(X86):
 
     def multiply_add(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
         pairs = self.intrinsic("int16", "pmadd.ub.sw", data, weights)
-        return sums + self.intrinsic("int32", "pmadd.wd", pairs, tir.like(1, pairs))
+        return self.multiply_add_words(sums, pairs, tir.like(1, pairs))
 
 
 class Avx512(Avx2):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from ....compat import tir
@@ -13,6 +14,7 @@ from .x86 import X86
 class Avx512Vnni(X86):
     name = "avx512-vnni"
     features: ClassVar[tuple[str, ...]] = ("avx512vnni", "avx512bw")
+    lane_depth = 1
     word_cycles: ClassVar[float | None] = 0.5
 
     def multiply_add(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
@@ -27,10 +29,10 @@ class Avx512Vnni(X86):
 
     def widen_weights(self, weights: Array) -> Array:
         """A weight, then three zeros."""
-        return weights.astype("int32") & 0xFF
+        return weights[..., 0].astype("int32") & 0xFF
 
-    def multiply_add_lanes(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
-        unsigned = tir.reinterpret(tir.cast(data, "int32"), tir.vector_dtype("uint8", 4 * self.lanes))
+    def multiply_add_lanes(self, sums: Expr, data: Sequence[Expr], weights: Expr) -> Expr:
+        unsigned = tir.reinterpret(tir.cast(data[0], "int32"), tir.vector_dtype("uint8", 4 * self.lanes))
         return self.multiply_add(sums, unsigned, tir.reinterpret(weights, tir.vector_dtype("int8", 4 * self.lanes)))
 
 

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from ....compat import tir
 from ....compat.tir import Expr
 from ....graph import Array
-from .base import MicroKernel
+from .base import MicroKernel, opaque
 
 
 class X86(MicroKernel):
+    architectures = ("x86_64", "i386")
     data_dtype = "uint8"
     depth = 4
+    lane_depth = 2
 
     def intrinsic(self, dtype: str, name: str, *args: Expr) -> Expr:
         """`name` is the AVX2 spelling."""
@@ -34,13 +40,18 @@ class X86(MicroKernel):
         return tir.reinterpret(ordered, tir.vector_dtype("uint8", count * lanes))
 
     def widen_weights(self, weights: Array) -> Array:
-        """A 16-bit weight, then a zero."""
-        return weights.astype("int32") & 0xFFFF
+        """Two 16-bit weights."""
+        return np.ascontiguousarray(weights, "<i2").view("<i4")[..., 0]
 
-    def multiply_add_lanes(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
+    def multiply_add_lanes(self, sums: Expr, data: Sequence[Expr], weights: Expr) -> Expr:
         words = tir.vector_dtype("int16", 2 * self.lanes)
-        operands = (tir.reinterpret(operand, words) for operand in (tir.cast(data, "int32"), weights))
-        return self.multiply_add_words(sums, *operands)
+        if len(data) == 1:
+            pairs = tir.reinterpret(tir.cast(data[0], "int32"), words)
+        else:
+            interleaved = [lane + row * self.lanes for lane in range(self.lanes) for row in (0, 1)]
+            pairs = tir.cast(tir.shuffle(data, interleaved), "int16")
+        return self.multiply_add_words(sums, pairs, tir.reinterpret(weights, words))
 
     def multiply_add_words(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
-        return sums + self.intrinsic("int32", "pmadd.wd", data, weights)
+        # Or LLVM would regroup a chain of adds into a tree, whose branches spill.
+        return opaque(sums + self.intrinsic("int32", "pmadd.wd", data, weights))
