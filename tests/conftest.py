@@ -4,6 +4,7 @@ import pytest
 
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ.update(TVM_THREAD_POOL_SPIN_COUNT="0", OPENBLAS_NUM_THREADS="1")
+pytest_plugins = ["tests.skips"]
 
 
 def pytest_addoption(parser):
