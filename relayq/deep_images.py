@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from dataclasses import dataclass, replace
@@ -81,9 +82,9 @@ def _raw_mode(image: Any) -> str:
     return str(args[0] if isinstance(args, tuple) and args else args)
 
 
-def _decoded(file: IO[bytes], raw_mode: str) -> Array:
+def _decoded(path: Path, raw_mode: str) -> Array:
     """As if the file's bytes had another layout."""
-    image = require("PIL.Image").open(file)
+    image = require("PIL.Image").open(io.BytesIO(path.read_bytes()))
     for index, tile in enumerate(image.tile):
         args = raw_mode if isinstance(tile[3], str) else (raw_mode, *tile[3][1:])
         image.tile[index] = getattr(tile, "_make", tuple)((*tile[:3], args))  # named, since Pillow 11
@@ -93,7 +94,7 @@ def _decoded(file: IO[bytes], raw_mode: str) -> Array:
 def _netpbm(image: Any, file: IO[bytes]) -> DeepImage | None:
     """Pillow would rescale these."""
     decoder, _, offset, args = image.tile[0]
-    white = _FULL if args == "I;16B" else args[1] if decoder != "raw" and isinstance(args, tuple) else 255
+    white = (_FULL if image.mode == "I" else 255) if decoder == "raw" else args[1]
     if white <= 255:
         return None
     file.seek(offset)
@@ -122,7 +123,7 @@ def read(image: Any, file: IO[bytes], path: Path) -> DeepImage | None:
     """`image` is `file`, opened by Pillow but not yet loaded. None if it has only 8 bits."""
     tags, raw_mode = getattr(image, "tag_v2", {}), _raw_mode(image)
     bits = max(tags.get(_BITS, (0,)))
-    if image.format == "PPM" and image.mode != "F":
+    if image.format == "PPM" and image.mode in ("I", "RGB"):
         return _netpbm(image, file)
     if bits > 8 and tags.get(_PLANAR) == 2 and image.mode.startswith("RGB"):
         return read_tiff(path)
@@ -131,10 +132,10 @@ def read(image: Any, file: IO[bytes], path: Path) -> DeepImage | None:
         is_inverted = bits == 16 and tags.get(_PHOTOMETRIC) == 0
         return _of(_FULL - array if is_inverted else array, 4095 if bits == 12 else None)
     if raw_mode == "LA;16B":
-        both = _decoded(file, "RGBA")
+        both = _decoded(path, "RGBA")
         return _of(both[..., ::2] << 8 | both[..., 1::2])
     if re.fullmatch("RGB[AX]?;16[BLN]", raw_mode):
         # Read in the other byte order, the bytes that Pillow keeps are the low ones.
         is_little = raw_mode[-1] == "L" or (raw_mode[-1] == "N" and sys.byteorder == "little")
-        return _of(_decoded(file, raw_mode) << 8 | _decoded(file, raw_mode[:-1] + "LB"[is_little]))
+        return _of(_decoded(path, raw_mode) << 8 | _decoded(path, raw_mode[:-1] + "LB"[is_little]))
     return None
