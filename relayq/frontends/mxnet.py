@@ -8,6 +8,7 @@ import ctypes
 import importlib.util
 import json
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from ..config import suggestion
 from ..dialects import dialect
 from ..errors import QuantizationError
 from ..graph import Graph, Node, ops
+from . import mxnet_boxes  # noqa: F401  It registers its converters.
 from .mxnet_ops import CONVERTERS, Call
 
 
@@ -61,8 +63,12 @@ def _trace(block: Any, shape: Mapping[str, Sequence[int]], dtype: str) -> tuple[
 
 
 def _literal(text: str) -> Any:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
+        return float(text)
     try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text.strip()))  # Python 2 wrote "(3L, 3L)"
     except (ValueError, SyntaxError):
         return text
 
@@ -92,6 +98,31 @@ def _check_inputs(nodes: Sequence[Any], shape: Mapping[str, Any], values: Mappin
         )
     if unknown := sorted({node["op"] for node in nodes} - {"null", *CONVERTERS}):
         raise QuantizationError(f"from_mxnet can't convert {', '.join(unknown)}. Export the model to ONNX instead.")
+
+
+def _convert(call: Call) -> list[Node]:
+    # MXNet takes a size of 0 for an unknown one, so it can return an empty slice but not compute with it.
+    if any(0 in x.dims for x in call.args) or (0 in call.shape and call.op not in ("slice", "crop")):
+        raise QuantizationError(f"{call.op}, at {call.name!r}, reads or gives an empty tensor. Check its shapes.")
+    converted = CONVERTERS[call.op](call)
+    fields = converted if isinstance(converted, list) else [converted]
+    if call.shape and fields[0].dims != call.shape:
+        raise QuantizationError(
+            f"from_mxnet can't convert {call.op} with {dict(call.attrs)}, at {call.name!r}: "
+            f"its result would be {fields[0].dims}, and MXNet's is {call.shape}."
+        )
+    return [x if x.name or x.is_const else x.named(call.name) for x in fields]
+
+
+def _selected(entries: Sequence[Any], nodes: Sequence[Any], results: Sequence[Sequence[Node]]) -> list[Node]:
+    """The values that some of a symbol's `[node, index]` entries stand for. A loss's label has none."""
+    for number, index, *_ in entries:
+        if index >= len(results[number]) > 0:
+            raise QuantizationError(
+                f"from_mxnet converts only the first result of {nodes[number]['op']}, but the model uses another of "
+                f"{nodes[number]['name']!r}. Drop its output_mean_var."
+            )
+    return [results[number][index] for number, index, *_ in entries if results[number]]
 
 
 def from_mxnet(
@@ -127,12 +158,10 @@ def from_mxnet(
     shapes = _output_shapes(everything, leaves, heads)
     for position, node in enumerate(nodes):
         if node["op"] == "null":
-            results.append([leaves[node["name"]]] if node["name"] in leaves else [])  # a loss's label has no value
+            results.append([leaves[node["name"]]] if node["name"] in leaves else [])
             continue
-        args = [x for number, index, *_ in node["inputs"] for x in results[number][index : index + 1]]
+        args = _selected(node["inputs"], nodes, results)
         attrs = {key: _literal(text) for key, text in node.get("attrs", {}).items()}
-        converted = CONVERTERS[node["op"]](Call(node["op"], node["name"], args, attrs, shapes[position]))
-        fields = converted if isinstance(converted, list) else [converted]
-        results.append([x if x.name or x.is_const else x.named(node["name"]) for x in fields])
-    outputs = [results[number][index] for number, index, *_ in heads[: len(symbol.list_outputs())]]
+        results.append(_convert(Call(node["op"], node["name"], args, attrs, shapes[position])))
+    outputs = _selected(heads[: len(symbol.list_outputs())], nodes, results)
     return dialect.write(Graph.of(inputs, outputs)), {}

@@ -33,10 +33,20 @@ class Call:
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.attrs.get(key) is None else self.attrs[key]
 
+    def sizes(self, key: str) -> tuple[Any, ...]:
+        """MXNet takes a bare number for a tuple of one."""
+        value = self.get(key, ())
+        return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+    def refusal(self, key: str, advice: str = "") -> QuantizationError:
+        return QuantizationError(
+            f"from_mxnet can't convert {self.op} with {key}={self.get(key)!r}, at {self.name!r}. {advice}".strip()
+        )
+
     def choice(self, key: str, *supported: Any) -> Any:
         """An attribute whose default is the first of `supported`."""
         if (value := self.get(key, supported[0])) not in supported:
-            raise QuantizationError(f"from_mxnet can't convert {self.op} with {key}={value!r}, at {self.name!r}.")
+            raise self.refusal(key)
         return value
 
 
@@ -52,8 +62,14 @@ def converts(names: str) -> Callable[[Converter], Converter]:
     return register
 
 
+def _in_float(x: Node) -> Node:
+    """MXNet computes functions of integers in float32, and truncates the result."""
+    return x if x.is_float else ops.cast(x, "float32")
+
+
 def _binary(op: str, swapped: bool, call: Call) -> Node:
-    a, b = call.data, call.args[1] if len(call.args) > 1 else call.get("scalar")
+    a, b = call.data, call.args[1] if len(call.args) > 1 else ops.const(call.get("scalar", 1), call.data.dtype)
+    a, b = map(_in_float, (a, b)) if op == "power" else (a, b)
     # MXNet's comparisons give numbers.
     return ops.cast(ops.binary(op, *((b, a) if swapped else (a, b))), call.data.dtype)
 
@@ -72,19 +88,21 @@ for _op, _spellings in {
         converts(f"_r{_word}_scalar")(functools.partial(_binary, _op, True))
 
 _SIMPLE: dict[str, Converter] = {
-    "negative abs exp log sqrt rsqrt erf tanh sigmoid floor ceil": lambda call: ops.make(call.op, call.data),
+    "negative abs": lambda call: ops.make(call.op, call.data),
+    "exp log sqrt rsqrt erf tanh sigmoid floor ceil": lambda call: ops.cast(
+        ops.make(call.op, _in_float(call.data)), call.data.dtype
+    ),
     "relu": lambda call: ops.make("nn.relu", call.data),
     "square": lambda call: ops.multiply(call.data, call.data),
-    "clip": lambda call: ops.clip(call.data, call.get("a_min"), call.get("a_max")),
     "hard_sigmoid": lambda call: ops.clip(
         ops.add(ops.multiply(call.data, call.get("alpha", 0.2)), call.get("beta", 0.5)), 0, 1
     ),
     "add_n ElementWiseSum": lambda call: functools.reduce(ops.add, call.args),
-    "Dropout BlockGrad stop_gradient identity _copy amp_cast": lambda call: call.data,
+    "BlockGrad stop_gradient identity _copy amp_cast": lambda call: call.data,
     "amp_multicast": lambda call: list(call.args),
     "Cast cast": lambda call: ops.cast(call.data, call.get("dtype")),
     "Reshape reshape reshape_like Flatten flatten expand_dims squeeze": lambda call: ops.reshape(call.data, call.shape),
-    "transpose": lambda call: ops.transpose(call.data, call.get("axes") or range(call.data.rank)[::-1]),
+    "transpose": lambda call: ops.transpose(call.data, call.sizes("axes") or range(call.data.rank)[::-1]),
     "Concat concat": lambda call: ops.concatenate(call.args, call.get("dim", 1)),
     "broadcast_to broadcast_like broadcast_axis broadcast_axes": lambda call: ops.broadcast_to(call.data, call.shape),
     "slice_like": lambda call: ops.strided_slice(call.data, [*map(range, call.shape)]),
@@ -92,15 +110,46 @@ _SIMPLE: dict[str, Converter] = {
     "_zeros _ones _full": lambda call: ops.const(
         np.full(call.shape, call.get("value", call.op == "_ones")), call.get("dtype", "float32")
     ),
-    "_arange": lambda call: ops.const(
-        (call.get("start", 0) if call.get("stop") is not None else 0)
-        + call.get("step", 1) * (np.arange(call.shape[0]) // call.get("repeat", 1)),
-        call.get("dtype", "float32"),
-    ),
-    "Embedding": lambda call: ops.take(call.args[1], ops.cast(call.data, "int32"), 0),
 }
 for _names, _convert in _SIMPLE.items():
     converts(_names)(_convert)
+
+
+@converts("Dropout")
+def _dropout(call: Call) -> Node:
+    if call.get("mode") == "always" and call.get("p", 0.5) > 0:
+        raise call.refusal("mode", "It is random at inference too. Use mode='training', which then does nothing.")
+    return call.data
+
+
+@converts("clip")
+def _clip(call: Call) -> Node:
+    x, low, high = call.data, call.get("a_min"), call.get("a_max")
+    if low <= high:
+        return ops.clip(x, low, high)
+    return ops.make("where", ops.binary("greater", x, high), ops.const(high, x.dtype), ops.const(low, x.dtype))
+
+
+@converts("_arange")
+def _arange(call: Call) -> Node:
+    starts_at_zero, dtype = call.get("stop") is None and not call.get("infer_range"), call.get("dtype", "float32")
+    start, step = np.array([0 if starts_at_zero else call.get("start"), call.get("step", 1)]).astype(dtype)
+    return ops.const(start + step * (np.arange(call.shape[0]) // call.get("repeat", 1)), dtype)
+
+
+@converts("Embedding take")
+def _lookup(call: Call) -> Node:
+    """A plain `take` refuses an index that is out of range, as only mode="raise" does."""
+    table, indices = call.args[::-1] if call.op == "Embedding" else call.args
+    axis, mode = call.get("axis", 0), call.choice("mode", "clip", "wrap", "raise")
+    size = table.dims[axis]
+    # A narrow type may not hold the size, and a wide one may hold more than int32 does.
+    indices = ops.cast(indices, "int32") if np.dtype(indices.dtype).itemsize < 4 else indices
+    if mode == "wrap":
+        whole = ops.cast(indices, "int64") if indices.is_float else indices
+        rest = ops.subtract(whole, ops.multiply(ops.divide(whole, size), size))
+        indices = ops.make("where", ops.binary("less", rest, 0), ops.add(rest, size), rest)
+    return ops.take(table, ops.cast(indices if mode == "raise" else ops.clip(indices, 0, size - 1), "int32"), axis)
 
 
 def _with_bias(layer: Node, call: Call, axis: int) -> Node:
@@ -111,12 +160,12 @@ def _with_bias(layer: Node, call: Call, axis: int) -> Node:
 def _conv(call: Call) -> Node:
     call.choice("layout", "NCHW", "NCW", "NCDHW")
     (x, weight, *_), groups = call.args, call.get("num_group", 1)
-    window = ops.window_attrs(x.rank - 2, call.get("stride"), call.get("pad"), call.get("dilate"))
+    window = ops.window_attrs(x.rank - 2, *map(call.sizes, ("stride", "pad", "dilate")))
     if call.op == "Convolution":
         return _with_bias(ops.conv(x, weight, groups=groups, dtype=None, **window).named(call.name), call, 1)
-    if any(call.get("target_shape", ())):
-        call.choice("target_shape", ())
-    extra = call.get("adj") or (0,) * (x.rank - 2)
+    if any(call.sizes("target_shape")):
+        raise call.refusal("target_shape", "Give `pad` and `adj` instead.")
+    extra = call.sizes("adj") or (0,) * (x.rank - 2)
     return _with_bias(composites.conv_transpose(x, weight, output_padding=extra, groups=groups, **window), call, 1)
 
 
@@ -195,14 +244,24 @@ def _activation(call: Call) -> Node:
     return ops.make(call.get("act_type"), x)
 
 
-@converts("softmax SoftmaxOutput SoftmaxActivation")
+@converts("softmax")
 def _softmax(call: Call) -> Node:
+    call.choice("use_length", False)
     x = ops.multiply(call.data, 1 / call.get("temperature", 1))
-    if call.op == "softmax":
-        call.choice("use_length", False)
-        return ops.make("nn.softmax", x, axis=call.get("axis", -1) % x.rank)
-    if call.get("multi_output") or call.get("mode") == "channel" or call.get("preserve_shape"):
-        return ops.make("nn.softmax", x, axis=x.rank - 1 if call.get("preserve_shape") else 1)
+    return ops.cast(ops.make("nn.softmax", x, axis=call.get("axis", -1) % x.rank), call.get("dtype", x.dtype))
+
+
+@converts("SoftmaxActivation")
+def _softmax_activation(call: Call) -> Node:
+    """An "instance" is the last axis alone, whatever MXNet's manual says."""
+    return ops.make("nn.softmax", call.data, axis=1 if call.get("mode") == "channel" else call.data.rank - 1)
+
+
+@converts("SoftmaxOutput")
+def _softmax_output(call: Call) -> Node:
+    x = call.data
+    if call.get("multi_output") or call.get("preserve_shape"):
+        return ops.make("nn.softmax", x, axis=1 if call.get("multi_output") else x.rank - 1)
     return ops.reshape(ops.make("nn.softmax", ops.reshape(x, (x.dims[0], -1)), axis=1), x.dims)
 
 
@@ -213,8 +272,14 @@ def _pool(call: Call) -> Node:
     if call.get("global_pool"):
         return ops.reduce("max" if kind == "max" else "mean", x, range(2, x.rank))
     call.choice("pooling_convention", "valid", "full")
-    window = call.get("kernel"), call.get("stride"), call.get("pad")
-    return composites.pool(kind, x, *window, None, call.shape[2:], call.get("count_include_pad", True))
+    size, strides, padding = map(call.sizes, ("kernel", "stride", "pad"))
+    pooled = composites.pool(kind, x, size, strides, padding, None, call.shape[2:], call.get("count_include_pad", True))
+    window = ops.window_attrs(x.rank - 2, strides, padding, None)
+    last_starts = (np.array(call.shape[2:]) - 1) * window["strides"] - window["padding"][: x.rank - 2]
+    if kind == "max" and x.is_float and (last_starts >= x.dims[2:]).any():
+        # That window holds only padding, which is finite in MXNet.
+        return ops.binary("maximum", pooled, float(np.finfo(x.dtype).min))
+    return pooled
 
 
 @converts("_contrib_AdaptiveAvgPooling2D")
@@ -226,10 +291,15 @@ def _adaptive_pool(call: Call) -> Node:
 
 @converts("_contrib_BilinearResize2D")
 def _resize(call: Call) -> Node:
+    """To a size of 1, MXNet takes the first row or column. TVM would take the middle one, or divide by zero."""
     mode = "align_corners" if call.get("align_corners", True) else "half_pixel"
-    return dialect.call(
-        lambda x: dialect.ops.image.resize2d(x, call.shape[2:], coordinate_transformation_mode=mode), [call.data]
-    )
+    sides = call.shape[2:]
+    x = ops.strided_slice(call.data, [None, None, *(range(1) if side == 1 else None for side in sides)])
+    if all(old in (1, new) for old, new in zip(x.dims[2:], sides, strict=True)):
+        return ops.broadcast_to(x, call.shape)
+    size = tuple(max(side, 2) for side in sides)
+    resized = dialect.call(lambda x: dialect.ops.image.resize2d(x, size, coordinate_transformation_mode=mode), [x])
+    return ops.strided_slice(resized, [*map(range, call.shape)])
 
 
 @converts("sum mean max min")
@@ -255,7 +325,11 @@ def _swap_axes(call: Call) -> Node:
 
 @converts("slice crop")
 def _slice(call: Call) -> Node:
-    bounds = [(*call.get(key, ()), *[None] * call.data.rank) for key in ("begin", "end", "step")]
+    if 0 in call.shape:
+        # As from an end of -1 with a step of -1. No canonical slice is empty.
+        empty = {"axes": [*range(call.data.rank)], "begin": [0] * call.data.rank, "end": list(call.shape)}
+        return dialect.call(lambda x: dialect.ops.strided_slice(x, **empty), [call.data])
+    bounds = [(*call.sizes(key), *[None] * call.data.rank) for key in ("begin", "end", "step")]
     return ops.strided_slice(
         call.data, [range(dim)[slice(*part)] for dim, *part in zip(call.data.dims, *bounds, strict=False)]
     )
@@ -297,41 +371,3 @@ def _pad(call: Call) -> Node:
     if mode == "constant":
         return ops.pad(call.data, widths, call.get("constant_value", 0))
     return composites.pad_with_own_values(call.data, widths, mode)
-
-
-@converts("_contrib_box_decode")
-def _box_decode(call: Call) -> Node:
-    (offsets, anchors), stds = call.args, np.array([call.get(f"std{k}", 1) for k in range(4)])
-    (shift, growth), (center, size) = (
-        [ops.slice_axis(x, -1, range(k, k + 2)) for k in (0, 2)] for x in (offsets, anchors)
-    )
-    if call.choice("format", "center", "corner") == "corner":
-        center, size = ops.multiply(ops.add(center, size), 0.5), ops.subtract(size, center)
-    center = ops.add(ops.multiply(shift, ops.multiply(size, stds[:2])), center)
-    growth = ops.multiply(growth, stds[2:])
-    growth = ops.binary("minimum", growth, call.get("clip")) if call.get("clip", -1) > 0 else growth
-    half = ops.multiply(ops.make("exp", growth), ops.multiply(size, 0.5))
-    return ops.concatenate([ops.subtract(center, half), ops.add(center, half)], -1)
-
-
-@converts("_contrib_box_nms")
-def _box_nms(call: Call) -> Node:
-    call.choice("in_format", "corner")
-    call.choice("out_format", "corner")
-    call.choice("background_id", -1)
-    fields = {"id_index": call.get("id_index", -1), "score_index": call.get("score_index", 1)}
-    vision, threshold = dialect.ops.vision, float(call.get("valid_thresh", 0))
-    boxes = ops.reshape(call.data, (-1, *call.data.dims[-2:]))
-    counted = dialect.call(lambda x: vision.get_valid_counts(x, threshold, **fields), [boxes])
-    count, valid, indices = (ops.make("tuple_getitem", counted, index=index) for index in range(3))
-    suppress = functools.partial(
-        vision.non_max_suppression,
-        iou_threshold=float(call.get("overlap_thresh", 0.5)),
-        force_suppress=bool(call.get("force_suppress", False)),
-        top_k=call.get("topk", -1),
-        coord_start=call.get("coord_start", 2),
-        return_indices=False,
-        invalid_to_bottom=True,
-        **fields,
-    )
-    return ops.reshape(dialect.call(suppress, [valid, count, indices]), call.shape)

@@ -102,3 +102,97 @@ def test_a_detector_runs_through_to_its_boxes(calibrated, tmp_path):
     relayq.build(qmod).save(tmp_path / "model.rq")
     np.testing.assert_allclose(relayq.load(tmp_path / "model.rq").run(feed)[0][0, :2], expected[0, :2], atol=0.1)
     assert relayq.report(qmod, mod, None, [feed]).output_db > 30
+
+
+S, INFINITY = mx.sym, float("inf")
+
+
+def compared(symbol, x):
+    """MXNet's results with random weights, and the imported module."""
+    executor, rng = symbol.simple_bind(mx.cpu(), "null", x=x.shape), np.random.default_rng(1)
+    weights = {name: array for name, array in executor.arg_dict.items() if name != "x" and not name.endswith("label")}
+    for array in (*weights.values(), *executor.aux_dict.values()):
+        array[:] = rng.uniform(0.5, 2, array.shape)
+    expected = [output.asnumpy() for output in executor.forward(x=x)]
+    return expected, relayq.from_mxnet(symbol, {"x": x.shape}, arg_params=weights, aux_params=executor.aux_dict)[0]
+
+
+def resized(height, width):
+    return lambda x: S.Group(
+        [S.contrib.BilinearResize2D(x, height=height, width=width, align_corners=a) for a in (0, 1)]
+    )
+
+
+EDGE_CASES = {
+    "softmax of instances": S.SoftmaxActivation,
+    "softmax of channels": lambda x: S.SoftmaxActivation(x, mode="channel"),
+    "softmax loss": lambda x: S.SoftmaxOutput(x, multi_output=True, preserve_shape=True),
+    "softmax to another type": lambda x: S.softmax(x, dtype="float64"),
+    "dropout of nothing": lambda x: S.Dropout(S.Dropout(x), p=0, mode="always") + 1,
+    "slice back to the start": lambda x: S.slice(x, begin=(None, 9), end=(None, -5), step=(1, -1)),
+    "slice by bare numbers": lambda x: S.slice(x, begin=1, end=2),
+    "resize to one row": resized(1, 4),
+    "resize to one column": resized(9, 1),
+    "resize to one pixel": resized(1, 1),
+    "clip with low above high": lambda x: S.clip(x, 1, -1),
+    "pad with infinity": lambda x: S.pad(x, "constant", (0, 0, 0, 0, 1, 1, 0, 2), -INFINITY),
+    "bare sizes": lambda x: S.Pooling(S.Convolution(x.reshape((0, 0, -1)), kernel=3, pad=1, num_filter=2), kernel=2),
+    "python 2's sizes": lambda x: S.Convolution(x, kernel="(3L, 3L)", pad="(1L, 1L)", num_filter=2),
+    "capital flags": lambda x: S.BatchNorm(x, fix_gamma="FALSE"),
+    "pool of padding": lambda x: S.Pooling(x, kernel=(2, 2), stride=(2, 2), pad=(1, 1), pooling_convention="full"),
+    "inferred range": lambda x: x.reshape(-1) + S.arange(3, infer_range=True),
+    "functions of integers": lambda x: S.sqrt((x * 9).astype("int32") ** 2 + 3),
+    "embedding out of range": lambda x: S.Embedding(x * 4, input_dim=5, output_dim=3),
+    "narrow indices": lambda x: S.Embedding((S.abs(x) * 60).astype("uint8"), input_dim=300, output_dim=3),
+    "take, clipped": lambda x: S.take(x, x.reshape(-1) * 5, axis=-1),
+    "take, wrapped": lambda x: S.take(x, x.reshape(-1) * 9, axis=2, mode="wrap"),
+}
+
+
+@pytest.mark.parametrize("case", EDGE_CASES)
+def test_edge_cases_match_mxnet(case):
+    x = np.random.default_rng(0).standard_normal((2, 4, 5, 6), "float32")
+    expected, mod = compared(EDGE_CASES[case](S.var("x")), x)
+    for actual, wanted in zip(relayq.build(mod).run(x), expected, strict=True):
+        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+        np.testing.assert_allclose(actual, wanted, 1e-5, 1e-5)
+
+
+def test_a_slice_back_to_the_last_element_is_empty():
+    x = np.ones((2, 4), "float32")
+    [expected], mod = compared(S.slice(S.var("x"), begin=(None, 3), end=(None, -1), step=(1, -1)), x)
+    with pytest.warns(relayq.RelayqWarning, match="virtual machine"):
+        assert relayq.build(mod).run(x)[0].shape == expected.shape == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: S.Dropout(x, mode="always"), "mode='always'.* random at inference"),
+        (lambda x: S.LayerNorm(x, S.ones(6), S.ones(6), output_mean_var=True)[1] + 1, "output_mean_var"),
+        (lambda x: S.slice(x, begin=(1,), end=(-1,), step=(-1,)) + 1, "empty tensor"),
+        (lambda x: S.contrib.box_nms(x, out_format="center"), "out_format='center'"),
+        (lambda x: S.contrib.box_nms(x, overlap_thresh=-1), "overlap_thresh=-1"),
+    ],
+)
+def test_what_can_not_match_is_refused(model, message):
+    with pytest.raises(relayq.QuantizationError, match=message):
+        relayq.from_mxnet(model(S.var("x")), {"x": (2, 6)})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"overlap_thresh": 0.5, "id_index": 0},
+        {"overlap_thresh": 0, "id_index": 0, "background_id": 1, "topk": 40},
+        {"overlap_thresh": 0.25, "valid_thresh": -1.5, "in_format": "center", "out_format": "center"},
+        {"overlap_thresh": 1, "score_index": 5, "coord_start": 0, "id_index": 4, "force_suppress": True},
+        {"topk": 0},
+    ],
+    ids=str,
+)
+def test_suppression_matches_mxnet(options):
+    """Small whole numbers give overlaps at the threshold, tied scores, negative fields, and boxes inside out."""
+    x = np.random.default_rng(0).integers(-2, 4, (2, 300, 6)).astype("float32")
+    [expected], mod = compared(S.contrib.box_nms(S.var("x"), **options), x)
+    np.testing.assert_array_equal(relayq.build(mod).run(x)[0], expected)
