@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 
 import relayq
+from relayq.backends import placement
 from relayq.backends.cpu import machine, names
 from relayq.backends.cpu.isa import MICRO_KERNELS
 from relayq.runtime.devices import device_for, missing_here
@@ -54,6 +55,10 @@ def run(model, feed, isa, folder):
 def test_every_micro_kernel_has_a_target():
     assert [machine.describe(isa.target).integer for isa in SETS.values()] == list(MICRO_KERNELS)
     assert list(SETS) == [kernel.name for kernel in MICRO_KERNELS]
+
+
+def test_no_step_is_longer_than_placement_allows_for():
+    assert {placement._LONGEST_STEP % kernel.depth for kernel in MICRO_KERNELS} == {0}
 
 
 @pytest.mark.parametrize("isa", SETS.values(), ids=SETS)

@@ -113,6 +113,9 @@ def _spelled_out(options: dict[str, Any]) -> dict[str, Any]:
     if triple.endswith("eabihf"):
         # LLVM overlooks this in a triple with no vendor, and its code then can't be linked.
         options.setdefault("mfloat-abi", "hard")
+    if triple.startswith("i686") and (cpu == "generic" or not (cpu or _is_this_platform(triple))):
+        # The first with SSE2. The x87's floats have extra bits, and so round otherwise than the reference's.
+        cpu = "pentium4"
     if cpu not in ("", "native"):
         return {**options, "mcpu": names.listed_cpu(cpu, triple)}
     asks_for_it = cpu == "native" and _architecture(triple) == host_architecture()

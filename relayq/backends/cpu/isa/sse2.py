@@ -21,6 +21,7 @@ class Sse2(Turning, X86):
     cycles = 2.0
     data_cycles = 1.0
     scratch_registers = 5
+    slowdown = 1.4
     word_cycles = 0.65
 
     def load_data(self, buffer: Buffer, positions: Sequence[Expr]) -> Expr:
