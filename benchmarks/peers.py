@@ -16,7 +16,7 @@ import relayq
 from relayq import compat
 from relayq.backends.cpu import machine
 from relayq.compat import tvm
-from relayq.runtime.cores import physical_cores
+from relayq.runtime.cores import default_threads
 from relayq.tables import text_table
 
 from . import common
@@ -91,7 +91,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--qdq", action="store_true", help="also run ONNX Runtime's int8 model on relayq's kernels")
     args = parser.parse_args()
-    job, cpu = common.job(args), machine.describe("llvm", args.threads or physical_cores())
+    job, cpu = common.job(args), machine.describe("llvm", args.threads or default_threads())
     build = functools.partial(relayq.build, target=args.target or "llvm", threads=cpu.threads)
     qmod, theirs = relayq.quantize(job.mod, None, job.calibration), quantize_with_onnxruntime(job)
     engines = {

@@ -11,7 +11,7 @@ import numpy as np
 
 import relayq
 from relayq import examples
-from relayq.runtime.cores import physical_cores
+from relayq.runtime.cores import default_threads
 
 from . import common
 
@@ -19,7 +19,7 @@ from . import common
 def main() -> None:
     weights, photos = examples.download("timm/resnet50.a1_in1k", "model.safetensors"), examples.calibration_photos()
     qmod = relayq.quantize(*relayq.from_onnx(examples.resnet(weights, "batch")), photos[::5])
-    cores = physical_cores()
+    cores = default_threads()
     cases = {
         f"batch {n}, {threads} threads": (n, threads) for n, threads in [(1, cores), (8, cores), (32, cores), (1, 1)]
     }

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import Array, Graph, Node, ops, traits
-from ..runtime.cores import physical_cores
+from ..runtime.cores import default_threads
 from ..runtime.shapes import probe
 from . import geometry
 from .dataset import Feed, Spool
@@ -86,7 +86,7 @@ def collect(
     size = chunk_by if chunk_by > 0 else max(len(sites), 1)
     observations: dict[tuple[str, str], Any] = {}
     # TVM's threads and NumPy's both spin while they wait, and starve each other if together they outnumber the cores.
-    threads = 1 if moments else physical_cores()
+    threads = 1 if moments else default_threads()
     with contextlib.ExitStack() as stack:
         if size < len(sites):
             feeds = stack.enter_context(contextlib.closing(Spool(feeds)))

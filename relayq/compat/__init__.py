@@ -19,6 +19,9 @@ from .install import import_tvm
 
 # Without this, Relay's compiler tries to download tuning logs.
 os.environ.setdefault("TOPHUB_LOCATION", "NONE")
+# An idle thread of TVM's spins for this many yields, a few milliseconds, before it sleeps. That spans the gaps
+# between layers. TVM's own 300,000 would take a core from other threads and processes long after each run.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "10000")
 
 tvm, HAS_RELAY = import_tvm()
 _structure = tvm.ir if HAS_RELAY else importlib.import_module("tvm_ffi")
@@ -59,7 +62,9 @@ def own_pass_context(opt_level: int = 2) -> Iterator[None]:
 
 def tensor_view(array: Any) -> Any:
     """A TVM tensor that shares the memory of any DLPack tensor, which must be contiguous and aligned to 64 bytes."""
-    return (tvm.nd if HAS_RELAY else tvm.runtime).from_dlpack(array)
+    view = (tvm.nd if HAS_RELAY else tvm.runtime).from_dlpack(array)
+    # TVM 0.19 doesn't know DLPack's bool. Its own is a 1-bit integer, also stored as a byte.
+    return view._create_view(view.shape, "bool") if HAS_RELAY and str(array.dtype).endswith("bool") else view
 
 
 def _check_json_works() -> None:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..errors import QuantizationError
-from . import tvm
+from . import HAS_RELAY, tvm
+
+# What compilers' names call a system, where that differs from LLVM's word.
+_IN_COMPILER_NAMES = {"windows": "mingw", "macos": "darwin"}
+_SPARE_BYTES = 1 << 16
 
 
 def tvm_release() -> str:
@@ -17,28 +24,56 @@ def tvm_release() -> str:
     return ".".join(tvm.__version__.split(".")[:2])
 
 
-def find_linker(foreign_triple: str = "") -> str | None:
-    """A C compiler for this machine, or for `foreign_triple`. CC overrides the search."""
+def find_linker(foreign_triple: str = "", system: str = "") -> str | None:
+    """A C compiler for this machine, or for `foreign_triple`, which names `system`. CC overrides the search."""
     architecture = foreign_triple.partition("-")[0]
     names = [f"{foreign_triple}-gcc", f"{architecture}-linux-gnu-gcc"] if foreign_triple else ["cc", "gcc", "clang"]
     given = os.environ.get("CC", "")
-    usable = [given] if given and (architecture in given or "clang" in given) else []
-    return next(filter(None, map(shutil.which, [*usable, *names])), None)
+    usable = [given, *names] if given and (architecture in given or "clang" in given) else names
+    if system not in ("", "linux"):
+        usable = [name for name in usable if _IN_COMPILER_NAMES.get(system, system) in Path(name).name]
+    return next(filter(None, map(shutil.which, usable)), None)
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    except OSError as error:
+        if error.filename and not str(error.filename).startswith(str(tempfile.tempdir)):
+            raise
+        problem = f"{error.strerror}. A model's code passes through the temporary folder; TMPDIR chooses another"
+        raise OSError(error.errno, problem, tempfile.tempdir) from None
+
+
+def _source_bytes(module: Any) -> int:
+    """Of its LLVM IR and device code, which are longer than the object files that they become."""
+    if HAS_RELAY:
+        return sum(len(part.get_source()) for part in (module, *module.imported_modules))
+    return sum(len(part.inspect_source()) for part in (module, *module.imports))
 
 
 def export(module: Any, linker: str | None) -> bytes:
     """A shared library; with no linker, a tar file of objects, which TVM's runtime links when it loads them."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.so" if linker else "model.tar")
+    with _temporary_folder() as folder:
+        path = folder / ("model.so" if linker else "model.tar")
+        # LLVM ends the process if a write fails, so try the room first, with bytes that no file system compresses.
+        path.write_bytes(os.urandom(_source_bytes(module) + _SPARE_BYTES))
+        path.unlink()
+        linking = {"cc": linker, "options": ["-s", "-lm"]} if linker else {}
         try:
-            module.export_library(str(path), **({"cc": linker, "options": ["-s", "-lm"]} if linker else {}))
+            module.export_library(str(path), workspace_dir=str(folder), **linking)
         except RuntimeError as error:
             raise QuantizationError(f"{linker} couldn't link the model: {' '.join(str(error).split())[:300]}") from None
         return path.read_bytes()
 
 
 def load(library: bytes) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.so")
+    """It stays mapped for as long as the module, or a function from it, is held."""
+    with _temporary_folder() as folder:
+        path = folder / "model.so"
         path.write_bytes(library)
-        return tvm.runtime.load_module(str(path))
+        if HAS_RELAY:
+            return tvm.runtime.load_module(str(path))
+        return importlib.import_module("tvm_ffi").load_module(path, keep_module_alive=False)

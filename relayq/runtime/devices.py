@@ -11,6 +11,7 @@ from typing import Any
 from .. import compat
 from ..backends.cpu import compiler as cpu_compiler
 from ..backends.cpu import machine as cpu
+from ..backends.cpu.names import system_of
 from ..backends.cpu.peak import SCRATCH_BYTES, compile_peak
 from ..backends.cuda import compiler as cuda_compiler
 from ..backends.cuda import machine as cuda
@@ -19,16 +20,34 @@ from ..backends.program import Program
 from ..compat import gpu, libraries, tvm
 from ..errors import QuantizationError, Unsupported
 from ..graph import Graph
-from .cores import physical_cores
+from .cores import default_threads
 from .executables import Compiled, Executable, Interpreted, OnDevice, OnThisCpu
 from .threads import call_with_threads
+
+_SYSTEM = "os="
+
+
+def _host_system() -> str:
+    return _SYSTEM + system_of(cpu.host_triple())
+
+
+def _platform_of(target: Any) -> list[str]:
+    system = system_of(str(target.attrs.get("mtriple", "")))
+    return [cpu.architecture(target), _host_system() if system in ("", "unknown") else _SYSTEM + system]
+
+
+def _missing_platform(needs: Sequence[str]) -> str:
+    if needs[0] != cpu.host_architecture():
+        return f"the {needs[0]} architecture"
+    systems = [need.removeprefix(_SYSTEM) for need in needs if need.startswith(_SYSTEM) and need != _host_system()]
+    return f"the {systems[0]} operating system" if systems else ""
 
 
 def missing_here(needs: Sequence[str]) -> str:
     """Which of a device's `needs` this machine lacks, in words; empty if none."""
-    architecture, *features = needs
-    if architecture != cpu.host_architecture():
-        return f"the {architecture} architecture"
+    if missing := _missing_platform(needs):
+        return missing
+    features = [need for need in needs[1:] if not need.startswith(_SYSTEM)]
     if not any(feature.startswith("sm_") for feature in features):
         return ", ".join(feature for feature in features if feature not in cpu.host_features())
     if missing := cuda.missing_for_cuda():
@@ -42,8 +61,9 @@ class Device(ABC):
     kind: str  # TVM's name for it
     options: dict[str, Any]  # the target, with everything that was detected spelled out
     host: Any  # the target of the CPU's share of the code
-    needs: list[str]  # the CPU's architecture, then its features or the GPU's
-    threads: int
+    needs: list[str]  # the CPU's architecture and operating system, then its features or the GPU's
+    threads: int  # on this machine
+    fixed_threads: int | None  # None leaves the number to whichever machine runs the model
 
     @abstractmethod
     def compile(self, graph: Graph) -> Program:
@@ -62,18 +82,21 @@ class Device(ABC):
         return None
 
     def linker(self) -> str | None:
-        is_foreign = self.needs[0] != cpu.host_architecture()
-        return libraries.find_linker(str(self.host.attrs["mtriple"]) if is_foreign else "")
+        return libraries.find_linker(triple := self.foreign_triple(), system_of(triple))
+
+    def foreign_triple(self) -> str:
+        """Empty if the code is for this machine's architecture and operating system."""
+        return str(self.host.attrs["mtriple"]) if _missing_platform(self.needs) else ""
 
 
 class Cpu(Device):
     kind = "cpu"
 
     def __init__(self, target: Any, threads: int | None) -> None:
-        self.threads = threads or physical_cores()
+        self.threads, self.fixed_threads = threads or default_threads(), threads
         self.machine = machine = cpu.describe(target, self.threads, is_elastic=threads is None)
         self.options, self.host = compat.target_options(machine.target), machine.target
-        self.needs = [cpu.architecture(machine.target), *sorted(machine.features)]
+        self.needs = [*_platform_of(machine.target), *sorted(machine.features)]
 
     def compile(self, graph: Graph) -> Program:
         return cpu_compiler.compile_graph(graph, self.machine)
@@ -99,9 +122,9 @@ class Cuda(Device):
 
     def __init__(self, options: dict[str, Any], threads: int | None) -> None:
         self.gpu = cuda.describe(options)
-        self.host, self.threads = self.gpu.host, threads or physical_cores()
+        self.host, self.threads, self.fixed_threads = self.gpu.host, threads or default_threads(), threads
         self.options = {**compat.target_options(self.gpu.target), "host": compat.target_options(self.host)}
-        self.needs = [cpu.architecture(self.host), f"sm_{self.gpu.capability}"]
+        self.needs = [*_platform_of(self.host), f"sm_{self.gpu.capability}"]
 
     def compile(self, graph: Graph) -> Program:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -16,7 +17,8 @@ from ..backends.memory import aligned_zeros
 from ..backends.program import ENTRY, Program
 from ..dialects import dialect
 from ..graph import Array, Graph, Node
-from .threads import call_with_threads
+from .pacing import Pacer
+from .threads import start_pool
 
 
 def _seconds_of(function: Callable[..., object], *args: Any) -> float:
@@ -66,22 +68,21 @@ class _Workspace(threading.local):
 class OnThisCpu(Compiled):
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program)
-        self.threads = threads
+        self.threads, self._pacer = threads, Pacer(threads)
         self._entry = program.module[ENTRY]
         self._workspace = _Workspace(program)
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:
         for buffer, array in zip(self._workspace.inputs, inputs, strict=True):
             np.copyto(buffer, array)
-        self._run_steps(0, len(self.program.steps))
+        self._pacer.run(self._steps(0, len(self.program.steps)))
         return [buffer.copy() for buffer in self._workspace.outputs]
 
     def time_steps(self, first: int, last: int) -> float:
-        return _seconds_of(self._run_steps, first, last)
+        return self._pacer.run_part(functools.partial(_seconds_of, self._steps(first, last)))
 
-    def _run_steps(self, first: int, last: int) -> None:
-        arguments = self._workspace.arguments
-        call_with_threads(self.threads, lambda: self._entry(*arguments, first, last))
+    def _steps(self, first: int, last: int) -> Callable[[], None]:
+        return functools.partial(self._entry, *self._workspace.arguments, first, last)
 
 
 class OnDevice(Compiled):
@@ -129,12 +130,13 @@ class Interpreted(Executable):
     """TVM's virtual machine, for what needs it: recursion, side effects, and shapes that depend on data."""
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
+        start_pool(machine.threads)
         self._run: Callable[[Sequence[Array]], list[Array]] = dialect.virtual_machine(
             dialect.write(graph), machine.target
         )
-        self._threads = machine.threads
+        self._pacer = Pacer(machine.threads)
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:
         with self._lock:
-            return call_with_threads(self._threads, lambda: self._run(inputs))
+            return self._pacer.run(lambda: self._run(inputs))

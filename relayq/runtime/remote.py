@@ -19,7 +19,7 @@ from .devices import Device
 from .executables import Compiled, OnDevice
 
 T = TypeVar("T")
-_BIG_CORES = 1
+_BIG_CORES, _SERVERS_DEFAULT = 1, 0
 
 
 def _answer(function: Callable[[], T], session: Any = None) -> T:
@@ -66,13 +66,19 @@ class Remote(Compiled):
 
         def start() -> OnDevice:
             session.upload(bytearray(library), name)
-            session.get_function("runtime.config_threadpool")(_BIG_CORES, device.threads)
             return OnDevice(program, session.load_module(name), remote_device(session, device.kind))
 
         self._there, self._session = _answer(start), weakref.ref(session)
+        self._resize_pool = _answer(lambda: session.get_function("runtime.config_threadpool"), session)
+        self._threads = device.fixed_threads or _SERVERS_DEFAULT
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:
-        return _answer(lambda: self._there.run(inputs), self._session())
+        def run_there() -> list[Array]:
+            # The session's other models share its pool.
+            self._resize_pool(_BIG_CORES, self._threads)
+            return self._there.run(inputs)
+
+        return _answer(run_there, self._session())
 
     def time_steps(self, first: int, last: int) -> float:
         return _answer(lambda: self._there.time_steps(first, last), self._session())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..backends.memory import aligned_zeros
@@ -15,7 +16,7 @@ from ..files import Archive, PathLike, read_archive, write_archive
 from ..graph import Array, Graph, Node, ops, storage
 from .devices import Device, device_for, missing_here
 
-_FORMAT, _VERSION = "relayq model", 1
+_FORMAT, _VERSION = "relayq model", 2
 
 
 @dataclass(frozen=True)
@@ -34,19 +35,20 @@ def _library(program: Program, device: Device) -> bytes:
     if program.library:
         return program.library
     if not (linker := device.linker()):
+        platform = device.foreign_triple() or "this machine"
         raise QuantizationError(
-            f"Saving links the model, which needs a C compiler for {device.needs[0]}. Install gcc, or set CC."
+            f"Saving links the model, which needs a C compiler for {platform}. Install one, or set CC to it."
         )
     return libraries.export(program.module, linker)
 
 
-def save(path: PathLike, saved: Saved) -> None:
+def save(path: PathLike | io.BytesIO, saved: Saved) -> None:
     graph, device, program = saved.graph, saved.device, saved.program
     manifest = {
         "tvm": libraries.tvm_release(),
         "target": device.options,
         "needs": device.needs,
-        "threads": device.threads,
+        "threads": device.fixed_threads,
     }
     members: dict[str, Array | bytes] = {}
     if program:
@@ -101,8 +103,27 @@ def load(path: PathLike, rebuild_for: Any, threads: int | None) -> Saved:
                     '`relayq.load(path, rebuild_for="llvm")`, or `--target llvm` on the command line.'
                 )
             device = device_for(manifest["target"], manifest["threads"] if threads is None else threads)
-            program = _program(archive, path) if "program" in manifest else None
+            # Code for a fixed number of threads may leave any further ones idle.
+            is_too_narrow = device.kind == "cpu" and device.threads > (manifest["threads"] or device.threads)
+            program = _program(archive, path) if "program" in manifest and not is_too_narrow else None
         return Saved(_graph(archive, path), device, program, manifest["notes"])
+
+
+def to_bytes(saved: Saved) -> bytes:
+    """With no linker, the code is left out, and `from_bytes` compiles the graph."""
+    has_library = saved.program and (saved.program.library or saved.device.linker())
+    save(stream := io.BytesIO(), saved if has_library else replace(saved, program=None))
+    return stream.getvalue()
+
+
+def from_bytes(content: bytes) -> Saved:
+    """Unlike `load`, this keeps a model that is for another machine, since it may be saved or run remotely."""
+    with read_archive(io.BytesIO(content), _FORMAT, _VERSION) as archive:
+        manifest, name = archive.manifest, "the pickled model"
+        loads = "program" in manifest and manifest["tvm"] == libraries.tvm_release()
+        program = _program(archive, name) if loads and not missing_here(manifest["needs"]) else None
+        device = device_for(manifest["target"], manifest["threads"])
+        return Saved(_graph(archive, name), device, program, manifest["notes"])
 
 
 def read_notes(path: PathLike) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from ..errors import QuantizationError, Unsupported
 from ..graph import Array, Graph, Node
 from .devices import Device, device_for, missing_here
 from .executables import Executable
+from .lookups import Lookups
 from .remote import Remote, session_for
+from .threads import start_pool
 
 _SHAPES_KEPT = 16
 Shapes = tuple[tuple[int, ...], ...]
@@ -26,6 +28,7 @@ class Build:
 
     def __init__(self, graph: Graph, device: Device, program: Program | None = None) -> None:
         self.graph, self.device, self.program, self.cause = graph, device, program, ""
+        self.lookups = Lookups(graph)
         self._remotes: weakref.WeakKeyDictionary[Any, Remote] = weakref.WeakKeyDictionary()
         try:
             self.program = program or device.compile(graph)
@@ -78,6 +81,7 @@ class PerShape:
             return self._builds[shapes]
 
     def _specialized(self, shapes: Shapes) -> Graph:
+        start_pool(self.device.threads)  # folding constants may run code
         by_name = {variable.name: shape for variable, shape in zip(self.graph.inputs, shapes, strict=True)}
         return dialect.read(dialect.specialize(dialect.write(self.graph), by_name))
 

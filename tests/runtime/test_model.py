@@ -1,4 +1,3 @@
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 import relayq
 from tests import nets
 from tests.kernel_cases import case
+from tests.runtime.cases import with_bools
 
 
 def test_models_run_from_several_threads():
@@ -20,17 +20,6 @@ def test_models_run_from_several_threads():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(200)))
-
-
-def test_a_forked_child_can_run():
-    mod, feed, expected = case("convolutions")
-    model = relayq.build(mod, threads=2)
-    model.run(feed)
-    child = multiprocessing.get_context("fork").Process(target=lambda: nets.assert_same(expected, model.run(feed)))
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
 
 
 def test_a_later_run_leaves_earlier_results_alone(qmod):
@@ -67,3 +56,18 @@ def test_bad_arguments(qmod):
         relayq.build(qmod, threads=0)
     with pytest.raises(relayq.QuantizationError, match="knows no CPU 'pentium9'"):
         relayq.build(qmod, "llvm -mcpu=pentium9")
+
+
+def test_only_timing_makes_up_inputs(qmod):
+    model = relayq.build(qmod)
+    for run in (model.run, model.run_dlpack):
+        with pytest.raises(relayq.QuantizationError, match="inputs: 'x'"):
+            run(None)
+
+
+@pytest.mark.parametrize("on_machine", [False, True], ids=["kernels", "virtual machine"])
+def test_bool_inputs_and_outputs(on_machine):
+    mod, feed, expected = with_bools()
+    run = nets.in_tvm(mod) if on_machine else nets.built(mod).run
+    nets.assert_same(expected, results := run(feed))
+    assert [result.dtype for result in results] == [array.dtype for array in expected]

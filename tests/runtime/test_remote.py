@@ -10,6 +10,7 @@ import pytest
 
 import relayq
 from tests import nets
+from tests.runtime.cases import with_bools
 
 SERVER = """
 import sys
@@ -22,8 +23,9 @@ sys.stdin.read()
 
 @pytest.fixture
 def server():
+    environment = {**os.environ, "TVM_NUM_THREADS": "2"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", SERVER], start_new_session=True, **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", SERVER], env=environment, start_new_session=True, **pipes) as process:
         process.port = int(process.stdout.readline())
         yield process
         with contextlib.suppress(ProcessLookupError):
@@ -41,6 +43,15 @@ def test_run_benchmark_and_profile(qmod, server):
     nets.assert_same(model.run(feed), model.run(feed, session))
     assert model.benchmark(runs=3, remote=session).median_ms > 0
     assert [step.name for step in model.profile(runs=1, remote=session).steps if step.macs][-1] == "head"
+
+
+def test_bools_and_each_models_own_thread_count(server, monkeypatch):
+    (mod, feed, expected), session = with_bools(), connect(server)
+    monkeypatch.setenv("TVM_NUM_THREADS", "1")
+    default, single = relayq.build(mod), relayq.build(mod, threads=1)
+    for model, threads in [(default, 2), (single, 1), (default, 2)]:
+        nets.assert_same(expected, model.run(feed, session))
+        assert session.get_function("runtime.NumThreads")() == min(threads, os.cpu_count())
 
 
 def test_an_address_frees_the_server_after_each_call(mod, qmod, server, tmp_path, monkeypatch):

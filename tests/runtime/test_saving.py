@@ -1,13 +1,23 @@
+import contextlib
+import copy
+import gc
 import json
 import os
+import pickle
+import resource
+import stat
 import subprocess
 import sys
+import tempfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import relayq
+from relayq.backends.cpu.machine import host_architecture
 from relayq.graph import Symbol
 from tests import nets
 from tests.random_graphs import random_module
@@ -69,8 +79,9 @@ def test_symbolic_dimensions_stay_open(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"needs": [relayq.backends.cpu.machine.host_architecture(), "avx1024"]}, "lacks: avx1024"),
+        ({"needs": [host_architecture(), "avx1024"]}, "lacks: avx1024"),
         ({"needs": ["sparc"]}, "lacks: the sparc architecture"),
+        ({"needs": [host_architecture(), "os=haiku"]}, "lacks: the haiku operating system"),
         ({"tvm": "0.3"}, "lacks: TVM 0.3"),
     ],
 )
@@ -117,3 +128,115 @@ def test_a_failed_save_leaves_nothing(qmod, tmp_path, monkeypatch):
     with pytest.raises(relayq.QuantizationError, match="needs a C compiler"):
         model.save(tmp_path / "model.rq")
     assert not list(tmp_path.iterdir())
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_is_named_and_keeps_the_old_file(qmod, path):
+    fresh, loaded, before = relayq.build(qmod), relayq.load(path), path.read_bytes()
+    for act, place in [
+        (lambda: fresh.save(path), tempfile.gettempdir()),
+        (lambda: relayq.load(path), tempfile.gettempdir()),
+        (lambda: loaded.save(path), str(path)),
+    ]:
+        with pytest.raises(OSError, match="too large") as failure, full_disk(2000):
+            act()
+        assert failure.value.filename == place
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o666])
+def test_overwriting_keeps_the_mode_and_links(path, mode):
+    model, link = relayq.load(path), path.with_name("latest.rq")
+    link.symlink_to(path.name)
+    path.write_bytes(b"old")
+    path.chmod(mode)
+    model.save(link)
+    assert link.is_symlink()
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+    assert relayq.load(path).inputs == model.inputs
+
+
+def test_a_pipe_stays_a_pipe_and_a_name_may_be_long(path):
+    model, pipe, long = relayq.load(path), path.with_name("pipe"), path.with_name("m" * 255)
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor(1) as reader:
+        received = reader.submit(pipe.read_bytes)
+        model.save(pipe)
+        long.write_bytes(received.result())
+    assert pipe.is_fifo()
+    relayq.load(long).save(long)
+
+
+def mappings():
+    gc.collect()
+    return sum("model.so" in line for line in Path("/proc/self/maps").read_text().splitlines())
+
+
+def test_a_library_lasts_as_long_as_what_uses_it(qmod, path):
+    before, [feed] = mappings(), nets.samples(qmod, 1)
+    executable = relayq.load(path)._builds.fixed.local
+    assert mappings() > before
+    results = executable.run(list(feed.values()))
+    del executable
+    assert mappings() == before
+    assert nets.sqnr(nets.in_numpy(qmod)(feed), results) > 40
+
+
+@pytest.mark.parametrize("kind", ["fixed", "open", "no linker"])
+def test_copies_and_pickles(kind, qmod, monkeypatch):
+    if kind == "open":
+        qmod = nets.quantized(nets.classifier(Symbol("n")))
+    model, [feed] = relayq.build(qmod), nets.samples(qmod, 1)
+    expected = model.run(feed)
+    if kind == "no linker":
+        monkeypatch.setenv("PATH", "")
+    elif kind == "fixed":
+        monkeypatch.setattr(relayq.compat.tir, "compile_functions", None)
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(copy.copy(model)) if kind == "fixed" else model))
+    nets.assert_same(expected, twin.run(feed))
+    assert (twin.inputs, relayq.report(twin)) == (model.inputs, relayq.report(model))
+
+
+def threads_of(model):
+    build = model._builds.fixed
+    return build.local.threads, "loaded" if build.program.library else "rebuilt"
+
+
+def test_the_default_thread_count_is_that_of_the_machine_that_loads(path, monkeypatch):
+    monkeypatch.setattr(relayq.runtime.devices, "default_threads", lambda: 48)
+    relayq.load(path).save(path)
+    monkeypatch.setattr(relayq.runtime.devices, "default_threads", lambda: 6)
+    assert threads_of(relayq.load(path)) == threads_of(copy.copy(relayq.load(path))) == (6, "loaded")
+    assert threads_of(relayq.load(path, threads=64)) == (64, "loaded")
+
+
+def test_a_fixed_thread_count_is_kept_and_can_be_raised(qmod, path):
+    relayq.build(qmod, threads=3).save(path)
+    assert threads_of(relayq.load(path)) == (3, "loaded")
+    assert threads_of(relayq.load(path, threads=2)) == (2, "loaded")
+    assert threads_of(relayq.load(path, threads=4)) == (4, "rebuilt")
+
+
+@pytest.mark.parametrize(
+    ("triple", "system"), [("pc-windows-msvc", "windows"), ("apple-darwin", "macos"), ("linux-android", "android")]
+)
+def test_code_for_another_operating_system_is_neither_run_nor_linked(triple, system, tmp_path, monkeypatch):
+    net, triple = nets.Net(), f"{host_architecture()}-{triple}"
+    cpu = "x86-64" if "x86" in triple else "cortex-a76"
+    model = relayq.build(net.module(nets.relu(net.input(4))), {"kind": "llvm", "mtriple": triple, "mcpu": cpu})
+    monkeypatch.setenv("CC", f"{host_architecture()}-linux-gnu-gcc")
+    for twin in (model, copy.copy(model)):
+        with pytest.raises(relayq.QuantizationError, match=f"the {system} operating system"):
+            twin.run(np.ones(4))
+    with pytest.raises(relayq.QuantizationError, match=f"needs a C compiler for {triple}"):
+        model.save(tmp_path / "model.rq")

@@ -10,6 +10,7 @@ from tvm.relay.frontend.onnx import GraphProto
 
 from ...compat import TVM_LOCK
 from ...graph import Node, ops
+from ...runtime.threads import start_pool
 from . import reader, writer
 
 
@@ -38,5 +39,6 @@ class _Importer(GraphProto):
 
 
 def import_onnx(model: Any, opset: int) -> Any:
+    start_pool()  # the importer runs kernels to fold constants
     with TVM_LOCK, _Importer(None, "float32", freeze_params=True) as importer:
         return importer.from_onnx(model.graph, opset)[0]

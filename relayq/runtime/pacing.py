@@ -1,0 +1,141 @@
+"""Chooses how many threads each run uses.
+
+Threads wait for each other after every layer. If one has no core, each wait lasts a time slice of the system's
+scheduler, and the run takes many times longer than with one thread.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from typing import TypeVar
+
+from .cores import usable_cores, usable_cpus
+from .threads import call_with_threads, start_pool
+
+T = TypeVar("T")
+
+# What a count may lose to a lower one before it is given up, beside half a run: enough to wake its threads.
+_ALLOWANCE_SECONDS = 0.002
+# How many allowances it may save from its gains, so that a hiccup doesn't end a good spell.
+_MOST_SAVED = 10
+# It is tried again after this many times what it lost: sooner if that ended a good spell.
+_SHORT_PATIENCE, _LONG_PATIENCE, _LONGEST_WAIT_SECONDS = 4, 24, 30.0
+_RUNS_TO_CLIMB = 8  # after a retry that holds, before the next count up
+# Lower counts are sampled after 1, 8, 64, ... runs, from the next one down to the first that is clearly slower.
+_SAMPLE_SPACING, _CLEARLY_SLOWER = 8, 1.3
+_SMOOTHING = 0.25
+# Callers that overlapped this recently are probably just between two runs.
+_CROWD_SECONDS = 0.1
+
+
+class Pace:
+    """Moves along the counts `most`, half of that, and so on to 1. A count stays while it beats the lower ones.
+
+    Threads share it without a lock, since a lost update only delays a move.
+    """
+
+    def __init__(self, most: int) -> None:
+        counts = [most]
+        while counts[-1] > 1:
+            counts.append((counts[-1] + 1) // 2)
+        self._most, self._lower = most, dict(pairwise(counts))
+        self._higher = {lower: count for count, lower in self._lower.items()}
+        self._seconds = dict.fromkeys(counts, math.inf)  # of a run, lately
+        self._retry_at = math.inf
+        self._move_to(most)
+
+    def _move_to(self, count: int) -> None:
+        self.count, self._runs, self._balance, self._did_well = count, 0, 0.0, False
+        self._sampled, self._next_sample = 0, 1
+
+    def choose(self, now: float) -> int:
+        if now >= self._retry_at:
+            self._retry_at = math.inf
+            self._move_to(self._higher.get(self.count, self._most))
+        return self._sampled or self.count
+
+    def record(self, count: int, seconds: float, cpu_seconds: float, now: float) -> None:
+        """Of a run on `count` threads, and the time for which the calling one had a CPU."""
+        if count != self.count:
+            # A time that is too low is corrected by the move that it causes. One that is too high would stay.
+            self._seconds[count] = min(seconds, self._seconds[count])
+            is_slower = seconds > _CLEARLY_SLOWER * self._seconds[self.count]
+            self._sampled = 0 if is_slower else self._lower.get(count, 0)
+            return
+        lately = self._seconds[count] if self._runs and self._seconds[count] < math.inf else seconds
+        self._seconds[count], self._runs = lately + _SMOOTHING * (seconds - lately), self._runs + 1
+        if self._runs >= self._next_sample:
+            self._sampled, self._next_sample = self._lower.get(count, 0), _SAMPLE_SPACING * self._runs
+        if self._runs == _RUNS_TO_CLIMB and count < self._most and self._retry_at == math.inf:
+            self._retry_at = now
+        if count > 1:
+            best = min(taken for fewer, taken in self._seconds.items() if fewer < count)
+            # The caller does its share of every layer, so one thread would need at most `count` times as long.
+            self._compare(count, seconds, best if best < math.inf else count * cpu_seconds, now)
+
+    def _compare(self, count: int, seconds: float, with_fewer: float, now: float) -> None:
+        allowance = _ALLOWANCE_SECONDS + with_fewer / 2
+        self._balance = min(self._balance + with_fewer - seconds, _MOST_SAVED * allowance)
+        self._did_well |= self._balance == _MOST_SAVED * allowance
+        if self._balance < -allowance:
+            patience = _SHORT_PATIENCE if self._did_well else _LONG_PATIENCE
+            self._retry_at = now + min(-self._balance * patience, _LONGEST_WAIT_SECONDS)
+            self._move_to(self._lower[count])
+
+
+class Callers:
+    """Counts the Python threads that are running models, so that they can share the cores."""
+
+    def __init__(self) -> None:
+        self.running: set[object] = set()
+        self._peak, self._peak_until = 1, 0.0
+
+    def count(self, now: float) -> int:
+        present = max(1, len(self.running))
+        if present >= self._peak or now > self._peak_until:
+            self._peak, self._peak_until = present, now + _CROWD_SECONDS
+        return self._peak
+
+
+_callers = Callers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_callers.running.clear)
+
+
+class Pacer:
+    """Runs one executable on up to `threads` threads."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = min(threads, len(usable_cpus()))
+        self._cores = max(self._threads, usable_cores())
+        self._paces: dict[int, Pace] = {}
+
+    def _pace(self, now: float) -> Pace:
+        share = max(1, min(self._threads, self._cores // _callers.count(now)))
+        return self._paces.get(share) or self._paces.setdefault(share, Pace(share))
+
+    def run(self, function: Callable[[], T]) -> T:
+        """`function` is a whole run, which takes about as long each time."""
+
+        def timed() -> T:
+            start, cpu_start = time.perf_counter(), time.thread_time()
+            result = function()
+            end = time.perf_counter()
+            pace.record(count, end - start, time.thread_time() - cpu_start, end)
+            return result
+
+        start_pool(self._threads)
+        _callers.running.add(timed)
+        try:
+            pace = self._pace(now := time.perf_counter())
+            return call_with_threads(count := pace.choose(now), timed)
+        finally:
+            _callers.running.discard(timed)
+
+    def run_part(self, function: Callable[[], T]) -> T:
+        """On as many threads as a whole run has now."""
+        return call_with_threads(self._pace(time.perf_counter()).count, function)
