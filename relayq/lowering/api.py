@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from ..compat import HAS_RELAY
 from ..dialects import dialect
-from ..errors import RelayqWarning
-from ..quantizer.prepare import is_layer
 from .modules import lowered_graphs, with_graphs
 from .targets import Hardware
 
@@ -27,12 +24,4 @@ def lower(mod: Any, target: Any = "llvm", params: Any = None) -> Any:
     this one. Ops that relayq has no kernel for stay as they are, for TVM to compile.
     """
     mod, lowering = dialect.as_module(mod), _side.DialectLowering(Hardware.of(target))
-    graphs = lowered_graphs(mod, lowering, params)
-    if left := [node for graph in graphs for node in graph.nodes if is_layer(node) and not node.is_static]:
-        warnings.warn(
-            f"{len(left)} layers, such as {left[0].name or left[0].op_name!r}, have shapes that are known only at run "
-            "time, so they are left to TVM's kernels. Fix the input shapes, or use `relayq.build`.",
-            RelayqWarning,
-            stacklevel=2,
-        )
-    return with_graphs(mod, graphs, lowering)
+    return with_graphs(mod, lowered_graphs(mod, lowering, params), lowering)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..compat.code import Code
-from ..graph import Graph, Node, TensorType, TupleType, ops, storage
+from ..errors import warn_once
+from ..graph import Graph, Node, TensorType, TupleType, ops, storage, traits
 from .regions import replace_regions
 from .targets import Hardware
 
@@ -55,7 +56,13 @@ class Lowering(ABC):
         return mod
 
     def of_graph(self, graph: Graph) -> Graph:
-        return replace_regions(graph, self._results)
+        lowered = replace_regions(graph, self._results)
+        if left := [node for node in lowered.nodes if node.op in traits.LAYERS and not node.is_float]:
+            warn_once(
+                f"Layers such as {left[0].name or left[0].op!r} have shapes that are known only at run time, so they "
+                "get TVM's kernels, which are exact but slow. Fix the input shapes, or use `relayq.build`."
+            )
+        return lowered
 
     def _write(self, region: Graph, symbol: str) -> Operator:
         entry, code = self.hardware.write(region, symbol)

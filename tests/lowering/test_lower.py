@@ -76,7 +76,8 @@ def test_a_region_that_occurs_twice_is_linked_once(tmp_path):
 
 
 def test_what_cannot_be_lowered_is_named(qmod):
-    with pytest.warns(relayq.RelayqWarning, match="4 layers, such as 'stem'.* left to TVM"):
+    relayq.errors.warn_once.cache_clear()
+    with pytest.warns(relayq.RelayqWarning, match="such as 'stem'.* TVM's kernels"):
         relayq.lower(nets.quantized(nets.classifier(Symbol("n"))))
     with pytest.raises(relayq.QuantizationError, match="not for 'vulkan'"):
         relayq.lower(qmod, "vulkan")

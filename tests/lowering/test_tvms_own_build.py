@@ -93,7 +93,9 @@ def test_recursion():
 def test_open_shapes_are_exact_on_tvms_kernels():
     net = nets.Net()
     qmod = nets.quantized(net.module(net.dense(nets.relu(net.dense(net.input(Symbol("n"), 16))))))
-    script, [feed] = Script(qmod, executor="vm"), nets.samples(qmod, 1, symbol=3)
+    relayq.errors.warn_once.cache_clear()
+    with pytest.warns(relayq.RelayqWarning, match="known only at run time"):
+        script, [feed] = Script(qmod, executor="vm"), nets.samples(qmod, 1, symbol=3)
     assert nets.sqnr(relayq.build(qmod).run(feed)[0], script.run(feed)[0]) > 60
 
 

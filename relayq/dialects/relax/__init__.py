@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import relax
 
-from ...compat import own_pass_context, structural_equal, tensor, tvm
+from ...compat import TVM_LOCK, own_pass_context, structural_equal, tensor, tvm
 from ...errors import QuantizationError, Unsupported
 from ...graph import Array, Graph, Node, TupleType, ops
 from ..interface import LOWER_PASS, Dialect, flatten_results
@@ -75,7 +75,7 @@ class RelaxDialect(Dialect):
         builder = relax.BlockBuilder(tvm.IRModule(others, mod.attrs, mod.global_infos))
         values = [relax.Var(node.name, node.attrs["declared"]) for node in graph.inputs]
         callees = [builder.add_func(function, name) for name, function in functions.items()]
-        with builder.function(entry, values):
+        with TVM_LOCK, builder.function(entry, values):
             for callee, stage in zip(callees, stages.values(), strict=True):
                 result = builder.emit(callee(*values))
                 values = [] if callee is callees[-1] else [builder.emit(result[i]) for i in range(len(stage.outputs))]
@@ -119,7 +119,7 @@ class RelaxDialect(Dialect):
         variables = {x: relax.Var(f"input{i}", relax.TensorType(x.dims, x.dtype)) for i, x in enumerate(passed)}
         kernels = {v: f for v, f in mod.functions.items() if not isinstance(f, relax.Function)} if mod else {}
         builder = relax.BlockBuilder(tvm.IRModule(kernels))
-        with builder.function("traced", list(variables.values())):
+        with TVM_LOCK, builder.function("traced", list(variables.values())):
             args = [variables[x] if x in variables else writer.expression(x, []) for x in inputs]
             builder.emit_func_output(builder.emit(build(*args)))
         return builder.get(), passed
