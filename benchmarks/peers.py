@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import relayq
-from relayq import compat
 from relayq.backends.cpu import machine
-from relayq.compat import tvm
 from relayq.runtime.cores import default_threads
 from relayq.tables import text_table
 
@@ -72,21 +70,6 @@ def _openvino(job: Job, threads: int) -> Runner:
     return lambda feed: [request.infer(feed)[0].copy()]
 
 
-def _graph_executor(mod: Any, target: str, threads: int) -> Runner:
-    """As the scripts of relay.quantize's users do it."""
-    from tvm.contrib import graph_executor
-
-    with tvm.transform.PassContext(opt_level=3):
-        library = tvm.relay.build(mod, target)
-    executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
-
-    def run(feed: Feed) -> list[Any]:
-        relayq.runtime.threads.call_with_threads(threads, lambda: executor.run(**feed))
-        return [executor.get_output(0).numpy()]
-
-    return run
-
-
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--qdq", action="store_true", help="also run ONNX Runtime's int8 model on relayq's kernels")
@@ -104,10 +87,6 @@ def main() -> None:
     }
     if args.qdq:
         engines["relayq, ONNX Runtime's QDQ"] = build(relayq.from_onnx(theirs)[0]).run
-    # Not for VNNI, where Relay's schedule aborts in LLVM 22.
-    for target in ("llvm", "llvm -mcpu=haswell") if compat.HAS_RELAY else ():
-        engines[f"relay.build float, {target}"] = _graph_executor(job.mod, target, cpu.threads)
-        engines[f"relay.build int8, {target}"] = _graph_executor(qmod, target, cpu.threads)
     ms = common.median_ms({name: functools.partial(run, job.evaluation[0]) for name, run in engines.items()})
     results = {name: common.first_outputs(run, job.evaluation) for name, run in engines.items()}
     expected = results["ONNX Runtime float"]

@@ -22,7 +22,10 @@ PAGES += sorted(set(ROOT.glob("docs/*.md")) - set(PAGES))
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    """Without those for the other TVM."""
+    other = r"\brelax\.|tvm\.compile" if relayq.compat.HAS_RELAY else r"\brelay\."
+    found = re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    return [code for code in found if not re.search(other, code)]
 
 
 @pytest.fixture
@@ -43,8 +46,7 @@ def test_python_examples(files, monkeypatch):
             as_on_relay = code.replace("runtime.tensor", "nd.array").replace("runtime.empty", "nd.empty")
             exec(compile(as_on_relay if relayq.compat.HAS_RELAY else code, page, "exec"), names)
     assert names["report"].output_db > 30
-    [code] = blocks(ROOT / "README.md", "python")
-    exec(code, names := {"images": np.ones((2, 1, 3, 16, 16))})
+    exec("".join(blocks(ROOT / "README.md", "python")), names := {"images": np.ones((2, 1, 3, 16, 16))})
     assert names["logits"].shape == (1, 10)
 
 
