@@ -49,7 +49,11 @@ def _elementwise(net):
     results |= {f"Pow {power}": net.op("Pow", x, float(power)) for power in (0, 0.5, 2, 3, -1)}
     for bounds in [(0, 6), (3, -2), (-np.inf, 1), (1, np.inf), (LIMITS.min, LIMITS.max)]:
         results[f"Clip {bounds}"] = net.op("Clip", x, *map(float, bounds))
+    # With one bound, PyTorch keeps the other side's infinity, and ONNX Runtime doesn't.
+    finite = results[f"Clip {LIMITS.min, LIMITS.max}"]
     return results | {
+        "Clip from below": net.op("Clip", finite, 1.0),
+        "Clip from above": net.op("Clip", finite, "", 1.0),
         "Log of Exp": net.op("Log", results["Exp"]),
         "Reciprocal of Neg": net.op("Reciprocal", results["Neg"]),
         "Cast to bool": _as_float(net, net.op("Cast", x, to=TensorProto.BOOL)),
@@ -126,12 +130,11 @@ def case(group):
     return list(results), net.module(*results.values()), {"x": data}
 
 
-def assert_matches_the_reference(group, target, but=()):
+def assert_matches_the_reference(group, target):
     """NaN and infinities must match exactly, and denormals to their last two bits."""
     names, mod, feed = case(group)
     results = zip(names, nets.in_numpy(mod)(feed), nets.built(mod, target).run(feed), strict=True)
     for name, expected, actual in results:
         flushes = name.startswith(("Sigmoid", "Softmax"))
         tolerance = {"rtol": 2e-6 * (expected.dtype.kind == "f"), "atol": LIMITS.tiny if flushes else 3e-45}
-        if name not in but:
-            np.testing.assert_allclose(actual, expected, **tolerance, err_msg=name)
+        np.testing.assert_allclose(actual, expected, **tolerance, err_msg=name)

@@ -62,7 +62,7 @@ relayq's float kernels treat NaN, infinities and denormals as NumPy does: NaN pa
 and minima. A clip whose bounds cross gives the upper one. An integer divided by zero is zero. The exceptions:
 
 - Sigmoid and softmax may give zero in place of a denormal, and a maximum or clip may give either zero.
-- A max pool on a CPU ignores NaN.
+- A max pool ignores NaN.
 - One bound of a clip at the largest float32 counts as no bound, which is how importers spell that.
 - A calibrated grid has no NaN, and rounds it to one of its levels. Ranges at run time pass it on.
 

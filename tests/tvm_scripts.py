@@ -41,17 +41,21 @@ class Script:
 
     def run(self, feed, library=None, device=None):
         """From memory, or from what `export` wrote and TVM loaded."""
-        library, device = library or self.built, device or tvm.cpu()
-        tensors = {name: (tvm.nd.array if HAS_RELAY else tvm.runtime.tensor)(x, device) for name, x in feed.items()}
-        if not HAS_RELAY:
-            machine = relax.VirtualMachine(library, device)
-            machine.set_input("main", *tensors.values())
-            machine.invoke_stateful("main")
-            return _arrays(machine.get_outputs("main"))
-        if self.executor == "vm":
-            machine = tvm.runtime.vm.VirtualMachine(library, device)
-            machine.invoke_stateful("main", *tensors.values())
-            return _arrays(machine.get_outputs())
-        module = graph_executor.GraphModule(library["default"](device))
-        module.run(**tensors)
-        return [module.get_output(index).numpy() for index in range(module.get_num_outputs())]
+        return run(library or self.built, feed, self.executor, device)
+
+
+def run(library, feed, executor=EXECUTORS[0], device=None):
+    device = device or tvm.cpu()
+    tensors = {name: (tvm.nd.array if HAS_RELAY else tvm.runtime.tensor)(x, device) for name, x in feed.items()}
+    if not HAS_RELAY:
+        machine = relax.VirtualMachine(library, device)
+        machine.set_input("main", *tensors.values())
+        machine.invoke_stateful("main")
+        return _arrays(machine.get_outputs("main"))
+    if executor == "vm":
+        machine = tvm.runtime.vm.VirtualMachine(library, device)
+        machine.invoke_stateful("main", *tensors.values())
+        return _arrays(machine.get_outputs())
+    module = graph_executor.GraphModule(library["default"](device))
+    module.run(**tensors)
+    return [module.get_output(index).numpy() for index in range(module.get_num_outputs())]

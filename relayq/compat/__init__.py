@@ -1,4 +1,4 @@
-"""The one place that knows TVM's versions. Nothing outside this package tests a version."""
+"""Smooths over the differences between the two TVMs' runtimes, targets and TIR."""
 
 from __future__ import annotations
 

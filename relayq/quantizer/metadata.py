@@ -19,7 +19,7 @@ from ..graph import Array, Graph, Node, traits
 from ..numerics.values import LayerWeights, Narrow
 from .prepare import is_layer
 
-_KEY, _TABLES_KEY, _VERSION = "relayq", "relayq_tables", 1
+_KEY, _TABLES_KEY, _VERSION = "relayq", "relayq_tables", 2
 
 
 @dataclass(frozen=True)

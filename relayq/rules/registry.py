@@ -14,7 +14,7 @@ from ..numerics.values import Value
 
 class Kind(enum.Enum):
     INPUT = "8-bit data on a measured grid, as a Narrow"
-    WEIGHT = "a constant rounded to 8 bits, as a Narrow"
+    WEIGHT = "a constant rounded to 8 bits, as a Narrow; a layer's weights as LayerWeights"
     ACTIVATION = "wide data with a scale, as a Wide"
     FLOAT = "the operand as the float model has it, as a Node; also for indices and other integers"
 

@@ -34,9 +34,9 @@ def _cgroup_folders() -> Iterator[Path]:
     """Those of this process's control groups, and of their ancestors, whose quotas bind it too."""
     groups = {}
     for line in _lines(_PROCESS / "cgroup"):
-        _, controllers, group = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
     for line in _lines(_PROCESS / "mountinfo"):
         mount, _, filesystem = line.partition(" - ")
         if group := groups.get(filesystem.partition(" ")[0]):

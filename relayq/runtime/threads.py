@@ -62,7 +62,7 @@ def call_with_threads(threads: int, function: Callable[[], T]) -> T:
     if threads > _pool.size:
         # A new thread gets a new pool.
         _pool.helper = _pool.helper or ThreadPoolExecutor(1, "relayq")
-        return _pool.helper.submit(call_with_threads, threads, function).result()
+        return _pool.helper.submit(lambda: call_with_threads(threads, function)).result()
     before = _function("NumThreads")()
     if before == threads:
         return function()

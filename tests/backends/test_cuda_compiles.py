@@ -13,10 +13,17 @@ from relayq.compat import gpu, tvm
 from relayq.dialects import dialect
 from tests import nets
 from tests.kernel_cases import case
+from tests.tvm_scripts import Script
 
 generates = pytest.mark.skipif(
     not (gpu.can_generate_cuda() and shutil.which("nvcc")), reason="needs nvcc, and a TVM that generates CUDA"
 )
+
+
+def cuda_sources(module):
+    if compat.HAS_RELAY:
+        return module.get_source() if module.type_key == "cuda" else "".join(map(cuda_sources, module.imported_modules))
+    return module.inspect_source("cuda") if module.kind == "cuda" else "".join(map(cuda_sources, module.imports))
 
 
 @generates
@@ -46,6 +53,14 @@ def test_tvm_alone_compiles_a_quantized_module(calibrated, mod):
 
 
 @generates
+def test_a_lowered_module_brings_its_tensor_core_kernels(qmod):
+    gpu.uses_nvrtc()
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"}, "llvm")
+    built = Script(relayq.lower(qmod, target), target).built
+    assert "mma" in inspect_source(cuda_sources(built.lib if compat.HAS_RELAY else built.mod), "sm_80").instructions
+
+
+@generates
 def test_what_is_missing_is_named(qmod, monkeypatch):
     if not machine.missing_for_cuda():
         pytest.skip("this machine has a GPU")
@@ -68,19 +83,18 @@ class TestWithoutAGenerator:
         with pytest.raises(relayq.QuantizationError, match=r"can't generate CUDA.*USE_CUDA"):
             relayq.build(qmod, target)
 
-    def test_all_but_the_generator_works(self, monkeypatch):
+    @pytest.mark.parametrize("make", [relayq.build, lambda qmod, target: Script(relayq.lower(qmod, target), target)])
+    def test_all_but_the_generator_works(self, make, monkeypatch, request):
         net, kernels = nets.Net(), []
         ordered = dialect.call(lambda x: dialect.ops.sort(x, axis=1), [net.conv(net.input(1, 3, 8, 8))])
-        qmod, real = nets.quantized(net.module(ordered)), tvm.get_global_func
+        qmod = nets.quantized(net.module(ordered))
 
         def generate(mod, target):
             kernels.extend(mod.functions.values())
             return tvm.runtime._ffi_api.SourceModuleCreate("", "cu")
 
-        def find(name, **options):
-            return generate if name == "target.build.cuda" else real(name, **options)
-
-        monkeypatch.setattr(tvm, "get_global_func", find)
+        tvm.register_func("target.build.cuda", generate)
+        request.addfinalizer(lambda: tvm._ffi.registry.remove_global_func("target.build.cuda"))
         monkeypatch.setattr(shutil, "which", lambda name: name)
-        relayq.build(qmod, "cuda -arch=sm_80")
+        make(qmod, "cuda -arch=sm_80")
         assert any("relayq_mma" in str(kernel) for kernel in kernels)

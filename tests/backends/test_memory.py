@@ -1,6 +1,9 @@
 """The arena and the block of constants."""
 
+import ctypes
 import itertools
+import mmap
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -8,6 +11,8 @@ import pytest
 from relayq import compat
 from relayq.backends.memory import aligned_zeros, pack_constants, plan_arena
 from relayq.backends.views import ALIGNMENT, Storage
+from relayq.graph import ops
+from relayq.runtime.threads import call_with_threads
 from tests import nets
 from tests.kernel_cases import case
 
@@ -75,3 +80,30 @@ def test_kernels_read_nothing_stale_and_stay_inside_the_arena(name):
     program.module["run"](*map(compat.tensor_view, blocks), 0, len(program.steps))
     nets.assert_same(expected, tensors[1:])
     assert guarded[:4096].min() == guarded[-4096:].min() == 255
+
+
+def before_a_guard_page(array):
+    """A copy that ends where readable memory does."""
+    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), "uint8")
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    copy = pages[mmap.PAGESIZE - array.nbytes : mmap.PAGESIZE].view(array.dtype).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+@pytest.mark.parametrize("target", ["llvm", "llvm -mcpu=generic"])
+def test_kernels_stay_inside_the_callers_tensors(target):
+    """TVM's executors leave no slack after them."""
+    net = nets.Net()
+    mod = net.module(ops.dense(net.input(64, 5, dtype="int8"), ops.const(np.ones((3, 5)), "int8"), "int32"))
+    program = nets.built(mod, target, threads=1)._builds.fixed.program
+
+    def run():
+        tensors = [before_a_guard_page(x) for x in (np.ones((64, 5), "int8"), np.zeros((64, 3), "int32"))]
+        blocks = map(compat.tensor_view, [*tensors, program.constants, aligned_zeros(program.arena_size)])
+        call_with_threads(1, lambda: program.module["run"](*blocks, 0, len(program.steps)))
+        assert (tensors[1] == 5).all()
+
+    (child := multiprocessing.get_context("fork").Process(target=run, daemon=True)).start()
+    child.join(60)
+    assert child.exitcode == 0

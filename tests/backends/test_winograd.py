@@ -3,7 +3,6 @@ import re
 import numpy as np
 import pytest
 
-import relayq
 from relayq.backends.cpu import winograd
 from relayq.backends.cpu.winograd_forms import FORMS
 from relayq.graph import ops
@@ -23,7 +22,7 @@ def check(target, shape, weights, threads=2):
     """On data at the extremes, whose transforms are the largest."""
     net = nets.Net()
     mod = net.module(ops.conv(net.input(*shape, dtype="int8"), ops.const(weights, "int8"), padding=[1], dtype="int32"))
-    model = relayq.build(mod, target, threads=threads)
+    model = nets.built(mod, target, threads=threads)
     for data in (net.rng.choice([-128, 127], shape), np.full(shape, 127)):
         feed = {"x": data.astype("int8")}
         nets.assert_same(nets.in_numpy(mod)(feed), model.run(feed))

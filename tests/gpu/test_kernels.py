@@ -10,8 +10,15 @@ from relayq.dialects import dialect
 from tests import edge_values, nets
 from tests.kernel_cases import CASES, case
 from tests.random_graphs import random_module
+from tests.tvm_scripts import EXECUTORS, Script
 
 once = pytest.mark.parametrize("cuda", [80], indirect=True)
+
+
+def with_a_sine():
+    net = nets.Net()
+    waves = dialect.call(dialect.ops.sin, [net.dense(net.input(4, 8))])
+    return nets.quantized(net.module(net.dense(waves)))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -37,8 +44,7 @@ def test_float_models(cuda, make):
 @once
 @pytest.mark.parametrize("group", edge_values.GROUPS)
 def test_edge_values(cuda, group):
-    # Frameworks disagree on a max pool over NaN. Here it gives NaN, as PyTorch's does.
-    edge_values.assert_matches_the_reference(group, cuda, but=["MaxPool"])
+    edge_values.assert_matches_the_reference(group, cuda)
 
 
 @once
@@ -57,6 +63,18 @@ def test_ops_without_kernels_run_on_the_host(cuda):
     qmod = nets.quantized(net.module(net.dense(ordered)))
     [feed] = nets.samples(qmod, 1)
     nets.assert_same(*(nets.built(qmod, target, tvm_ops=True).run(feed) for target in ("llvm", cuda)))
+
+
+@once
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("make", [lambda: nets.quantized(nets.classifier()), with_a_sine])
+def test_a_lowered_module_in_tvms_own_build(cuda, make, executor, tmp_path):
+    qmod, target = make(), tvm.target.Target(cuda, host="llvm")
+    script, [feed] = Script(relayq.lower(qmod, target), target, executor), nets.samples(qmod, 1)
+    assert "relayq_" in script.calls
+    script.export(tmp_path / "model.so")
+    for library in (None, tvm.runtime.load_module(str(tmp_path / "model.so"))):
+        assert nets.sqnr(nets.built(qmod, tvm_ops=True).run(feed)[0], script.run(feed, library, tvm.cuda())[0]) > 100
 
 
 @once

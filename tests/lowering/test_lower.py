@@ -1,5 +1,11 @@
 """`relayq.lower`."""
 
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -9,6 +15,7 @@ from relayq.compat import HAS_RELAY, tvm
 from relayq.dialects import dialect
 from relayq.graph import Symbol, ops
 from tests import nets
+from tests.kernel_cases import case
 from tests.lowering.test_tvms_own_build import operators
 from tests.runtime.test_remote import connect, server  # noqa: F401
 from tests.tvm_scripts import EXECUTORS, Script
@@ -44,6 +51,35 @@ def test_an_exported_library_here_and_over_rpc(executor, server, tmp_path):  # n
     nets.assert_same(expected, script.run(feed, tvm.runtime.load_module(str(path))))
     (session := connect(server)).upload(str(path))
     nets.assert_same(expected, script.run(feed, session.load_module(path.name), session.cpu()))
+
+
+RUN_A_LIBRARY = """
+import pickle, sys
+from tests.tvm_scripts import run, tvm
+outputs = run(tvm.runtime.load_module(sys.argv[1]), pickle.load(sys.stdin.buffer))
+assert "relayq" not in sys.modules
+sys.stdout.buffer.write(pickle.dumps(outputs))
+"""
+
+
+def a_batch():
+    net = nets.Net()
+    mod = net.module(
+        ops.conv(net.input(9, 4, 6, 6, dtype="int8"), ops.const(np.ones((8, 4, 3, 3)), "int8"), dtype="int32")
+    )
+    [feed] = nets.samples(mod, 1)
+    return mod, feed, nets.in_numpy(mod)(feed)
+
+
+@pytest.mark.parametrize("make", [lambda: case("convolutions"), a_batch], ids=["layers", "samples"])
+def test_a_library_needs_no_relayq_and_takes_any_number_of_threads(make, tmp_path):
+    mod, feed, expected = make()
+    Script(relayq.lower(mod, NATIVE)).export(tmp_path / "model.so")
+    command, root = [sys.executable, "-c", RUN_A_LIBRARY, tmp_path / "model.so"], Path(__file__).parents[2]
+    for threads in ("1", "19"):
+        environment = {**os.environ, "TVM_NUM_THREADS": threads}
+        outputs = subprocess.check_output(command, input=pickle.dumps(feed), env=environment, cwd=root)
+        nets.assert_same(expected, pickle.loads(outputs))
 
 
 def test_a_library_for_another_architecture(qmod, tmp_path):

@@ -32,7 +32,9 @@ def test_token_ids(declared):
                 run([[0, bad, 1]])
 
 
-@pytest.mark.parametrize(("dtype", "bad"), [("int64", 2**32 + 5), ("int64", -1), ("float32", np.nan), ("float32", 50.0)])
+@pytest.mark.parametrize(
+    ("dtype", "bad"), [("int64", 2**32 + 5), ("int64", -1), ("float32", np.nan), ("float32", 50.0)]
+)
 def test_a_cast_hides_nothing(dtype, bad):
     model = looking_up(lambda take, x: take(ops.reshape(ops.cast(x, "int32"), (1, 2))), (2, dtype))
     assert model.run([0, 49])[0].tolist() == [[0, 49]]

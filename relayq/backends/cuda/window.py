@@ -9,7 +9,7 @@ import numpy as np
 
 from ...compat import tir
 from ...graph import Node, ops, traits
-from ..expressions import COMBINE, identity
+from ..expressions import identity
 from ..fusion import Kernel
 from ..loops import dot, epilogue_views
 from ..operands import positions_view, tap_strides
@@ -37,6 +37,7 @@ def write_window(writer: Writer, kernel: Kernel, node: Node) -> None:
         shifts["weights"] = list(weights.strides[:-1])
     taps = node.inputs[1].dims[2:] if is_conv else node.attrs["pool_size"]
     op = "max" if node.op in traits.MAX_POOLS else "sum"
+    combine = tir.tir.Max if op == "max" else tir.tir.Add  # as on a CPU, a max pool ignores NaN
     space = Space(writer, node.dims, views, separate=1)
     with space.runs(8 if data.dtype in traits.NARROW_DTYPES else 4) as (at, count):
         totals = b.local(node.dtype, count)
@@ -46,7 +47,7 @@ def write_window(writer: Writer, kernel: Kernel, node: Node) -> None:
             runs = [space.load(key, at, count, dot(tap, strides), strides) for key, strides in shifts.items()]
             with b.loop(count, "unrolled") as lane:
                 value, *weight = (tir.cast(run(lane), node.dtype) for run in runs)
-                b.store(totals, lane, COMBINE[op](value * weight[0] if weight else value, tir.load(totals, lane)))
+                b.store(totals, lane, combine(value * weight[0] if weight else value, tir.load(totals, lane)))
         if node.op in traits.AVG_POOLS:
             with b.loop(count, "unrolled") as lane:
                 b.store(totals, lane, tir.tir.Div(tir.load(totals, lane), tir.constant(math.prod(taps), node.dtype)))

@@ -35,6 +35,10 @@ class _Importer(GraphProto):
         is_plain_norm = op_name == "LayerNormalization" and attrs["tvm_custom"]["num_outputs"] == 1
         if is_plain_norm and attrs.get("axis", -1) == -1 and inputs[2] is not None:
             return relay.nn.layer_norm(*inputs, epsilon=attrs.get("epsilon", 1e-5))
+        if op_name == "Clip" and opset >= 11 and any(inputs[bound] is None for bound in (1, 2)):
+            # TVM's converter drops a bound that stands alone.
+            x = inputs[0] if inputs[1] is None else relay.maximum(inputs[0], inputs[1])
+            return x if inputs[2] is None else relay.minimum(x, inputs[2])
         return super()._convert_operator(op_name, inputs, attrs, opset)
 
 

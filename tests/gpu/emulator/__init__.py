@@ -53,7 +53,7 @@ class Emulator:
             self.alter(str(source)),
         )
         source = re.sub(r'asm\("(\S+) (.*?);"(.*?)\);', _as_call, source, flags=re.DOTALL)
-        launchers = "".join(f"EMULATE({name})\n" for name in set(re.findall(r"\) (relayq_kernel\d+)\(", source)))
+        launchers = "".join(f"EMULATE({name})\n" for name in set(re.findall(r"\) (\w+_kernel\w*)\(", source)))
         whole = f'#include "{_HERE / "device.h"}"\n{source}\n{launchers}'
         return bytearray(self._library(whole, [*_LIKE_A_GPU, *_CHECKS]).encode() + b"\0")
 
