@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..graph import Node, traits
+from ..graph import Graph, Node, traits
+
+
+def has_integer_layers(graph: Graph) -> bool:
+    """Such a function gets a mark, by which TVM's own build knows to use relayq's kernels."""
+    return any(node.op in traits.LAYERS and not node.is_float for node in graph.nodes)
 
 
 def window_arguments(node: Node) -> dict[str, Any]:

@@ -24,4 +24,4 @@ def lower(mod: Any, target: Any = "llvm", params: Any = None) -> Any:
     this one. Ops that relayq has no kernel for stay as they are, for TVM to compile.
     """
     mod, lowering = dialect.as_module(mod), _side.DialectLowering(Hardware.of(target))
-    return with_graphs(mod, lowered_graphs(mod, lowering, params), lowering)
+    return with_graphs(mod, lowered_graphs(mod, dialect.function_names(mod), lowering, params), lowering)

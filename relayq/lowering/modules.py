@@ -1,7 +1,8 @@
-"""Lowers every function of a module."""
+"""Lowers the functions of a module."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,9 @@ from .operators import Lowering
 from .targets import platform
 
 
-def lowered_graphs(mod: Any, lowering: Lowering, params: Any = None) -> list[Graph]:
+def lowered_graphs(mod: Any, names: Sequence[str], lowering: Lowering, params: Any = None) -> list[Graph]:
     """`params` belong to the entry point."""
-    names = [name for name in dialect.function_names(mod) if dialect.is_plain_function(mod[name])]
+    names = [name for name in names if dialect.is_plain_function(mod[name])]
     entry = None if params is None else dialect.entry_point(mod)
     return [lowering.of_graph(dialect.read(mod, params if name == entry else None, name)) for name in names]
 

@@ -10,7 +10,9 @@ import tvm_ffi
 from tvm import relax
 
 from ..compat import tvm
+from ..dialects import dialect
 from ..dialects.interface import LOWER_PASS, LOWERED_FOR
+from ..dialects.relax.writer import MARK
 from ..errors import QuantizationError
 from ..graph import Foreign, Node
 from ..quantizer import metadata
@@ -22,8 +24,14 @@ from .targets import Hardware, check_platform, is_lowered_unasked
 class DialectLowering(Lowering):
     def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
         results = [relax.TensorType(x.shape, x.dtype) for x in operator.results]
-        foreign = Foreign("call_dps_packed", lambda args: relax.call_dps_packed(operator.symbol, list(args), results))
-        return Node("opaque", tuple(operands), {"foreign": foreign}, operator.type)
+
+        def write(args: Sequence[Any]) -> Any:
+            # With exec_mode="compiled", only a function that is a value is looked for in the external modules.
+            function = relax.ExternFunc(operator.symbol)
+            binding = relax.VarBinding(callee := relax.Var("operator", function.ty), function)
+            return relax.SeqExpr([relax.BindingBlock([binding])], relax.call_dps_packed(callee, list(args), results))
+
+        return Node("opaque", tuple(operands), {"foreign": Foreign("call_dps_packed", write)}, operator.type)
 
     def link(self, mod: Any) -> Any:
         attrs = dict(mod.attrs or {})
@@ -34,13 +42,18 @@ class DialectLowering(Lowering):
         return mod.with_attr("external_mods", [*attrs.get("external_mods", ()), *compiled])
 
 
+def _quantized_functions(mod: Any) -> list[str]:
+    """By their own marks too, since `detach_params` and others drop a module's attributes."""
+    return [name for name in dialect.function_names(mod) if metadata.is_quantized(mod) or MARK in mod[name].attrs]
+
+
 def _lower_if_quantized(mod: Any, context: Any) -> Any:
     target = tvm.target.Target.current(allow_none=True)
     if LOWERED_FOR in (mod.attrs or ()):
         check_platform(str(mod.attrs[LOWERED_FOR]), target)
-    elif metadata.is_quantized(mod) and is_lowered_unasked(target):
+    elif is_lowered_unasked(target) and (names := _quantized_functions(mod)):
         lowering = DialectLowering(Hardware.of(target))
-        graphs = lowered_graphs(mod, lowering)
+        graphs = lowered_graphs(mod, names, lowering)
         return with_graphs(mod, graphs, lowering) if lowering.operators else mod
     return mod
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tvm import relay
+from tvm import auto_scheduler, autotvm, relay
 
 from ..compat import tvm
 from ..compat.code import Code
 from ..dialects.interface import LOWER_PASS
 from ..dialects.relay import mark, read_expression, writer
-from ..errors import QuantizationError
+from ..errors import QuantizationError, warn_once
 from ..graph import Foreign, Node, traits
 from ..quantizer import metadata
 from .operators import Lowering, Operator
@@ -48,6 +48,17 @@ def _is_for_the_c_runtime() -> bool:
     return _runtime().name == "crt"
 
 
+def _is_finding_tasks_to_tune() -> bool:
+    """A tuning script would fail if it found none, and these searches ignore the caller's `disabled_pass`."""
+    templates, schedules = autotvm.task.TaskExtractEnv.current, auto_scheduler.relay_integration.TracingEnvironment
+    if is_finding := bool(schedules.current or (templates and templates.tracing)):
+        warn_once(
+            "This module gets relayq's kernels, which need no tuning. To use the ones that you tune, "
+            f'build under PassContext(disabled_pass=["{LOWER_PASS}"]).'
+        )
+    return is_finding
+
+
 def _code(function: Any) -> Code:
     carried = function.attrs[_COMPILER]
     if int(carried["version"]) > _VERSION:
@@ -67,6 +78,8 @@ def _for_the_target(expr: Any) -> Any:
     """`expr` on relayq's kernels for x86 and ARM, and with the 8-bit layers that TVM's other targets schedule."""
     target = tvm.target.Target.current(allow_none=True)
     if target is None or LOWER_PASS in tvm.transform.PassContext.current().disabled_pass:
+        return None
+    if is_lowered_unasked(target) and _is_finding_tasks_to_tune():
         return None
     may_lower = is_lowered_unasked(target) and not _is_for_the_c_runtime()
     graph, variables = read_expression(expr, _module_in_progress())

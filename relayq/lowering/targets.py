@@ -17,7 +17,7 @@ from ..errors import QuantizationError
 from ..graph import Graph
 from ..runtime.cores import physical_cores
 
-_X86_OR_ARM = re.compile(r"x86_64|i\d86|aarch64|arm.*")
+_X86_OR_ARM = re.compile(r"x86_64|i\d86|aarch64|arm.*|thumb.*")
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,7 @@ def test_other_modules_compile_as_before():
     else:
         net = nets.Net()
         in_bytes = net.module(ops.dense(net.input(2, 16, dtype="int8"), ops.const(np.ones((16, 16), "int8")), "int32"))
+        in_bytes = tvm.IRModule({"main": in_bytes["main"].without_attr("relayq")})
     jobs = [(mod, TARGETS["haswell"][0], None) for mod in (in_float, in_bytes)]
     assert [Script(mod, target).calls for mod, target, _ in jobs] == [calls for calls, _ in without_relayq(jobs)]
 
@@ -172,6 +173,25 @@ def test_relaxs_other_pipelines(qmod):
         assert operators(script)
     assert_right(qmod, script)
     assert_right(qmod, Script(tvm.relax.get_pipeline("zero")(qmod)))
+
+
+@pytest.mark.skipif(HAS_RELAY, reason="needs Relax")
+def test_compiled_mode_after_detaching_the_params(qmod, tmp_path):
+    script = Script(tvm.relax.frontend.detach_params(qmod)[0], exec_mode="compiled")
+    assert operators(script)
+    assert_right(qmod, script)
+    script.export(tmp_path / "model.so")
+    [feed] = nets.samples(qmod, 1)
+    nets.assert_same(script.run(feed), script.run(feed, tvm.runtime.load_module(str(tmp_path / "model.so"))))
+
+
+@relay_only
+def test_a_tuning_script_still_finds_tasks(qmod):
+    relayq.errors.warn_once.cache_clear()
+    with pytest.warns(relayq.RelayqWarning, match="need no tuning"):
+        assert tvm.autotvm.task.extract_from_program(qmod, {}, "llvm")
+    assert tvm.auto_scheduler.extract_tasks(qmod, {}, "llvm")[0]
+    assert operators(Script(qmod))
 
 
 @relay_only

@@ -10,9 +10,10 @@ from tvm import relax
 from ...compat import tensor, tvm
 from ...graph import Dim, Graph, Node, Symbol, ops, traits
 from ...graph.core import topological, unflatten
-from ..writing import slice_bounds, window_arguments
+from ..writing import has_integer_layers, slice_bounds, window_arguments
 
 BRANCH = "_relayq_branch"
+MARK = "relayq"  # the attribute of a function with integer layers
 
 
 def _constructor(op: str) -> Any:
@@ -81,6 +82,8 @@ class Writer:
         self.builder.begin_scope(list(params.values()))
         body = self._scope(self.graph.outputs, dict(params), self.graph.structure)
         self.builder.end_scope()
+        if has_integer_layers(self.graph):
+            attrs = {**attrs, MARK: True}
         return relax.Function(list(params.values()), body, None, self.pure, tvm.ir.make_node("ir.DictAttrs", **attrs))
 
     def _variable(self, node: Node) -> Any:

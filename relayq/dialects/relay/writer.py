@@ -12,7 +12,7 @@ from ...compat import tensor, tvm
 from ...graph import Graph, Node, traits
 from ...graph.core import unflatten
 from ...graph.infer import broadcast_shape
-from ..writing import slice_bounds, window_arguments
+from ..writing import has_integer_layers, slice_bounds, window_arguments
 from . import mark
 
 # Relay's x86 schedules for bytes saturate without VNNI, and abort in LLVM 22 with it. Those for 16 bits are exact.
@@ -130,5 +130,4 @@ def write_body(graph: Graph, inputs: Sequence[Any], widen: bool = True) -> Any:
 def write_function(graph: Graph, attrs: Any = None) -> Any:
     params = list(map(variable, graph.inputs))
     body = write_body(graph, params)
-    has_integer_layers = any(node.op in traits.LAYERS and not node.is_float for node in graph.nodes)
-    return relay.Function(params, mark.marked(body) if has_integer_layers else body, attrs=attrs)
+    return relay.Function(params, mark.marked(body) if has_integer_layers(graph) else body, attrs=attrs)
