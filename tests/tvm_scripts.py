@@ -23,7 +23,8 @@ class Script:
         self.executor, target = executor, tvm.target.Target(target)
         with tvm.transform.PassContext(level, disabled_pass=list(disabled)):
             if not HAS_RELAY:
-                self.built = tvm.compile(mod, target, **options)
+                # Only `relax.build` takes `exec_mode`.
+                self.built = (relax.build if "exec_mode" in options else tvm.compile)(mod, target, **options)
             elif executor == "vm":
                 self.built = relay.vm.compile(mod, target)
             else:

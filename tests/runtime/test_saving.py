@@ -228,7 +228,8 @@ def test_a_fixed_thread_count_is_kept_and_can_be_raised(qmod, path):
 
 
 @pytest.mark.parametrize(
-    ("triple", "system"), [("pc-windows-msvc", "windows"), ("apple-darwin", "macos"), ("linux-android", "android")]
+    ("triple", "system"),
+    [("pc-windows-msvc", "windows"), ("apple-darwin", "macos"), ("unknown-linux-android", "android")],
 )
 def test_code_for_another_operating_system_is_neither_run_nor_linked(triple, system, tmp_path, monkeypatch):
     net, triple = nets.Net(), f"{host_architecture()}-{triple}"
