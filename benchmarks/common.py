@@ -13,12 +13,12 @@ import numpy as np
 
 import relayq
 from relayq import examples
-from relayq.accuracy.sqnr import Noise
 from relayq.cli import arguments
 from relayq.cli.data import Data
-from relayq.dialects import dialect
-from relayq.frontends.onnx import load_onnx
-from relayq.graph import Array
+from relayq.io.dialects import dialect
+from relayq.io.onnx.importer import load_onnx
+from relayq.ir import Array
+from relayq.quantizer.accuracy.sqnr import Noise
 
 Feed = dict[str, Array]
 Runner = Callable[[Feed], Sequence[Array]]

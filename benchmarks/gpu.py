@@ -18,8 +18,8 @@ import numpy as np
 
 import relayq
 from relayq import compat, examples
-from relayq.backends.cuda.machine import missing_for_cuda
-from relayq.graph import Array
+from relayq.ir import Array
+from relayq.runtime.host import missing_for_cuda
 from relayq.tables import text_table
 
 from . import common, peers

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import relayq
-from relayq.backends.cpu import machine
+from relayq.compiler.cpu import machine
 from relayq.runtime.cores import default_threads
 from relayq.tables import text_table
 

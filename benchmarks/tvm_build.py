@@ -10,8 +10,9 @@ from typing import Any
 import relayq
 from relayq import compat
 from relayq.compat import tvm
+from relayq.compiler.backend import backend_for
 from relayq.runtime.cores import default_threads
-from relayq.runtime.devices import device_for, missing_here
+from relayq.runtime.host import missing_here
 from relayq.tables import text_table
 
 from . import common
@@ -38,7 +39,7 @@ def main() -> None:
     expected = common.first_outputs(relayq.build(job.mod).run, job.evaluation)
     for cpu in _CPUS:
         target = tvm.target.Target({"kind": "llvm", "mcpu": cpu})
-        if missing_here(device_for(target, threads).needs):
+        if missing_here(backend_for(target, threads).device.needs):
             continue
         engines = {
             "TVM, float": _as_users_do(job.mod, target),

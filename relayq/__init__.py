@@ -5,19 +5,25 @@ with relayq.qconfig():
 model = relayq.build(qmod, "llvm")
 """
 
-from . import rules
-from .accuracy.api import report
-from .accuracy.report import Report
-from .calibration.statistics import Statistics
+import importlib as _importlib
+from typing import TYPE_CHECKING
+
+from .api.hooks import install_hooks as _install_hooks
+from .api.model import Model, load
 from .config import current_qconfig, qconfig
 from .errors import QuantizationError, RelayqWarning, VerificationError
-from .frontends.mxnet import from_mxnet
-from .frontends.onnx import from_onnx
-from .lowering.api import install_hooks as _install_hooks
-from .lowering.api import lower
-from .quantizer.api import calibrate, quantize
-from .quantizer.as_pass import quantize_pass
-from .runtime.model import Model, build, load
+
+if TYPE_CHECKING:
+    from . import rules
+    from .api.as_pass import quantize_pass
+    from .api.build import build
+    from .api.lower import lower
+    from .api.onnx import from_onnx
+    from .api.quantize import calibrate, quantize
+    from .api.report import report
+    from .io.mxnet.importer import from_mxnet
+    from .quantizer.accuracy.report import Report
+    from .quantizer.calibration.statistics import Statistics
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,5 +46,31 @@ __all__ = [
     "report",
     "rules",
 ]
+# Imported at first use, so that a process that only serves a model loads no quantizer or compiler.
+_HOMES = {
+    "Report": "quantizer.accuracy.report",
+    "Statistics": "quantizer.calibration.statistics",
+    "build": "api.build",
+    "calibrate": "api.quantize",
+    "from_mxnet": "io.mxnet.importer",
+    "from_onnx": "api.onnx",
+    "lower": "api.lower",
+    "quantize": "api.quantize",
+    "quantize_pass": "api.as_pass",
+    "report": "api.report",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "rules":
+        return _importlib.import_module(".rules", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 _install_hooks()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .compat import tensor_view
-from .errors import QuantizationError
-from .graph import Array, Node
+from .errors import QuantizationError, suggestion
+from .ir import Array, Node
 
 _DLPACK_CUDA = 2
 
@@ -61,3 +62,48 @@ def shared_from_gpu(value: Any, variable: Node, description: str) -> Any:
 def fits(shape: tuple[int, ...], variable: Node) -> bool:
     pairs = zip(shape, variable.shape, strict=False)
     return len(shape) == variable.rank and all(size == dim or not isinstance(dim, int) for size, dim in pairs)
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    """Batches of the same kind of sample, so that neither is the other's labels."""
+    first, second = np.shape(a), np.shape(b)
+    return tuple(first[len(first) > 1 :]) == tuple(second[len(second) > 1 :]) and len(first) == len(second)
+
+
+def by_input(sample: Any, inputs: Sequence[Node], description: str) -> list[Any]:
+    """One value for each input. Labels beside them, as further keys or as a tuple's last field, are ignored."""
+    names = [variable.name for variable in inputs]
+    if isinstance(sample, Mapping):
+        for name in names:
+            if name not in sample:
+                hint = suggestion(name, (str(key) for key in sample if key not in names)).replace(
+                    "Did you mean", "Is it"
+                )
+                raise QuantizationError(
+                    f"{description} lacks the input {name!r}; it has {', '.join(map(repr, sample)) or 'nothing'}."
+                    f"{hint} "
+                    f"The model takes: {', '.join(names[:8])}{', ...' * (len(names) > 8)}. Weights belong in `params`."
+                )
+        return [sample[name] for name in names]
+    is_record = isinstance(sample, tuple | list) and any(
+        hasattr(field, "shape") or isinstance(field, Mapping) for field in sample
+    )
+    fields = list(sample) if is_record else [sample]
+    if isinstance(fields[0], Mapping):
+        return by_input(fields[0], inputs, description)
+    has_label = len(fields) == len(names) + 1 and not _are_alike(fields[-1], fields[0])
+    if len(fields) - has_label != len(names):
+        raise QuantizationError(
+            f"{description} has {len(fields)} arrays, but the model takes {len(names)}: {', '.join(names[:8])}. "
+            "Give each sample as a dict of them."
+        )
+    return fields[: len(names)]
+
+
+def wrong_shape(array: Any, variable: Node, description: str) -> QuantizationError:
+    shape = tuple(array.shape)
+    is_permuted = (
+        variable.is_static and sorted(shape[-3:]) == sorted(variable.dims[-3:]) and shape[-3:] != variable.dims[-3:]
+    )
+    advice = "Transpose it to the model's layout." if is_permuted else "Resize it, or import the model with its shape."
+    return QuantizationError(f"{description} has shape {shape}, but the model takes {variable.shape}. {advice}")

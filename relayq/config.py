@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import difflib
 import math
 import numbers
 from collections.abc import Callable, Iterable
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import QuantizationError
+from .errors import QuantizationError, suggestion
 
 CHOICES = {
     "dtype_input": ("int8", "uint8", "int16", "int32"),
@@ -85,11 +84,6 @@ class QConfig:
 
 _scopes: contextvars.ContextVar[tuple[QConfig, ...]] = contextvars.ContextVar("qconfig", default=(QConfig(),))
 OPTION_TYPES = {field.name: str(field.type) for field in fields(QConfig)}
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, if any is near."""
-    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word, list(known), 1, 0.5))
 
 
 def _scalar(name: str, value: Any, kind: str) -> Any:

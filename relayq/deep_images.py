@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from .errors import QuantizationError, require
-from .graph import Array
+from .ir import Array
 
 # TIFF's tags.
 _BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284

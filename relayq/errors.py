@@ -1,8 +1,10 @@
 """The exceptions and warnings that relayq raises."""
 
+import difflib
 import functools
 import importlib
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -34,3 +36,8 @@ def require(module: str, package: str = "") -> Any:
 def warn_once(message: str) -> None:
     """Once in a process, wherever the public function that calls this is called from."""
     warnings.warn(message, RelayqWarning, stacklevel=3)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, if any is near."""
+    return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word, list(known), 1, 0.5))

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from .errors import QuantizationError, require
-from .graph import Array
 from .images import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, open_image
+from .ir import Array
 
 __all__ = ["calibration_photos", "class_names", "held_out_photos", "resnet", "small_model"]
 

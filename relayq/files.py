@@ -19,7 +19,7 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from .errors import QuantizationError
-from .graph import Array
+from .ir import Array
 
 PathLike: TypeAlias = str | os.PathLike[str]
 _MANIFEST = "manifest.json"

@@ -16,7 +16,7 @@ import numpy as np
 from . import deep_images
 from .deep_images import DeepImage
 from .errors import QuantizationError, RelayqWarning, require
-from .graph import Array
+from .ir import Array
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"})
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 import relayq
-from relayq.graph import composites, ops
+from relayq.ir import composites, ops
 from tests import nets
 from tests.onnx_models import OnnxNet
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from relayq.graph import composites, ops
+from relayq.ir import composites, ops
 from tests import nets
 from tests.nets import Net, relu
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 import relayq
-from relayq.dialects import dialect
-from relayq.graph import Graph, composites, ops, traits
-from relayq.graph.reference import evaluate
+from relayq.io.dialects import dialect
+from relayq.ir import Graph, composites, ops, traits
+from relayq.ir.reference import evaluate
 
 
 class Net:
@@ -97,7 +97,7 @@ def built(mod, *args, tvm_ops=False, **options):
     """`relayq.build`, sure to run relayq's kernels. With `tvm_ops`, TVM may supply those of single ops."""
     model = relayq.build(mod, *args, **options)
     shapes = [[dim or 2 for dim in shape] for shape, _ in model.inputs.values()]
-    build = model._builds.build_for(list(map(np.empty, shapes)))
+    build = model._build(list(map(np.empty, shapes)), are_made_up=True)
     assert build.program, f"it runs on TVM's virtual machine, for {build.cause}"
     assert tvm_ops or "tvm" not in {step.op for step in build.program.steps}, "TVM supplies a kernel"
     return model

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from relayq.backends import placement
-from relayq.backends.memory import plan_arena
-from relayq.graph import Graph, ops
-from relayq.graph.reference import evaluate_node
+from relayq.compiler import placement
+from relayq.compiler.memory import plan_arena
+from relayq.ir import Graph, ops
+from relayq.ir.reference import evaluate_node
 
 
 def elements(view, memory):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from relayq.graph import Graph, composites, ops
-from relayq.graph.reference import evaluate
+from relayq.ir import Graph, composites, ops
+from relayq.ir.reference import evaluate
 from tests.nets import Net, relu
 
 _MOST_ELEMENTS = 6000

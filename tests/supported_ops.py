@@ -2,8 +2,8 @@
 
 import re
 
-from relayq.dialects import canonical
-from relayq.frontends import mxnet_ops
+from relayq.io.dialects import canonical
+from relayq.io.mxnet import converters
 from relayq.rules.registry import REALIZE
 
 FAMILIES = {
@@ -24,7 +24,7 @@ def page():
         family: [op for op, rule in REALIZE.items() if rule.__module__ == f"relayq.rules.{family}"]
         for family in FAMILIES
     }
-    from_mxnet = [op for op in mxnet_ops.CONVERTERS if not re.search("^(elemwise|broadcast)_|_scalar$", op)]
+    from_mxnet = [op for op in converters.CONVERTERS if not re.search("^(elemwise|broadcast)_|_scalar$", op)]
     rows = "\n".join(f"| {_names(families[family])} | {how} |" for family, how in FAMILIES.items())
     return f"""# Supported ops
 

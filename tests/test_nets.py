@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from relayq.backends import passes
-from relayq.dialects import dialect
+from relayq.compiler import passes
 from relayq.errors import Unsupported
-from relayq.graph.core import Symbol
+from relayq.io.dialects import dialect
+from relayq.ir.core import Symbol
 from tests import nets
 
 

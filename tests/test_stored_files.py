@@ -26,7 +26,7 @@ def check(model):
 def test_saved_models(path):
     check(relayq.load(path, rebuild_for="llvm"))
     manifest = json.loads(zipfile.ZipFile(path).read("manifest.json"))
-    if manifest["tvm"] == libraries.tvm_release() and not relayq.runtime.devices.missing_here(manifest["needs"]):
+    if manifest["tvm"] == libraries.tvm_release() and not relayq.runtime.host.missing_here(manifest["needs"]):
         check(relayq.load(path))
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import fits
-from ..calibration.dataset import by_input, checked
+from ..arrays import by_input, fits
 from ..errors import QuantizationError
-from ..graph import Array, Node
+from ..ir import Array, Node
+from ..quantizer.calibration.dataset import checked
 
 SUFFIXES = (".npy", ".npz")
 Sample = dict[str, Array]

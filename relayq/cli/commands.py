@@ -11,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from ..accuracy.api import report as measure
-from ..accuracy.api import stored_report
-from ..calibration.statistics import Statistics, is_statistics_file
+from ..api.build import build
+from ..api.model import Model, load
+from ..api.quantize import quantize as quantize_module
+from ..api.report import report as measure
+from ..api.report import stored_report
 from ..config import OPTION_TYPES, current_qconfig, qconfig
-from ..dialects import dialect
 from ..errors import QuantizationError
 from ..files import check_writable, replacing
-from ..graph import Array, Node
 from ..images import Preprocessing
-from ..quantizer import api, metadata
-from ..runtime import saving
-from ..runtime.model import Model, build, load
+from ..io import metadata, model_file
+from ..io.dialects import dialect
+from ..ir import Array, Node
+from ..quantizer.calibration.statistics import Statistics, is_statistics_file
 from ..runtime.remote import session_for
 from . import unused
 from .data import Data
@@ -63,11 +64,11 @@ def _quantized(mod: Any, params: Any, args: argparse.Namespace) -> tuple[Any, di
     unused.options(args, current_qconfig(), has_samples)
     if not has_samples:
         unused.image_flags(args, inputs, None)
-        return api.quantize(mod, params, args.calibration and Statistics.load(args.calibration)), {}
+        return quantize_module(mod, params, args.calibration and Statistics.load(args.calibration)), {}
     data, most = _data(args.calibration, inputs, args), args.samples or MOST_SAMPLES
     if data.count(most + 1) > most:
         say(f"Using {most} of the samples in {args.calibration}, spread evenly; --samples changes that.")
-    qmod = api.quantize(mod, params, progress(data.samples(most), "Calibrating", data.count(most)))
+    qmod = quantize_module(mod, params, progress(data.samples(most), "Calibrating", data.count(most)))
     say("Measuring each layer's error")
     notes = {"report": measure(qmod, mod, params, data.samples(_SAMPLES_IN_REPORT))._as_dict()}
     return qmod, {**notes, **({"preprocessing": asdict(data.preprocessing)} if data.preprocessing else {})}
@@ -122,7 +123,7 @@ def benchmark(args: argparse.Namespace) -> None:
             feed = {x.name: np.ones(x.dims, x.dtype) for x in inputs}
     if stored and not args.input:
         say(f"The model was calibrated with this preprocessing: {Preprocessing(**stored)}.")
-    device, timing = model._builds.device, model.benchmark(feed, args.runs, args.remote)
+    device, timing = model._device, model.benchmark(feed, args.runs, args.remote)
     fields = {**asdict(timing), "target": device.options, "threads": device.threads, "preprocessing": stored}
     threads = f"{device.threads} thread{'s' * (device.threads > 1)}"
     where = device.options.get("arch") or f"{threads} of {device.options.get('mcpu', device.needs[0])}"
@@ -134,7 +135,7 @@ def benchmark(args: argparse.Namespace) -> None:
 
 
 def report(args: argparse.Namespace) -> None:
-    result = stored_report(saving.read_notes(args.model), args.model)
+    result = stored_report(model_file.read_notes(args.model), args.model)
     if args.html:
         _refuse_overwriting(args.html, args.model)
         result.to_html(args.html)

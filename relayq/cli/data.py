@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import images
-from ..calibration.dataset import feeds
 from ..errors import QuantizationError, RelayqWarning
-from ..graph import Node
+from ..ir import Node
+from ..quantizer.calibration.dataset import feeds
 from . import array_files
 from .array_files import ArrayFile, Sample
 from .preprocessing import ImageInput

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from .. import examples
-from ..accuracy.sqnr import Noise
+from ..api.build import build
+from ..api.onnx import from_onnx
+from ..api.quantize import quantize
 from ..config import qconfig
-from ..dialects import dialect
 from ..errors import require
-from ..frontends.onnx import from_onnx, load_onnx, open_dimensions
-from ..graph import Array
-from ..quantizer.api import quantize
-from ..runtime.model import build
+from ..io.dialects import dialect
+from ..io.onnx.importer import load_onnx, open_dimensions
+from ..ir import Array
+from ..quantizer.accuracy.sqnr import Noise
 from ..tables import text_table
 from .output import progress, say, show
 

@@ -12,14 +12,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..api.onnx import from_onnx
 from ..arrays import fits
 from ..compat import load_json, load_params
-from ..config import suggestion
-from ..dialects import dialect
-from ..errors import QuantizationError, require
-from ..frontends.mxnet import from_mxnet, import_mxnet
-from ..frontends.onnx import from_onnx, load_onnx, open_dimensions
-from ..graph import Node, ops
+from ..errors import QuantizationError, require, suggestion
+from ..io.dialects import dialect
+from ..io.mxnet.importer import from_mxnet, import_mxnet
+from ..io.onnx.importer import load_onnx, open_dimensions
+from ..ir import Node, ops
 from . import unused
 from .output import say
 

@@ -13,8 +13,8 @@ import numpy as np
 from .. import images
 from ..deep_images import DeepImage
 from ..errors import QuantizationError, RelayqWarning
-from ..graph import Array, Node
 from ..images import Preprocessing
+from ..ir import Array, Node
 
 IMAGE_FLAGS = ("crop", "scale", "mean", "std", "bgr")
 # People divide by either for 8 bits.

@@ -6,10 +6,10 @@ import argparse
 import warnings
 from collections.abc import Iterable, Sequence
 
+from ..api.model import Model
 from ..config import OPTION_TYPES, QConfig, is_integer_only
 from ..errors import RelayqWarning
-from ..graph import Node
-from ..runtime.model import Model
+from ..ir import Node
 from .data import Data
 from .preprocessing import IMAGE_FLAGS
 
@@ -31,7 +31,7 @@ def image_flags(args: argparse.Namespace, inputs: Sequence[Node], data: Data | N
 
 
 def threads(args: argparse.Namespace, model: Model) -> None:
-    if model._builds.device.kind == "cuda":
+    if model._device.kind == "cuda":
         warn(args, ["threads"], "the model runs on a GPU")
 
 

@@ -13,19 +13,7 @@ from typing import Any
 import numpy as np
 
 from . import HAS_RELAY, dtype_of, own_pass_context, tvm
-from .tir import (
-    _CPU,
-    _PREFIX,
-    Builder,
-    Expr,
-    _int32,
-    _module,
-    _pointer,
-    _sequence,
-    _tensor_at,
-    _text,
-    tir,
-)
+from .tir import _CPU, _PREFIX, Builder, Expr, _int32, _module, _pointer, _sequence, _tensor_at, _text, tir
 
 _LAUNCH_AXES = ["blockIdx.x", "threadIdx.x"]
 _DEVICE_KERNEL_LAUNCH, _THREAD_INDEX, _MEMCPY_DEFAULT = 2, 1, 4

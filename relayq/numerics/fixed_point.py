@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..config import QConfig
-from ..graph import Array, Node, ops
-from .intervals import magnitude
+from ..ir import Array, Node, ops
+from ..ir.intervals import magnitude
 from .values import Wide
 
 _SUM_BITS = 61

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..config import QConfig, is_integer_only, uses_fixed_point
-from ..graph import Array, Node, ops
+from ..ir import Array, Node, ops
 from . import fixed_point
 from .values import Grid, Narrow, Term, Wide
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..graph import Array, Node, ops
+from ..ir import Array, Node, ops
 
 
 @dataclass(frozen=True, eq=False)

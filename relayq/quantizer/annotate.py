@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..config import QConfig, is_integer_only
-from ..graph import Graph, Node
+from ..ir import Graph, Node
 from ..rules.registry import ANNOTATE, Annotation, Kind
 from . import verify
 from .partition import computes_floats

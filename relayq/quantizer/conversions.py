@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..config import QConfig
 from ..errors import QuantizationError
-from ..graph import Graph, Node, ops, traits
+from ..ir import Graph, Node, ops, traits
 from .partition import SKIPPED
 from .stages import Quantized
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Iterable, Sequence
 
-from ..config import QConfig, suggestion
-from ..errors import QuantizationError
-from ..graph import Graph, Node, traits
+from ..config import QConfig
+from ..errors import QuantizationError, suggestion
+from ..ir import Graph, Node, traits
 from ..rules.registry import ANNOTATE, PARTITION, REALIZE
 
 SKIPPED = "skipped by "

@@ -7,17 +7,13 @@ from collections import Counter
 
 import numpy as np
 
+from ..compiler.jit import probe
 from ..errors import QuantizationError
-from ..graph import Graph, Node, layout, ops, simplify, traits
-from ..runtime.shapes import probe
+from ..ir import Graph, Node, layout, ops, simplify, traits
+from ..ir.infer import is_layer
 
 # Opaque nodes that are not plain functions of their inputs.
 _NOT_FOLDED = ("call", "function", "globalvar", "let", "ref", "random", "quantize")
-
-
-def is_layer(node: Node) -> bool:
-    """Whether or not it has a canonical form."""
-    return node.op not in ("var", "const") and any(word in node.op_name for word in traits.LAYER_WORDS)
 
 
 def refuse_quantized(graph: Graph) -> None:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..calibration import geometry
-from ..calibration.calibrator import Calibrator
-from ..calibration.weights import round_tensor
 from ..config import QConfig, is_integer_only
-from ..graph import Graph, Node, ops, traits
-from ..graph.core import topological
-from ..numerics import intervals, requantize
+from ..ir import Graph, Node, intervals, ops, traits
+from ..ir.core import topological
+from ..numerics import requantize
 from ..numerics.values import Grid, Narrow, Value, Wide
 from ..rules import movement
 from ..rules.registry import REALIZE, Kind
 from . import verify
 from .annotate import Annotations
+from .calibration import geometry
+from .calibration.calibrator import Calibrator
+from .calibration.weights import round_tensor
 
 
 class MustStayFloat(Exception):

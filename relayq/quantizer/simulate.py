@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..graph import Graph, Node, ops
+from ..ir import Graph, Node, ops
 from .stages import Quantized
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..calibration.calibrator import Calibrator
-from ..graph import Graph, Node
-from . import metadata
+from ..io import metadata
+from ..ir import Graph, Node
 from .annotate import annotate
+from .calibration.calibrator import Calibrator
 from .realize import MustStayFloat, Realizer
+from .records import describe
 
 
 @dataclass(frozen=True)
@@ -32,5 +33,5 @@ def realize(calibrator: Calibrator, reasons: Mapping[Node, str]) -> Quantized:
         except MustStayFloat as refusal:
             reasons = {**reasons, refusal.node: refusal.reason}
         else:
-            records = metadata.describe(graph, reasons, realizer.operands)
+            records = describe(graph, reasons, realizer.operands)
             return Quantized(graph, result, reasons, records, realizer.as_float, realizer.kept)

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..errors import VerificationError
-from ..graph import Node
-from ..graph.infer import broadcast_shape
-from ..numerics import intervals
+from ..ir import Node, intervals
+from ..ir.infer import broadcast_shape
 from ..numerics.values import Grid, Narrow, Wide
 from ..rules.registry import Annotation, Kind
 

@@ -9,8 +9,8 @@ A rule has three parts, each a function that is registered under Relay's name fo
 docs/rules.md has examples.
 """
 
-from ..graph import Node
-from ..graph.ops import rebuild
+from ..ir import Node
+from ..ir.ops import rebuild
 from ..numerics.values import Narrow, Wide
 from . import arithmetic, layers, movement, nonlinear, pooling  # noqa: F401  They register the built-in rules.
 from .registry import Annotation, Kind, register_annotate, register_partition, register_realize

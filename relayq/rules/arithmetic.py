@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..config import QConfig, is_integer_only
-from ..graph import Array, Node, ops
+from ..ir import Array, Node, ops
 from ..numerics.requantize import settle, settle_alike, to_float
 from ..numerics.values import Narrow, Wide
 from .registry import Annotation, Kind, register_annotate, register_partition, register_realize

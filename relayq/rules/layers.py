@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..config import QConfig, is_integer_only
-from ..graph import Array, Node, ops, traits
+from ..ir import Array, Node, ops, traits
 from ..numerics.requantize import pad_with_zeros
 from ..numerics.values import Grid, LayerWeights, Narrow, Wide
 from .registry import Annotation, Kind, register_annotate, register_partition, register_realize

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..config import QConfig
-from ..graph import Array, Node, ops, traits
+from ..ir import Array, Node, ops, traits
 from ..numerics.requantize import settle_alike
 from ..numerics.values import Grid, Narrow, Wide
 from .registry import Annotation, Kind, register_annotate, register_partition, register_realize

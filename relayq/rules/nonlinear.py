@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..config import QConfig, is_integer_only
-from ..graph import Node, ops
-from ..graph.reference import evaluate_node
+from ..ir import Node, ops
+from ..ir.reference import evaluate_node
 from ..numerics.requantize import to_float
 from ..numerics.values import Narrow, Wide
 from .registry import Annotation, Kind, register_annotate, register_partition, register_realize

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ..config import QConfig, is_integer_only
-from ..graph import Node, ops, traits
+from ..ir import Node, ops, traits
 from ..numerics.requantize import settle
 from ..numerics.values import Wide
 from .registry import Annotation, Kind, register_annotate, register_partition, register_realize

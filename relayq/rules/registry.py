@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..config import QConfig
-from ..graph import Node
+from ..ir import Node
 from ..numerics.values import Value
 
 

@@ -1,1 +1,1 @@
-"""Runs, times, saves and loads compiled models."""
+"""Runs and times compiled programs. Nothing here compiles."""

@@ -12,13 +12,10 @@ from typing import Any
 import numpy as np
 
 from .. import compat
-from ..backends.cpu.machine import Machine
-from ..backends.memory import aligned_zeros
-from ..backends.program import ENTRY, Program
-from ..dialects import dialect
-from ..graph import Array, Graph, Node
+from ..ir import Array, Node
+from .memory import aligned_zeros
 from .pacing import Pacer
-from .threads import start_pool
+from .program import ENTRY, Program
 
 
 def _seconds_of(function: Callable[..., object], *args: Any) -> float:
@@ -129,12 +126,8 @@ class OnDevice(Compiled):
 class Interpreted(Executable):
     """TVM's virtual machine, for what needs it: recursion, side effects, and shapes that depend on data."""
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
-        start_pool(machine.threads)
-        self._run: Callable[[Sequence[Array]], list[Array]] = dialect.virtual_machine(
-            dialect.write(graph), machine.target
-        )
-        self._pacer = Pacer(machine.threads)
+    def __init__(self, run: Callable[[Sequence[Array]], list[Array]], threads: int) -> None:
+        self._run, self._pacer = run, Pacer(threads)
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any, TypeVar
 
-from ..backends.program import Program
 from ..compat import libraries, remote_device
 from ..errors import QuantizationError
-from ..graph import Array
-from .devices import Device
+from ..ir import Array
+from .device import Device
 from .executables import Compiled, OnDevice
+from .program import Program
 
 T = TypeVar("T")
 _BIG_CORES, _SERVERS_DEFAULT = 1, 0

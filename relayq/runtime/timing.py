@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..tables import cell, text_table
-from .devices import Device
 from .executables import Compiled
 
 _WARM_UP_RUNS = 3
@@ -60,13 +59,16 @@ def summarize(measure_once: Callable[[], float], runs: int) -> Timing:
     return Timing(float(np.median(times)), float(times.min()), float(np.percentile(times, 90)), runs)
 
 
-def profile(executable: Compiled, device: Device | None, runs: int) -> Profile:
-    """Steps run in their order, so that each finds the caches as it does in a whole run."""
+def profile(executable: Compiled, peak_of: Callable[[bool], float | None] | None, runs: int) -> Profile:
+    """Steps run in their order, so that each finds the caches as it does in a whole run.
+
+    `peak_of(is_integer)` measures the most multiply-adds that the device does in a second.
+    """
     infos = executable.program.steps
     ranges: Sequence[tuple[int, int]] = [(0, 0), *((number, number + 1) for number in range(len(infos)))]
     call, *seconds = np.median([[executable.time_steps(*part) for part in ranges] for _ in range(runs)], 0)
     kinds = {"float" not in info.dtype for info in infos if info.macs}
-    peaks = {is_integer: device and device.peak_macs_per_second(is_integer) for is_integer in kinds}
+    peaks = {is_integer: peak_of(is_integer) if peak_of else None for is_integer in kinds}
     steps = []
     for info, measured in zip(infos, seconds, strict=True):
         own = float(max(measured - call, 1e-8))

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.accuracy.sqnr import Noise, worst_db
-from relayq.graph import ops
+from relayq.ir import ops
+from relayq.quantizer.accuracy.sqnr import Noise, worst_db
 from tests import nets
 
 HOSTILE = '<script>alert("x")</script> & $y$'

@@ -3,7 +3,7 @@
 import numpy as np
 
 import relayq
-from relayq.graph import ops
+from relayq.ir import ops
 from tests import nets
 
 PLAIN = {"weight_rounding": "nearest", "bias_correction": False, "equalize": False, "token_ranges": False}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.calibration.dataset import feeds
 from relayq.compat import tensor
-from relayq.graph import ops
+from relayq.ir import ops
+from relayq.quantizer.calibration.dataset import feeds
 from tests import nets
 
 FORMS = {

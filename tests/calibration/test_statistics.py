@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 import relayq
-from relayq.calibration.fingerprint import Behaviour
-from relayq.dialects import dialect
-from relayq.graph import ops
-from relayq.graph.core import Symbol
-from relayq.quantizer.api import read_float
+from relayq.api.quantize import read_float
+from relayq.io.dialects import dialect
+from relayq.ir import ops
+from relayq.ir.core import Symbol
+from relayq.quantizer.calibration.fingerprint import Behaviour
 from tests import nets
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

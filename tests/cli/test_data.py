@@ -9,7 +9,7 @@ from PIL import Image
 import relayq
 from relayq.cli.arguments import parser
 from relayq.cli.data import Data
-from relayq.graph import ops
+from relayq.ir import ops
 
 ROWS = np.arange(24, dtype="float32").reshape(12, 2)
 

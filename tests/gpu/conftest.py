@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture(params=[80, 75], ids=["tensor cores", "dp4a"])
 def cuda(request, monkeypatch):
     """A target that runs here: on the GPU, or with --emulate-gpu in software."""
-    from relayq.backends.cuda import contraction, machine, warps
+    from relayq.compiler.cuda import gemm, machine, warps
 
     if request.config.emulator:
         request.config.emulator.become(request.param)
@@ -13,5 +13,5 @@ def cuda(request, monkeypatch):
     elif request.param > machine.local_capability() // 10 * 10 + 5:
         pytest.skip("this GPU has no int8 tensor cores of that shape")
     elif request.param < 80:
-        monkeypatch.setattr(contraction, "TensorCores", warps.Dp4a)
+        monkeypatch.setattr(gemm, "TensorCores", warps.Dp4a)
     return "cuda"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.backends.cuda import contraction
 from relayq.compat import tvm
-from relayq.dialects import dialect
+from relayq.compiler.cuda import gemm
+from relayq.io.dialects import dialect
 from tests import edge_values, nets
 from tests.kernel_cases import CASES, case
 from tests.random_graphs import random_module
@@ -27,9 +27,9 @@ def test_bit_for_bit(cuda, name):
     nets.assert_same(expected, nets.built(mod, cuda).run(feed))
 
 
-@pytest.mark.parametrize("block", contraction._BLOCKS, ids=str)
+@pytest.mark.parametrize("block", gemm._BLOCKS, ids=str)
 def test_each_block_shape(cuda, block, monkeypatch):
-    monkeypatch.setattr(contraction, "_BLOCKS", [block])
+    monkeypatch.setattr(gemm, "_BLOCKS", [block])
     mod, feed, expected = case("convolutions")
     nets.assert_same(expected, nets.built(mod, cuda).run(feed))
 

@@ -12,8 +12,8 @@ import pytest
 import relayq
 from relayq import compat
 from relayq.compat import HAS_RELAY, tvm
-from relayq.dialects import dialect
-from relayq.graph import Symbol, ops
+from relayq.io.dialects import dialect
+from relayq.ir import Symbol, ops
 from tests import nets
 from tests.kernel_cases import case
 from tests.lowering.test_tvms_own_build import operators

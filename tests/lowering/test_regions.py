@@ -1,10 +1,10 @@
 import numpy as np
 
-from relayq.dialects import dialect
-from relayq.graph import Foreign, Graph, Node, ops, traits
-from relayq.graph.core import topological
-from relayq.graph.reference import evaluate
-from relayq.lowering.regions import replace_regions
+from relayq.compiler.lowering.regions import replace_regions
+from relayq.io.dialects import dialect
+from relayq.ir import Foreign, Graph, Node, ops, traits
+from relayq.ir.core import topological
+from relayq.ir.reference import evaluate
 from tests import nets
 from tests.random_graphs import random_module
 

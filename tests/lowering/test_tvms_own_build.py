@@ -12,8 +12,9 @@ import pytest
 import relayq
 from relayq import compat
 from relayq.compat import HAS_RELAY, tvm
-from relayq.graph import Symbol, ops
-from relayq.runtime.devices import device_for, missing_here
+from relayq.compiler.backend import backend_for
+from relayq.ir import Symbol, ops
+from relayq.runtime.host import missing_here
 from tests import nets
 from tests.quantizer.test_modules import recursive_module
 from tests.tvm_scripts import EXECUTORS, Script
@@ -39,7 +40,7 @@ def assert_right(qmod, script, symbol=2):
 
 
 def runs_here(target):
-    return not missing_here(device_for({"mcpu": "generic", **target}, 1).needs)
+    return not missing_here(backend_for({"mcpu": "generic", **target}, 1).device.needs)
 
 
 def assembly(module):

@@ -5,9 +5,10 @@ import pytest
 
 import relayq
 from relayq.compat import HAS_RELAY, structural_equal, tvm
-from relayq.dialects import dialect
-from relayq.graph import Symbol, ops
-from relayq.runtime.devices import device_for
+from relayq.compiler.backend import backend_for
+from relayq.compiler.jit import interpret
+from relayq.io.dialects import dialect
+from relayq.ir import Symbol, ops
 from tests import nets
 from tests.nets import Net, relu
 from tests.random_graphs import random_module
@@ -158,7 +159,7 @@ def test_no_dataset_is_mentioned_once(mod):
 
 
 def test_the_virtual_machine_is_exact_on_this_cpu(qmod):
-    interpreted, [feed] = device_for("llvm", 1).interpret(dialect.read(qmod)), nets.samples(qmod, 1)
+    interpreted, [feed] = interpret(dialect.read(qmod), backend_for("llvm", 1)), nets.samples(qmod, 1)
     assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], interpreted.run([feed["x"]])[0]) > 60
 
 

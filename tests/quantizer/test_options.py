@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.dialects import dialect
-from relayq.graph import composites, ops
+from relayq.io import metadata
+from relayq.io.dialects import dialect
+from relayq.ir import composites, ops
 from tests import nets
 
 
@@ -62,7 +63,7 @@ def test_global_scale_needs_no_data():
 
 def test_weight_scales():
     def steps(**options):
-        return relayq.quantizer.metadata.read(nets.quantized(one_layer(), global_scale=8, **options))[0].weight_scale
+        return metadata.read(nets.quantized(one_layer(), global_scale=8, **options))[0].weight_scale
 
     assert len(np.unique(steps())) == 16
     assert len(np.unique(steps(weight_scale="max"))) == 1

@@ -7,8 +7,8 @@ import pytest
 
 import relayq
 from relayq.compat import tvm
-from relayq.dialects import dialect
-from relayq.graph import composites, ops
+from relayq.io.dialects import dialect
+from relayq.ir import composites, ops
 from tests import nets
 from tests.nets import Net, relu
 

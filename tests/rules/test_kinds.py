@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from relayq import rules
-from relayq.graph import ops
+from relayq.ir import ops
 from relayq.rules import registry
 from tests import nets
 

@@ -4,8 +4,8 @@ import pytest
 
 import relayq
 from relayq import rules
-from relayq.dialects import dialect
-from relayq.graph import ops
+from relayq.io.dialects import dialect
+from relayq.ir import ops
 from tests import nets
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from relayq.graph import ops
+from relayq.ir import ops
 from tests import nets
 
 

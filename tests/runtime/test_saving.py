@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.backends.cpu.machine import host_architecture
-from relayq.graph import Symbol
+from relayq.compat.llvm import host_architecture
+from relayq.ir import Symbol
 from tests import nets
 from tests.random_graphs import random_module
 
@@ -46,11 +46,15 @@ def edited(path, **changes):
 
 def test_it_runs_in_a_new_process_with_no_compiler(qmod, path):
     code = """
-relayq.compat.tir.compile_functions = None
-print(relayq.load(sys.argv[1]).run(np.ones((1, 3, 12, 12)))[0].tolist())
+model = relayq.load(sys.argv[1])
+model.benchmark(runs=1)
+print(model.run(np.ones((1, 3, 12, 12)))[0].tolist())
+floors = {name.split(".")[1] for name in sys.modules if name.startswith("relayq.")}
+assert floors.isdisjoint({"quantizer", "rules", "numerics", "compiler"}), floors
 """
     result = in_new_process(code, path, PATH="")
-    assert result.stdout.strip() == str(relayq.build(qmod).run(np.ones((1, 3, 12, 12)))[0].tolist()), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.strip() == str(relayq.build(qmod).run(np.ones((1, 3, 12, 12)))[0].tolist())
 
 
 def test_a_loaded_model_is_whole(qmod, path):
@@ -184,7 +188,7 @@ def mappings():
 
 def test_a_library_lasts_as_long_as_what_uses_it(qmod, path):
     before, [feed] = mappings(), nets.samples(qmod, 1)
-    executable = relayq.load(path)._builds.fixed.local
+    executable = relayq.load(path)._fixed.local
     assert mappings() > before
     results = executable.run(list(feed.values()))
     del executable
@@ -208,14 +212,14 @@ def test_copies_and_pickles(kind, qmod, monkeypatch):
 
 
 def threads_of(model):
-    build = model._builds.fixed
+    build = model._fixed
     return build.local.threads, "loaded" if build.program.library else "rebuilt"
 
 
 def test_the_default_thread_count_is_that_of_the_machine_that_loads(path, monkeypatch):
-    monkeypatch.setattr(relayq.runtime.devices, "default_threads", lambda: 48)
+    monkeypatch.setattr(relayq.runtime.device, "default_threads", lambda: 48)
     relayq.load(path).save(path)
-    monkeypatch.setattr(relayq.runtime.devices, "default_threads", lambda: 6)
+    monkeypatch.setattr(relayq.runtime.device, "default_threads", lambda: 6)
     assert threads_of(relayq.load(path)) == threads_of(copy.copy(relayq.load(path))) == (6, "loaded")
     assert threads_of(relayq.load(path, threads=64)) == (64, "loaded")
 

@@ -1,0 +1,30 @@
+"""`build`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..compiler.backend import backend_for
+from ..io import metadata
+from ..io.dialects import dialect
+from ..io.model_file import Saved
+from ..ir import Graph
+from ..quantizer.accuracy.report import Report
+from .model import Model
+
+
+def build(mod: Any, target: Any = "llvm", params: Any = None, threads: int | None = None) -> Model:
+    """Compile a quantized or float module with relayq's kernels.
+
+    `target` is a TVM target or a string; plain "llvm" means this CPU. `threads` is the most that a run uses; by
+    default, one for each core of the machine that runs the model.
+    A model with symbolic dimensions is compiled when it first meets each shape.
+    """
+    backend, mod = backend_for(target, threads), dialect.as_module(mod)
+    notes = {"report": Report._of(metadata.read(mod))._as_dict()} if metadata.is_quantized(mod) else {}
+    return Model(Saved(dialect.read(mod, params), backend.device, None, notes), backend)
+
+
+def build_here(graph: Graph) -> Model:
+    backend = backend_for("llvm")
+    return Model(Saved(graph, backend.device, None, {}), backend)

@@ -1,0 +1,25 @@
+"""`lower`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..compat import HAS_RELAY
+from ..compiler.lowering.modules import lowered_graphs, with_graphs
+from ..compiler.lowering.targets import backend_as_tvm_reads
+from ..io.dialects import dialect
+
+if HAS_RELAY:
+    from ..compiler.lowering import relay as _side
+else:
+    from ..compiler.lowering import relax as _side  # type: ignore[no-redef]
+
+
+def lower(mod: Any, target: Any = "llvm", params: Any = None) -> Any:
+    """A new module, which `relay.build` or `tvm.compile` turns into relayq's kernels. Give both the same target.
+
+    `mod` is quantized or float. As in TVM, plain "llvm" means any CPU of this architecture; `-mcpu=native` means
+    this one. Ops that relayq has no kernel for stay as they are, for TVM to compile.
+    """
+    mod, lowering = dialect.as_module(mod), _side.DialectLowering(backend_as_tvm_reads(target))
+    return with_graphs(mod, lowered_graphs(mod, dialect.function_names(mod), lowering, params), lowering)

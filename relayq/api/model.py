@@ -1,0 +1,169 @@
+"""`Model` and `load`. Neither imports the compiler until there is something to compile."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arrays import by_input, fits, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
+from ..errors import QuantizationError, RelayqWarning
+from ..files import PathLike
+from ..io import model_file
+from ..ir import Array
+from ..runtime import timing
+from ..runtime.build import Build
+from ..runtime.executables import Compiled
+
+if TYPE_CHECKING:
+    from ..compiler.backend import Backend
+    from ..compiler.jit import PerShape
+
+
+class Model:
+    """A compiled model, from `build` or `load`. Several Python threads may run it at once, and it can be pickled."""
+
+    def __init__(self, saved: model_file.Saved, backend: Backend | None = None) -> None:
+        self._graph, self._device, self._notes = saved.graph, saved.device, saved.notes
+        self._inputs, self._has_warned = saved.graph.inputs, False
+        if backend:
+            self._backend = backend
+        self._fixed = Build(saved.graph, saved.device, saved.program) if saved.program else self._per_shape.fixed
+        if self._fixed:
+            self._warn_if_slow(self._fixed)
+
+    @functools.cached_property
+    def _backend(self) -> Backend:
+        return _backend_for(self._device.options, self._device.fixed_threads)
+
+    @functools.cached_property
+    def _per_shape(self) -> PerShape:
+        from ..compiler.jit import PerShape
+
+        return PerShape(self._graph, self._backend)
+
+    @property
+    def inputs(self) -> dict[str, tuple[tuple[int | None, ...], str]]:
+        """The shape and dtype of each input, by name. A symbolic dimension is None."""
+        return {
+            x.name: (tuple(dim if isinstance(dim, int) else None for dim in x.shape), x.dtype) for x in self._inputs
+        }
+
+    def __repr__(self) -> str:
+        return f"<Model of {self.inputs} for {self._device.options}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (model_file.to_bytes(self._saved()),)
+
+    def _saved(self) -> model_file.Saved:
+        return model_file.Saved(self._graph, self._device, self._fixed.program if self._fixed else None, self._notes)
+
+    def _warn_if_slow(self, build: Build) -> None:
+        if build.cause and not self._has_warned:
+            self._has_warned = True
+            message = f"The model has {build.cause}, so it runs on TVM's virtual machine, without relayq's kernels."
+            warnings.warn(message, RelayqWarning, stacklevel=4)
+
+    def _given_or_made_up(self, feed: Any) -> list[Any]:
+        if feed is not None:
+            return self._arrays(feed)
+        if not all(x.is_static for x in self._inputs):
+            raise QuantizationError("The model has symbolic dimensions, so it needs an example input to fix them.")
+        rng = np.random.default_rng(0)
+        return [
+            rng.standard_normal(x.dims).astype(x.dtype) if x.is_float else np.ones(x.dims, x.dtype)
+            for x in self._inputs
+        ]
+
+    def _arrays(self, feed: Any, may_share: bool = False) -> list[Any]:
+        if feed is None and self._inputs:
+            names = ", ".join(repr(x.name) for x in self._inputs)
+            raise QuantizationError(f"The feed is None. Give a dict with the model's inputs: {names}.")
+        arrays = []
+        values = by_input({} if feed is None else feed, self._inputs, "The feed")
+        for value, variable in zip(values, self._inputs, strict=True):
+            description = f"Input {variable.name!r}"
+            if may_share and self._device.kind == "cuda" and is_on_gpu(value):
+                array = shared_from_gpu(value, variable, description)
+            else:
+                array = to_input_dtype(to_numpy(value, description), variable, description)
+            if not fits(tuple(array.shape), variable):
+                raise wrong_shape(array, variable, description)
+            arrays.append(array)
+        return arrays
+
+    def _build(self, arrays: list[Any], are_made_up: bool = False) -> Build:
+        build = self._fixed or self._per_shape.build_for(arrays)
+        self._warn_if_slow(build)
+        if not are_made_up:
+            build.index_checks.check(arrays)
+        return build
+
+    def run(self, feed: Any, remote: Any = None) -> list[Array]:
+        """The outputs, in order and with tuples flattened, for a dict of inputs by name.
+
+        `remote` is a session from `tvm.rpc`, or "host:port" for one that lasts for this call.
+        """
+        arrays = self._arrays(feed, may_share=remote is None)
+        return self._build(arrays).executable(remote).run(arrays)
+
+    def run_dlpack(self, feed: Any) -> list[Any]:
+        """Like `run`, but the outputs stay on the model's device, for any `from_dlpack` to take without a copy."""
+        arrays = self._arrays(feed, may_share=True)
+        return self._build(arrays).local.run_dlpack(arrays)
+
+    def benchmark(self, feed: Any = None, runs: int = 50, remote: Any = None) -> timing.Timing:
+        """Time a run, on `feed` or on made-up inputs. Copies to and from a GPU or a remote device are left out."""
+        _check_runs(runs)
+        arrays = self._given_or_made_up(feed)
+        executable = self._build(arrays, are_made_up=feed is None).executable(remote)
+        executable.run(arrays)
+        return timing.summarize(lambda: executable.time_run(arrays), runs)
+
+    def profile(self, feed: Any = None, runs: int = 20, remote: Any = None) -> timing.Profile:
+        """The time and rate of each kernel, and on this machine's CPU its share of the measured peak."""
+        _check_runs(runs)
+        arrays = self._given_or_made_up(feed)
+        build = self._build(arrays, are_made_up=feed is None)
+        build.compiled("be profiled")
+        executable = build.executable(remote)
+        assert isinstance(executable, Compiled)
+        executable.run(arrays)
+        return timing.profile(executable, self._backend.peak_macs_per_second if remote is None else None, runs)
+
+    def source(self, feed: Any = None) -> str:
+        """The generated assembly or CUDA C. A model with symbolic dimensions needs a `feed` to fix them."""
+        build = self._build(self._given_or_made_up(feed), are_made_up=feed is None)
+        program = build.compiled("show its source")
+        return self._backend.source(self._backend.compile(build.graph) if program.library else program)
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, whole or not at all. It holds native code, and the graph to rebuild that from."""
+        model_file.save(path, self._saved())
+
+
+def _backend_for(target: Any, threads: int | None) -> Backend:
+    from ..compiler.backend import backend_for
+
+    return backend_for(target, threads)
+
+
+def _unpickle(content: bytes) -> Model:
+    """Stored pickles name this function, so it must keep its name and its module."""
+    return Model(model_file.from_bytes(content))
+
+
+def _check_runs(runs: int) -> None:
+    if not isinstance(runs, int) or runs < 1:
+        raise QuantizationError(f"`runs` must be a whole number of 1 or more, but it is {runs!r}.")
+
+
+def load(path: PathLike, rebuild_for: Any = None, threads: int | None = None) -> Model:
+    """Open a file from `Model.save`. It holds native code, so load only files that you trust.
+
+    With `rebuild_for`, a target as for `build`, that code is ignored and the model is compiled again.
+    """
+    backend = None if rebuild_for is None else _backend_for(rebuild_for, threads)
+    return Model(model_file.load(path, backend.device if backend else None, threads), backend)

@@ -1,0 +1,175 @@
+"""`quantize` and `calibrate`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..config import QConfig, current_qconfig, is_integer_only
+from ..errors import QuantizationError, RelayqWarning, warn_once
+from ..io import metadata
+from ..io.dialects import dialect
+from ..ir import Graph, Node
+from ..ir.infer import is_layer
+from ..quantizer import conversions
+from ..quantizer.accuracy import fallback, layers
+from ..quantizer.accuracy.sqnr import NoSignal, Reference
+from ..quantizer.annotate import annotate
+from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments
+from ..quantizer.calibration.collect import Site, collect
+from ..quantizer.calibration.dataset import Feed, feeds
+from ..quantizer.calibration.fingerprint import Behaviour, weight_hash
+from ..quantizer.calibration.statistics import Statistics
+from ..quantizer.partition import check_skips, partition
+from ..quantizer.prepare import prepare, refuse_quantized
+from ..quantizer.simulate import simulate
+from ..quantizer.stages import Quantized, realize
+from .build import build_here
+
+_POOR_DB = 15.0
+_SAMPLES_CHECKED, _SAMPLES_FOR_FLOORS = 4, 16
+
+
+def read_float(mod: Any, params: Any) -> tuple[Graph, str]:
+    """The prepared graph of the entry point, and the hash of the model's weights."""
+    mod = dialect.as_module(mod)
+    if metadata.is_quantized(mod):
+        raise QuantizationError(
+            "The module is already quantized. Pass it to `relayq.build` as it is, or quantize the float model."
+        )
+    graph = dialect.read(mod, params)
+    refuse_quantized(graph)
+    return prepare(graph), weight_hash(graph)
+
+
+def calibrate(mod: Any, params: Any = None, dataset: Any = None) -> Statistics:
+    """Measure a float model on `dataset` once, for `quantize` to use with any options.
+
+    This observes every tensor, so it takes longer than the calibration inside `quantize`.
+    """
+    if dataset is None:
+        raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
+    graph, model = read_float(mod, params)
+    sites = [Site.of(graph, x) for x in graph.nodes if x.is_float and x.dtype == "float32" and not x.is_const]
+    first: list[Feed] = []
+    source = _keeping_first(feeds(dataset, graph.inputs), first, 1)
+    observations, samples = collect(graph, sites, source, True, True, current_qconfig().calibrate_chunk_by)
+    return Statistics(model, samples, observations, behaviours=[Behaviour.of(graph, first[0])])
+
+
+def _keeping_first(source: Iterable[Feed], kept: list[Feed], count: int) -> Iterator[Feed]:
+    for feed in source:
+        if len(kept) < count:
+            # A loader may fill the same buffer again.
+            kept.append([array.copy() for array in feed])
+        yield feed
+
+
+def _statistics(
+    graph: Graph, model: str, reasons: dict[Node, str], dataset: Any, config: QConfig
+) -> tuple[Statistics | None, list[Feed]]:
+    """What the calibrate stage needs, and a few feeds to check the result on."""
+    has_floor = config.min_sqnr is not None or config.metric is not None
+    if has_floor and (dataset is None or isinstance(dataset, Statistics)):
+        raise QuantizationError("min_sqnr and metric rank layers by running samples, so they need a dataset of them.")
+    if isinstance(dataset, Statistics):
+        dataset._check_graph(model, graph)
+        return dataset, []
+    if dataset is None:
+        if config.calibrate_mode != "global_scale" and (needs_histograms(config) or is_integer_only(config)):
+            option = (
+                f"calibrate_mode={config.calibrate_mode!r}" if needs_histograms(config) else "An integer-only model"
+            )
+            raise QuantizationError(f"{option} needs a dataset: `quantize(mod, params, dataset)`.")
+        return None, []
+    # A layer that returns to float changes which of its neighbours are rounded, but not the inputs of layers.
+    sites = [Site.of(graph, tensor) for tensor in annotate(graph, reasons, config).readers if not tensor.is_const]
+    kept: list[Feed] = []
+    source = _keeping_first(feeds(dataset, graph.inputs), kept, _SAMPLES_FOR_FLOORS if has_floor else _SAMPLES_CHECKED)
+    wanted = needs_histograms(config), needs_moments(config)
+    observations, samples = collect(graph, sites, source, *wanted, config.calibrate_chunk_by)
+    return Statistics(model, samples, observations), kept
+
+
+def _warn_if_poor(quantized: Quantized, reference: Reference) -> None:
+    try:
+        db = reference.db_of(quantized.graph, list(map(quantized.counterpart, reference.tensors)))
+    except NoSignal as problem:
+        warnings.warn(str(problem), RelayqWarning, stacklevel=3)
+        return
+    if db < _POOR_DB:
+        errors = layers.measure(quantized.original, quantized.graph, quantized.records, reference.feeds)
+        worst = sorted((error.own.db, name) for name, error in errors.items() if error.elements)[:3]
+        warnings.warn(
+            f"The quantized model's SQNR on the calibration data is only {db:.1f} dB. The layers with the most error "
+            f"are {', '.join(f'{name!r} ({own:.1f} dB)' for own, name in worst)}. `relayq.report` shows all; "
+            "skip_layers or min_sqnr returns some to float.",
+            RelayqWarning,
+            stacklevel=3,
+        )
+
+
+def _warn_if_unchanged(records: Sequence[metadata.OpRecord]) -> None:
+    with_arithmetic = [record for record in records if record.macs]
+    if with_arithmetic and all(record.reason for record in with_arithmetic):
+        first = with_arithmetic[0]
+        message = f"No layer was quantized. For the first, {first.name!r}, the reason is: {first.reason}."
+        warnings.warn(message, RelayqWarning, stacklevel=3)
+
+
+def _other_functions(mod: Any) -> list[Graph]:
+    """Those with layers. Calls to most are inlined, but they stay in the module, where a user may call them."""
+    names = [name for name in dialect.function_names(mod) if name != dialect.entry_point(mod)]
+    graphs = [dialect.read(mod, None, name) for name in names if dialect.is_plain_function(mod[name])]
+    return [prepare(graph) for graph in graphs if any(map(is_layer, graph.nodes))]
+
+
+def _write(quantized: Quantized, mod: Any, config: QConfig, may_split: bool) -> Any:
+    """`mod`, with the quantized function in place of its original."""
+    graph = simulate(quantized) if config.do_simulation else quantized.graph
+    graph = replace(graph, origin=replace(graph.origin, module=mod))
+    if may_split and config.partition_conversions != "disabled":
+        return dialect.write_stages(graph, conversions.split(graph, config))
+    return dialect.write(graph)
+
+
+def quantize(mod: Any, params: Any = None, dataset: Any = None) -> Any:
+    """Quantize a float model, with the options of the enclosing `qconfig`.
+
+    `mod` is a Relay or Relax IRModule or Function, and `params` maps its parameters' names to their values.
+    `dataset` is any iterable of samples, each a dict of inputs, a tuple or a bare array; or `Statistics`.
+    With none, ranges are computed at run time.
+
+    Returns a new IRModule in the same dialect, made of ordinary ops, with the weights bound as 8-bit constants.
+    """
+    config = current_qconfig()
+    graph, model = read_float(mod, params)
+    if config.do_simulation:
+        config = replace(config, integer_only=False, round_for_shift=True, rounding="UPWARD")
+    mod = graph.origin.module
+    others = [] if is_integer_only(config) else _other_functions(mod)
+    check_skips([graph, *others], config)
+    reasons = partition(graph, config)
+    statistics, samples = _statistics(graph, model, reasons, dataset, config)
+    calibrator = Calibrator(graph, statistics, config)
+    quantized = realize(calibrator, reasons)
+    if is_integer_only(config):
+        conversions.require_integers(quantized, config)
+    if config.min_sqnr is not None or config.metric:
+        quantized = fallback.meet_floor(quantized, calibrator, Reference(graph, samples), build_here)
+    elif samples:
+        _warn_if_poor(quantized, Reference(graph, samples))
+    elif statistics is None and config.calibrate_mode != "global_scale":
+        warn_once(
+            "With no dataset, ranges are computed at run time. That is accurate, but a few dozen samples "
+            "make the model faster: `quantize(mod, params, dataset)`."
+        )
+    records = list(quantized.records)
+    for other in others:
+        result = realize(Calibrator(other, None, config), partition(other, config))
+        mod = _write(result, mod, config, may_split=False)
+        records += [replace(record, name=f"{other.origin.function}/{record.name}") for record in result.records]
+    _warn_if_unchanged(records)
+    return metadata.attach(_write(quantized, mod, config, may_split=True), records)

@@ -1,0 +1,87 @@
+"""`report`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..compiler.jit import probe
+from ..errors import QuantizationError
+from ..io import metadata
+from ..io.dialects import dialect
+from ..ir import Graph, simplify
+from ..quantizer.accuracy import layers
+from ..quantizer.accuracy.report import Layer, Report, finite_db
+from ..quantizer.accuracy.sqnr import Noise, smooth_outputs, worst_db
+from ..quantizer.calibration.dataset import Feed, feeds
+from .build import build_here
+from .model import Model
+from .quantize import read_float
+
+
+class _OutputErrors:
+    """Watches feeds go by, since a dataset may be readable only once."""
+
+    def __init__(self, original: Graph, quantized: Graph) -> None:
+        tensors = [smooth_outputs(graph) for graph in (original, quantized)]
+        if [x.size for x in tensors[0]] != [x.size for x in tensors[1]] or set(tensors[0]) <= set(original.outputs):
+            floats = [index for index, x in enumerate(original.outputs) if x.is_float]
+            tensors = [[graph.outputs[index] for index in floats] for graph in (original, quantized)]
+        self._probes = probe(original, tensors[0]), probe(quantized, tensors[1])
+        self.noises = [Noise() for _ in tensors[0]]
+        self.last: Feed = []
+
+    def watching(self, source: Iterable[Feed]) -> Iterator[Feed]:
+        for self.last in source:
+            for noise, *pair in zip(self.noises, *(side.run(self.last) for side in self._probes), strict=True):
+                noise.add(*pair)
+            yield self.last
+
+
+def _times(graph: Graph, feed: Feed) -> dict[str, float]:
+    try:
+        profile = build_here(graph).profile(dict(zip((x.name for x in graph.inputs), feed, strict=True)), 5)
+    except QuantizationError:
+        return {}  # TVM's virtual machine doesn't time its steps
+    return {step.name: step.ms for step in profile.steps if step.macs}
+
+
+def _measured(report: Report, qmod: Any, original: Graph, dataset: Any) -> Report:
+    quantized = simplify.absorb_reshapes(dialect.read(qmod))
+    if len({(tuple(x.name for x in graph.inputs), len(graph.outputs)) for graph in (original, quantized)}) > 1:
+        raise QuantizationError(
+            "The two models' inputs or outputs differ. Pass the model and params that were quantized."
+        )
+    outputs = _OutputErrors(original, quantized)
+    errors = layers.measure(original, quantized, metadata.read(qmod), outputs.watching(feeds(dataset, original.inputs)))
+    times = _times(quantized, outputs.last)
+
+    def filled(layer: Layer) -> Layer:
+        error = errors.get(layer.name, layers.LayerError())
+        own, accumulated = (finite_db(x.db) if x.signal or x.error else None for x in (error.own, error.accumulated))
+        clipped = error.clipped / error.elements if error.elements else None
+        return replace(layer, clipped_share=clipped, own_db=own, accumulated_db=accumulated, ms=times.get(layer.name))
+
+    return Report(tuple(map(filled, report.layers)), finite_db(worst_db(outputs.noises)))
+
+
+def stored_report(notes: Any, description: str) -> Report:
+    if "report" not in notes:
+        raise QuantizationError(f"{description} was not quantized by relayq, so it has no report.")
+    return Report._from_dict(notes["report"])
+
+
+def report(qmod: Any, mod: Any = None, params: Any = None, dataset: Any = None) -> Report:
+    """What became of each layer of `qmod`, a result of `quantize` or a Model built from one.
+
+    Given the float `mod`, its `params` and a `dataset`, it also measures each layer's error, and its time on this CPU.
+    """
+    if (mod is None) != (dataset is None) or (isinstance(qmod, Model) and mod is not None):
+        raise QuantizationError("To measure errors, pass both modules and data: `report(qmod, mod, params, dataset)`.")
+    if isinstance(qmod, Model):
+        return stored_report(qmod._notes, "The model")
+    if not metadata.is_quantized(qmod := dialect.as_module(qmod)):
+        raise QuantizationError("report takes the result of `relayq.quantize` first, but this module is not one.")
+    result = Report._of(metadata.read(qmod))
+    return result if mod is None else _measured(result, qmod, read_float(mod, params)[0], dataset)

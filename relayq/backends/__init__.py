@@ -1,1 +1,0 @@
-"""Compiles graphs. The modules here serve every device; each subpackage writes one device's kernels."""

@@ -1,0 +1,1 @@
+"""Turns a graph into kernels for a CPU or a GPU."""

@@ -1,0 +1,106 @@
+"""Depthwise convolution and pooling: each channel sees only its own window, so lanes run along channels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...compat import tir
+from ...compat.tir import Expr
+from ...ir import Array, Node, traits
+from ..expressions import identity
+from ..fusion import Kernel
+from ..loops import ceil_div, dot, epilogue_views
+from ..operands import positions_view, tap_strides
+from ..signedness import is_byte_layer
+from ..views import contiguous_strides
+from . import access
+from .isa import MicroKernel
+from .writer import Space, Writer, tile_start
+
+_LONGEST_UNROLLED_ROW = 7
+
+
+def _tile_width(extent: int, most: int, overlap: int) -> int:
+    """Wide tiles load the inputs that their windows share less often; the last one may repeat work."""
+    return min(range(1, min(extent, most) + 1), key=lambda width: ceil_div(extent, width) * (width + overlap))
+
+
+def _rows_together(weights: Array, depth: int) -> Array:
+    """(..., row, column, channel) as (..., group of rows, column, channel, row in the group), padded with zeros."""
+    *outer, rows, columns, channels = weights.shape
+    padded = np.pad(weights, [*[(0, 0)] * len(outer), (0, -rows % depth), (0, 0), (0, 0)])
+    return np.moveaxis(padded.reshape(*outer, -1, depth, columns, channels), -3, -1)
+
+
+def write_depthwise(writer: Writer, kernel: Kernel, node: Node) -> None:
+    b, machine, data = writer.b, writer.machine, writer.views[node.inputs[0]]
+    is_conv = node.op in traits.CONVS
+    # A window has rows, if only one.
+    taps = [1, *(node.inputs[1].dims[2:] if is_conv else node.attrs["pool_size"])]
+    data_strides = [0, *tap_strides(node, data)]
+    views = {**epilogue_views(writer, kernel), "data": positions_view(node, data, data.strides[-1])}
+    space = Space(writer, node.dims, views, separate=2)
+    *outer, columns, channels = space.extents
+    last = len(space.extents) - 1
+    lanes = access.floor_power_of_two(
+        min(channels, machine.lanes_for(node.dtype) * (1 if is_conv else 4 // np.dtype(node.dtype).itemsize or 1))
+    )
+    vectors = 2 if is_conv and machine.registers > 16 and channels % (2 * lanes) == 0 else 1
+    most = (machine.registers - 4 - vectors * taps[-1]) // vectors if taps[-1] <= _LONGEST_UNROLLED_ROW else 4
+    width = _tile_width(columns, max(most, 2), 2)
+    width = min(width, 8)
+
+    micro = MicroKernel(lanes)
+    if is_conv:
+        weights = writer.views[node.inputs[1]]
+        channel_stride, weight_strides = weights.strides[0], (0, *weights.strides[2:])
+        if node.inputs[1].is_const:
+            packed = np.moveaxis(node.inputs[1].value[:, 0], 0, -1)[None]
+            if is_byte_layer(node):
+                micro = machine.integer if lanes == machine.lanes else micro
+                packed = micro.widen_weights(_rows_together(packed, micro.lane_depth))
+            weight_buffer = writer.constant(packed)
+            *weight_strides, channel_stride = contiguous_strides(packed.shape)  # type: ignore[assignment]
+        else:
+            weight_buffer = writer.buffer(weights)
+
+    def combine(total: Expr, values: Sequence[Expr], tap: Sequence[Expr], channel: Expr) -> Expr:
+        if not is_conv:
+            return tir.tir.Max(values[0], total) if node.op in traits.MAX_POOLS else total + values[0]
+        position = dot(tap, weight_strides) + channel * channel_stride
+        weight = access.load(weight_buffer, position, [lane * channel_stride for lane in range(lanes)])
+        return micro.multiply_add_lanes(total, values, weight)
+
+    start = identity("max" if node.op in traits.MAX_POOLS else "sum", node.dtype)
+    counts = [*outer, ceil_div(columns, width), ceil_div(channels, lanes * vectors)]
+    with writer.grid(counts, node.size * (math.prod(taps) + 8) / lanes) as (*at, column_tile, channel_tile):
+        column = b.let(tile_start(column_tile, width, columns))
+        channel = b.let(tile_start(channel_tile, lanes * vectors, channels))
+        totals = b.local(tir.vector_dtype(node.dtype, lanes), width * vectors)
+        with b.loop(width * vectors, "unrolled") as slot:
+            b.store(totals, slot, tir.constant(start, node.dtype, lanes), 1)
+        row_kind = "unrolled" if taps[-1] <= _LONGEST_UNROLLED_ROW else "serial"
+        whole, rest = divmod(taps[-2], micro.lane_depth)
+        for start_group, groups, depth in [(0, whole, micro.lane_depth)] * (whole > 0) + [(whole, 1, rest)] * (
+            rest > 0
+        ):
+            with (
+                writer.loops([*taps[:-2], groups]) as (*leading, group),
+                b.loop(vectors, "unrolled") as vector,
+                b.loop(width, "unrolled") as step,
+                b.loop(taps[-1], row_kind) as trailing,
+            ):
+                slot, first = step * vectors + vector, channel + vector * lanes
+                top = (start_group + group) * micro.lane_depth
+                shifts = (dot([*leading, top + row, trailing], data_strides) for row in range(depth))
+                values = [space.load("data", [*at, column + step, first], {last: lanes}, shift) for shift in shifts]
+                tap = [*leading, start_group + group, trailing]
+                b.store(totals, slot, combine(tir.load(totals, slot), values, tap, first), 1)
+        with b.loop(width, "unrolled") as step:
+            total = tir.shuffle([tir.load(totals, step * vectors + v) for v in range(vectors)], range(lanes * vectors))
+            if node.op in traits.AVG_POOLS:
+                total = tir.tir.Div(total, tir.like(math.prod(taps), total))
+            space.finish(kernel, [*at, column + step, channel], {last: lanes * vectors}, total)

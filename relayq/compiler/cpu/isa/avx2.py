@@ -1,0 +1,43 @@
+"""AVX2, and AVX-512 without VNNI: vpmaddubsw, on weights split so that it can't saturate."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import numpy as np
+
+from ....compat import tir
+from ....compat.tir import Expr
+from ....ir import Array
+from .x86 import X86
+
+# vpmaddubsw adds two products into 16 bits, and 255 * 128 is the most that fits.
+_PAIR_LIMIT = 128
+
+
+class Avx2(X86):
+    name = "avx2"
+    features: ClassVar[tuple[str, ...]] = ("avx2",)
+    cycles = 1.0
+    latency = 2
+    scratch_registers = 3
+    slowdown = 1.6
+    word_cycles: ClassVar[float | None] = 0.65
+
+    def split_weights(self, weights: Array) -> tuple[Array, Array | None]:
+        """Where a pair of weights could saturate, its second waits for an extra step. Few pairs do."""
+        pairs = weights.reshape(*weights.shape[:-1], 2, 2)
+        waits = np.abs(pairs.sum(-1, dtype="int16")) > _PAIR_LIMIT
+        remainder = np.zeros_like(pairs)
+        remainder[..., 1] = pairs[..., 1] * waits
+        return (pairs - remainder).reshape(weights.shape), remainder.reshape(weights.shape)
+
+    def multiply_add(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
+        pairs = self.intrinsic("int16", "pmadd.ub.sw", data, weights)
+        return self.multiply_add_words(sums, pairs, tir.like(1, pairs))
+
+
+class Avx512(Avx2):
+    name = "avx512"
+    features = ("avx512bw",)
+    word_cycles = None

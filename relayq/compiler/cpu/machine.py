@@ -1,0 +1,100 @@
+"""What the kernels need to know about the CPU that they are written for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ... import compat
+from ...compat import llvm, tvm
+from ...runtime import host
+from .isa import MICRO_KERNELS, MicroKernel
+
+# The features that LLVM may use on the kernels' behalf. Micro-kernels add those that they need.
+_X86 = (
+    *("sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "sse4a", "avx", "avx2", "fma", "bmi2", "movbe", "gfni"),
+    *(f"avx512{name}" for name in ("f", "bw", "cd", "dq", "vl", "vbmi", "vbmi2", "ifma", "fp16")),
+)
+_FEATURES = {"x86_64": _X86, "i386": _X86, "aarch64": ("sve", "sve2")}
+# Of no use to the kernels, and they would tie a saved model to one vendor's or one generation's CPUs.
+_UNWANTED = frozenset({"sse4a", "gfni", "avx512ifma", "avx512vbmi2", "avx512fp16", "sve", "sve2"})
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Any
+    features: frozenset[str]
+    integer: MicroKernel
+    registers: int
+    threads: int  # that the kernels are tuned for
+    is_elastic: bool = False  # whether they must also keep any other number of threads busy
+
+    @property
+    def lanes(self) -> int:
+        return self.integer.lanes
+
+    def lanes_for(self, dtype: str) -> int:
+        """AVX without AVX2 has wide vectors for floats alone."""
+        return max(self.lanes, 8) if "float" in dtype and "avx" in self.features else self.lanes
+
+    @property
+    def cache_bytes(self) -> int:
+        """A core's second-level cache, as low as it commonly is beside this vector width."""
+        return (1024 if self.lanes == 16 else 512) << 10
+
+
+def _known_features(target: Any) -> set[str]:
+    family = llvm.family(llvm.architecture(target))
+    needed = (name for kernel in MICRO_KERNELS if family in kernel.architectures for name in kernel.features)
+    return {*_FEATURES.get(family, ()), *needed}
+
+
+def _features_of(target: Any) -> frozenset[str]:
+    return frozenset(name for name in _known_features(target) if llvm.has_feature(target, name))
+
+
+def _for_this_cpu(options: dict[str, Any]) -> dict[str, Any]:
+    named = llvm.named_host()
+    target = tvm.target.Target(named)
+    implied, present = _features_of(target), set(filter(host.has_feature, _known_features(target))) - _UNWANTED
+    changes = [f"+{name}" for name in sorted(present - implied)] + [f"-{name}" for name in sorted(implied - present)]
+    changes += options.get("mattr", ())
+    kept: dict[str, Any] = {key: options[key] for key in ("mtriple", "mabi", "mfloat-abi") if key in options}
+    return {**named, **kept, **({"mattr": changes} if changes else {})}
+
+
+def _is_this_platform(triple: str) -> bool:
+    """Whatever vendor it names: TVM itself adds this machine's triple to a target that has none."""
+    own = llvm.host_triple()
+    is_this_system = llvm.system_of(triple) in ("", llvm.system_of(own))
+    return (
+        llvm.architecture_of(triple) == llvm.host_architecture()
+        and is_this_system
+        and ("musl" in triple) == ("musl" in own)
+    )
+
+
+def _spelled_out(options: dict[str, Any]) -> dict[str, Any]:
+    given, cpu = options.get("mtriple", ""), options.pop("mcpu", "")
+    triple = options["mtriple"] = llvm.host_triple() if given in ("", "default") else llvm.full_triple(given)
+    if triple.endswith("eabihf"):
+        # LLVM overlooks this in a triple with no vendor, and its code then can't be linked.
+        options.setdefault("mfloat-abi", "hard")
+    if triple.startswith("i686") and (cpu == "generic" or not (cpu or _is_this_platform(triple))):
+        # The first with SSE2. The x87's floats have extra bits, and so round otherwise than the reference's.
+        cpu = "pentium4"
+    if cpu not in ("", "native"):
+        return {**options, "mcpu": llvm.listed_cpu(cpu, triple)}
+    asks_for_it = cpu == "native" and llvm.architecture_of(triple) == llvm.host_architecture()
+    is_plain = _is_this_platform(triple) and not options.get("mattr")
+    return _for_this_cpu(options) if asks_for_it or is_plain else options
+
+
+def describe(target: Any = "llvm", threads: int = 1, is_elastic: bool = False) -> Machine:
+    """A target that names no CPU, features or other platform means this machine."""
+    target = tvm.target.Target(_spelled_out(compat.target_options(target)))
+    family, features = llvm.family(llvm.architecture(target)), _features_of(target)
+    usable = (k for k in MICRO_KERNELS if family in k.architectures and features.issuperset(k.features))
+    integer = next(usable, MicroKernel(4))
+    registers = {"i386": 8, "aarch64": 32}.get(family, 32 if integer.lanes == 16 else 16)
+    return Machine(target, features, integer, registers, threads, is_elastic)

@@ -1,0 +1,64 @@
+"""Sums, maxima and minima of an elementwise expression: a team of threads for each result."""
+
+from __future__ import annotations
+
+import math
+
+from ...compat import tir
+from ...ir import Node
+from ..expressions import COMBINE, identity
+from ..fusion import Kernel
+from ..loops import ceil_div, epilogue_views, unravel
+from .writer import THREADS, Space, Writer, at_most
+
+_WARP = 32
+_THREADS_PER_PROCESSOR = 1024
+
+
+def _team_size(writer: Writer, results: int, runs: int, along_rows: bool) -> int:
+    """Enough to fill the GPU, and to let a warp read neighbouring elements."""
+    wanted = max(writer.device.processors * _THREADS_PER_PROCESSOR // results, _WARP if along_rows else 1)
+    most = THREADS if along_rows or results < _WARP else THREADS // _WARP
+    return 1 << (min(wanted, runs, most).bit_length() - 1)
+
+
+def write_reduction(writer: Writer, kernel: Kernel, node: Node) -> None:
+    b, [source], combine = writer.b, node.inputs, COMBINE[node.op]
+    views = {**epilogue_views(writer, kernel), **{x: writer.views[x] for x in kernel.operands(source)}}
+    space = Space(writer, source.dims, views)
+    pairs = list(zip(space.extents, space.strides[kernel.result], strict=True))
+    kept, reduced = [n if stride else 1 for n, stride in pairs], [1 if stride else n for n, stride in pairs]
+    count, along_rows = math.gcd(reduced[-1], 4), reduced[-1] > 1
+    reduced[-1] //= count
+    results, runs = math.prod(kept), math.prod(reduced)
+    team = _team_size(writer, results, runs, along_rows)
+    teams = THREADS // team
+    writer.blocks = ceil_div(results, teams)
+
+    if along_rows:
+        (own_team, member), neighbour = unravel(b, b.thread, [teams, team]), 1
+    else:
+        (member, own_team), neighbour = unravel(b, b.thread, [team, teams]), teams
+    # Teams past the end repeat the last result, since every thread must reach the barriers.
+    result = b.let(b.block * teams + own_team)
+    at = unravel(b, b.let(at_most(result, results - 1)), kept)
+    total = b.local(node.dtype, 1)
+    b.store(total, 0, tir.constant(identity(node.op, node.dtype), node.dtype))
+    with b.loop(ceil_div(runs, team)) as turn:
+        position = b.let(turn * team + member)
+        with writer.below(position, runs, runs % team != 0):
+            *steps, last = unravel(b, position, reduced)
+            start = [corner + step for corner, step in zip(at, [*steps, last * count], strict=True)]
+            run = space.evaluate(kernel, source, start, count)
+            with b.loop(count, "unrolled") as lane:
+                b.store(total, 0, combine(run(lane), tir.load(total, 0)))
+
+    partial = b.local(node.dtype, THREADS, "shared") if team > 1 else None
+    for half in (team >> level for level in range(1, team.bit_length())):
+        with b.when(tir.tir.And(half <= member, member < 2 * half)):
+            b.store(partial, b.thread, tir.load(total, 0))
+        b.barrier()
+        with b.when(member < half):
+            b.store(total, 0, combine(tir.load(partial, b.thread + half * neighbour), tir.load(total, 0)))
+    with b.when(result < results), writer.below(member, 1, team > 1):
+        space.finish(kernel, at, 1, lambda lane: tir.load(total, 0))

@@ -1,0 +1,129 @@
+"""The state of one CUDA kernel while it is written. A thread works on a short run of neighbouring elements."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ...compat import gpu, tir
+from ...compat.tir import Buffer, Expr
+from ...ir import Node
+from ..expressions import as_bool, evaluate, from_bool
+from ..fusion import Kernel
+from ..loops import IndexSpace, KernelWriter, ceil_div, stored_dtype, unravel
+from ..views import View
+from .machine import Gpu
+
+THREADS = 256
+VECTOR_BYTES = 16
+# The elements of a run, by their lane.
+Run = Callable[[Expr], Expr]
+
+# These round as IEEE 754 says even under fast math, and nvcc never fuses them into a multiply-add.
+_EXACT = {"multiply": "__fmul_rn", "divide": "__fdiv_rn", "sqrt": "__fsqrt_rn"}
+_LIBRARY = {"exp": "exp", "log": "log", "erf": "erf", "tanh": "tanh", "power": "pow"}
+
+
+def _spell(node: Node, args: list[Expr]) -> Expr | None:
+    def call(name: str, *operands: Expr) -> Expr:
+        return tir.tir.call_pure_extern(node.dtype, name, *operands)
+
+    if node.dtype == "float32" and node.op in _EXACT:
+        return call(_EXACT[node.op], *args)
+    return call(_LIBRARY[node.op] + "f" * (node.dtype == "float32"), *args) if node.op in _LIBRARY else None
+
+
+def widest_access(dtype: str, *multiples: int) -> int:
+    """The most elements that one aligned instruction moves, if they start at any sum of `multiples`."""
+    has_vectors = dtype in ("int8", "uint8", "int32", "float32")
+    return math.gcd(VECTOR_BYTES // np.dtype(dtype).itemsize, *multiples) if has_vectors else 1
+
+
+def aligned(position: Expr, width: int) -> Expr:
+    """`position`, in a form that shows TVM that it is a multiple of `width`."""
+    return position if width == 1 or isinstance(position, int) else (position >> (width.bit_length() - 1)) * width
+
+
+def at_most(position: Expr, limit: int) -> Expr:
+    return min(position, limit) if isinstance(position, int) else tir.tir.Min(position, tir.like(limit, position))
+
+
+class Writer(KernelWriter):
+    b: gpu.KernelBuilder
+
+    def __init__(self, device: Gpu, views: Mapping[Node, View]) -> None:
+        super().__init__(gpu.KernelBuilder(), views)
+        self.device = device
+        self.blocks, self.threads = 0, THREADS
+
+    @contextlib.contextmanager
+    def grid(self, extents: Sequence[int]) -> Iterator[list[Expr]]:
+        """A thread for each point, in blocks that follow those of any earlier grid."""
+        b, count = self.b, math.prod(extents)
+        position = b.let((b.block - self.blocks) * THREADS + b.thread)
+        self.blocks += ceil_div(count, THREADS)
+        with b.when(tir.tir.And(position >= 0, position < count)):
+            yield unravel(b, position, extents)
+
+    def below(self, position: Expr, limit: int, may_pass: bool) -> contextlib.AbstractContextManager[None]:
+        """A guard, if one is needed."""
+        return self.b.when(position < limit) if may_pass else contextlib.nullcontext()
+
+    def copy(self, target: Buffer, to: Expr, source: Buffer, start: Expr, count: int, width: int) -> None:
+        with self.b.loop(count // width, "unrolled") as piece:
+            value = tir.load(source, aligned(start + piece * width, width), width)
+            self.b.store(target, aligned(to + piece * width, width), value)
+
+
+class Space(IndexSpace):
+    """A run has `count` elements along the last axis, and starts at a multiple of that."""
+
+    writer: Writer
+
+    def _width(self, key: Hashable, count: int, shifts: Sequence[int] = ()) -> int:
+        view, (*outer, last) = self.views[key], self.strides[key]
+        return widest_access(stored_dtype(view.dtype), count, view.offset, *outer, *shifts) if last == 1 else 1
+
+    def load(self, key: Hashable, at: Sequence[Expr], count: int, shift: Expr = 0, shifts: Sequence[int] = ()) -> Run:
+        """`shift` is a sum of multiples of `shifts`."""
+        b, dtype, step = self.writer.b, self.views[key].dtype, self.strides[key][-1]
+        source, start = self.buffer(key), b.let(self.offset(key, at) + shift)
+        if (width := self._width(key, count, shifts)) > 1:
+            self.writer.copy(registers := b.local(stored_dtype(dtype), count), 0, source, start, count, width)
+            source, start = registers, 0
+
+        def element(lane: Expr) -> Expr:
+            value = tir.load(source, start + lane * step)
+            return as_bool(value) if dtype == "bool" else value
+
+        return element
+
+    def store(self, key: Hashable, at: Sequence[Expr], count: int, run: Run) -> None:
+        b, dtype, width = self.writer.b, self.views[key].dtype, self._width(key, count)
+        target, start = self.buffer(key), b.let(self.offset(key, at))
+        first_stop, offset = (b.local(stored_dtype(dtype), count), 0) if width > 1 else (target, start)
+        with b.loop(count, "unrolled") as lane:
+            value = from_bool(run(lane), "uint8") if dtype == "bool" else run(lane)
+            b.store(first_stop, offset + lane * self.strides[key][-1], value)
+        if width > 1:
+            self.writer.copy(target, start, first_stop, 0, count, width)
+
+    def evaluate(self, kernel: Kernel, root: Node, at: Sequence[Expr], count: int, anchor: Run | None = None) -> Run:
+        """The elementwise expression of `root`, given the values of the kernel's anchor."""
+        runs = {node: self.load(node, at, count) for node in kernel.operands(root)}
+        runs.update({kernel.anchor: anchor} if kernel.anchor and anchor else {})
+        return lambda lane: evaluate(self.writer.b, kernel, root, lambda node: runs[node](lane), _spell)
+
+    def finish(self, kernel: Kernel, at: Sequence[Expr], count: int, anchor: Run | None = None) -> None:
+        """Run the kernel's epilogue, and store its result."""
+        self.store(kernel.result, at, count, self.evaluate(kernel, kernel.result, at, count, anchor))
+
+    @contextlib.contextmanager
+    def runs(self, longest: int = 4) -> Iterator[tuple[list[Expr], int]]:
+        """A thread for each run of the whole space."""
+        count = math.gcd(self.extents[-1], longest)
+        with self.writer.grid([*self.extents[:-1], self.extents[-1] // count]) as (*at, run):
+            yield [*at, run * count], count

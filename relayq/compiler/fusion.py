@@ -1,0 +1,96 @@
+"""Decides which tensors reach memory. Each that does is the result of one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..ir import Graph, Node, traits
+from ..ir.core import topological
+
+# A kernel is built around at most one of these; the elementwise ops after it are its epilogue.
+ANCHORS = traits.LAYERS | traits.POOLS | traits.REDUCTIONS | {"take"}
+_LONGEST_REPEATED_CHAIN = 5
+
+
+@dataclass(frozen=True)
+class Kernel:
+    result: Node
+    anchor: Node | None
+    inlined: frozenset[Node]  # the elementwise ops that it computes on the way, `result` among them
+
+    def operands(self, root: Node) -> list[Node]:
+        """The stored tensors that the elementwise expression of `root` reads."""
+        members = topological([root], stop=lambda node: node not in self.inlined)
+        reached = [source for member in members for source in member.inputs] or [root]
+        return [node for node in dict.fromkeys(reached) if node not in self.inlined and node is not self.anchor]
+
+    @property
+    def reads(self) -> list[Node]:
+        sources = self.anchor.inputs if self.anchor else ()
+        return [node for root in (self.result, *sources) for node in self.operands(root)]
+
+    @property
+    def name(self) -> str:
+        named = (node.name for node in (self.anchor, self.result, *topological(self.inlined, self._outside)) if node)
+        return next(filter(None, named), "")
+
+    def _outside(self, node: Node) -> bool:
+        return node not in self.inlined
+
+
+def _is_cheaper_to_repeat(node: Node) -> bool:
+    """Whether `node` is a few steps from an 8-bit tensor, which is a quarter of its size to read."""
+    for _ in range(_LONGEST_REPEATED_CHAIN):
+        sources = [source for source in node.inputs if not source.is_const]
+        if node.dtype in traits.NARROW_DTYPES or len(sources) != 1 or node.op not in _CHEAP:
+            return False
+        node = sources[0]
+        if node.dtype in traits.NARROW_DTYPES:
+            return True
+    return False
+
+
+_CHEAP = ("cast", "add", "subtract", "multiply")
+
+
+def fuse(graph: Graph) -> dict[Node, Kernel]:
+    """The kernel of each computed tensor that is stored."""
+    # A host is where an expression is evaluated: in a kernel's epilogue, or in the loop of a reduction.
+    hosts: dict[Node, set[Node]] = {}
+    anchors: dict[Node, Node] = {}
+    members: dict[Node, set[Node]] = {}
+    roots: list[Node] = []
+
+    def space(host: Node) -> tuple[int, ...]:
+        return (host.inputs[0] if host.op in traits.REDUCTIONS else host).dims
+
+    for node in reversed(graph.nodes):
+        if node.op not in traits.ELEMENTWISE and node.op not in ANCHORS:
+            continue
+        users = graph.users[node]
+        can_inline = node not in graph.outputs and all(user in hosts for user in users)
+        wanted_by = set().union(*(hosts[user] for user in users)) if can_inline else set()
+        if any(space(host) != node.dims for host in wanted_by):
+            wanted_by = set()
+        if node.op in traits.ELEMENTWISE:
+            if len(wanted_by) != 1 and not (wanted_by and _is_cheaper_to_repeat(node)):
+                wanted_by = {node}
+                roots.append(node)
+            hosts[node] = wanted_by
+            for host in wanted_by:
+                members.setdefault(host, set()).add(node)
+            continue
+        host = wanted_by.pop() if len(wanted_by) == 1 else node
+        if host in anchors or host.op not in traits.ELEMENTWISE:
+            host = node
+            roots.append(node)
+        anchors[host] = node
+        if node.op in traits.REDUCTIONS:
+            hosts[node] = {node}
+
+    return {
+        root: Kernel(
+            root, anchors.get(root), frozenset(members.get(root, set()) | members.get(anchors.get(root, root), set()))
+        )
+        for root in roots
+    }

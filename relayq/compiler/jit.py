@@ -1,0 +1,65 @@
+"""Compiles a graph for each set of input shapes that it meets."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import Unsupported
+from ..io.dialects import dialect
+from ..ir import Array, Graph, Node
+from ..runtime.build import Build, Fallback
+from ..runtime.executables import Interpreted
+from ..runtime.threads import start_pool
+from .backend import Backend, backend_for
+
+_SHAPES_KEPT = 16
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def interpret(graph: Graph, backend: Backend) -> Interpreted:
+    start_pool(threads := backend.device.threads)
+    return Interpreted(dialect.virtual_machine(dialect.write(graph), backend.target), threads)
+
+
+def compile_build(graph: Graph, backend: Backend) -> Build:
+    try:
+        return Build(graph, backend.device, backend.compile(graph))
+    except Unsupported as cause:
+        return Build(graph, backend.device, Fallback(str(cause), lambda: interpret(graph, backend)))
+
+
+class PerShape:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph, self.backend = graph, backend
+        self.fixed = compile_build(graph, backend) if all(x.is_static for x in graph.inputs) else None
+        self._builds: dict[Shapes, Build] = {}
+        self._lock = threading.Lock()
+
+    def build_for(self, inputs: Sequence[Any]) -> Build:
+        if self.fixed:
+            return self.fixed
+        shapes = tuple(tuple(array.shape) for array in inputs)
+        with self._lock:
+            # Most recently used last.
+            known = self._builds.pop(shapes, None)
+            self._builds[shapes] = known or compile_build(self._specialized(shapes), self.backend)
+            if len(self._builds) > _SHAPES_KEPT:
+                del self._builds[next(iter(self._builds))]
+            return self._builds[shapes]
+
+    def _specialized(self, shapes: Shapes) -> Graph:
+        start_pool(self.backend.device.threads)  # folding constants may run code
+        by_name = {variable.name: shape for variable, shape in zip(self.graph.inputs, shapes, strict=True)}
+        return dialect.read(dialect.specialize(dialect.write(self.graph), by_name))
+
+    def run(self, inputs: Sequence[Any]) -> list[Array]:
+        return self.build_for(inputs).local.run(inputs) if self.graph.outputs else []
+
+
+def probe(graph: Graph, tensors: Sequence[Node], threads: int | None = None) -> PerShape:
+    """Computes `tensors`, which are nodes over `graph`'s inputs, on this machine."""
+    tapped = replace(graph, outputs=tuple(tensors), structure=tuple(range(len(tensors))))
+    return PerShape(tapped, backend_for("llvm", threads))

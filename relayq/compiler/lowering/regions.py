@@ -1,0 +1,79 @@
+"""Finds the parts of a graph that relayq's kernels can run, between the ops that only TVM can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...ir import Graph, Node, ops, traits
+from ..decompose import lacks_kernels
+from ..views import VIEW_OPS
+
+# Below this, a region without a layer is likely to compute a shape, and isn't worth a call.
+_FEWEST_ELEMENTS = 1024
+
+
+@dataclass(frozen=True)
+class _Region:
+    nodes: list[Node]  # inputs first, and without constants
+
+    @property
+    def is_worth_a_call(self) -> bool:
+        return any(x.op in traits.LAYERS or (x.op not in VIEW_OPS and x.size >= _FEWEST_ELEMENTS) for x in self.nodes)
+
+    @property
+    def sources(self) -> list[Node]:
+        own = set(self.nodes)
+        return list(dict.fromkeys(x for node in self.nodes for x in node.inputs if x not in own and not x.is_const))
+
+    def results(self, graph: Graph) -> list[Node]:
+        own = set(self.nodes)
+        return [x for x in self.nodes if x in graph.outputs or not own.issuperset(graph.users[x])]
+
+
+def _regions(graph: Graph) -> list[_Region]:
+    """The ops that wait for the same unsupported ops form one region.
+
+    So no two regions wait for each other, and none runs an op that only a branch not taken would have needed
+    to wait for, such as a recursive call.
+    """
+    waits: dict[Node, int] = {}  # a bit for each unsupported op that a node needs
+    members: dict[int, list[Node]] = {}
+    unsupported = 0
+    for node in graph.nodes:
+        waits[node] = 0
+        for source in node.inputs:
+            waits[node] |= waits[source]
+        if node.op in ("var", "const"):
+            continue
+        is_known = node.op in traits.CANONICAL or (node.op == "if" and waits[node] == waits[node.inputs[0]])
+        if is_known and not any(map(lacks_kernels, (node, *node.inputs))):
+            members.setdefault(waits[node], []).append(node)
+        else:
+            waits[node] |= 1 << unsupported
+            unsupported += 1
+    return [region for region in map(_Region, members.values()) if region.is_worth_a_call]
+
+
+def replace_regions(graph: Graph, make_call: Callable[[Graph, Sequence[Node]], Sequence[Node]]) -> Graph:
+    """`make_call(region, operands)` gives the nodes that stand for the outputs of a region's own graph."""
+    results: dict[Node, Node] = {}
+    for region in _regions(graph):
+        sources, outputs = region.sources, region.results(graph)
+        inputs = {x: ops.var(f"input{number}", x.shape, x.dtype) for number, x in enumerate(sources)}
+        own = Graph.of(list(inputs.values()), outputs).rewrite(ops.rebuild, replacing=inputs)
+        results.update(zip(outputs, make_call(own, sources), strict=True))
+    return _with_replacements(graph, results)
+
+
+def _with_replacements(graph: Graph, replacements: dict[Node, Node]) -> Graph:
+    """A replacement may read other replaced nodes, which `Graph.rewrite` doesn't allow."""
+    new: dict[Node, Node] = {}
+    stack = list(graph.outputs)
+    while stack:
+        node = replacements.get(stack[-1], stack[-1])
+        if missing := [x for x in node.inputs if x not in new]:
+            stack += missing
+        elif (old := stack.pop()) not in new:
+            new[old] = ops.rebuild(node, [new[x] for x in node.inputs])
+    return graph.with_outputs(new[x] for x in graph.outputs)

@@ -1,0 +1,55 @@
+"""On Relax, operators are compiled at once, and travel in the module's `external_mods`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import relax
+
+from ...compat import tvm
+from ...io import metadata
+from ...io.dialects import dialect
+from ...io.dialects.interface import LOWERED_FOR
+from ...io.dialects.relax.writer import MARK
+from ...ir import Foreign, Node
+from .modules import lowered_graphs, with_graphs
+from .operators import Lowering, Operator
+from .targets import backend_as_tvm_reads, check_platform, is_lowered_unasked
+
+
+class DialectLowering(Lowering):
+    def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
+        results = [relax.TensorType(x.shape, x.dtype) for x in operator.results]
+
+        def write(args: Sequence[Any]) -> Any:
+            # With exec_mode="compiled", only a function that is a value is looked for in the external modules.
+            function = relax.ExternFunc(operator.symbol)
+            binding = relax.VarBinding(callee := relax.Var("operator", function.ty), function)
+            return relax.SeqExpr([relax.BindingBlock([binding])], relax.call_dps_packed(callee, list(args), results))
+
+        return Node("opaque", tuple(operands), {"foreign": Foreign("call_dps_packed", write)}, operator.type)
+
+    def link(self, mod: Any) -> Any:
+        attrs = dict(mod.attrs or {})
+        compiled = [
+            operator.code.compile({symbol: operator.function}, attrs.get("system_lib_prefix"))
+            for symbol, operator in self.operators.items()
+        ]
+        return mod.with_attr("external_mods", [*attrs.get("external_mods", ()), *compiled])
+
+
+def _quantized_functions(mod: Any) -> list[str]:
+    """By their own marks too, since `detach_params` and others drop a module's attributes."""
+    return [name for name in dialect.function_names(mod) if metadata.is_quantized(mod) or MARK in mod[name].attrs]
+
+
+def lower_if_quantized(mod: Any, context: Any) -> Any:
+    target = tvm.target.Target.current(allow_none=True)
+    if LOWERED_FOR in (mod.attrs or ()):
+        check_platform(str(mod.attrs[LOWERED_FOR]), target)
+    elif is_lowered_unasked(target) and (names := _quantized_functions(mod)):
+        lowering = DialectLowering(backend_as_tvm_reads(target))
+        graphs = lowered_graphs(mod, names, lowering)
+        return with_graphs(mod, graphs, lowering) if lowering.operators else mod
+    return mod

@@ -1,1 +1,0 @@
-"""Imports other frameworks' models into the installed TVM's dialect."""

@@ -1,0 +1,97 @@
+"""What the rest of relayq may ask of a dialect."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ...compat import tvm
+from ...errors import QuantizationError
+from ...ir import Array, Graph, Node
+
+COMPILER = "relayq"  # as Relay's external functions name it
+LOWERED_FOR = "relayq_lowered_for"  # the attribute of a module from `lower`
+LOWER_PASS = "relayq.Lower"  # in a PassContext's `disabled_pass`, keeps relayq's kernels out of TVM's build
+
+
+class Dialect(ABC):
+    name: str
+    function_class: type
+    ops: Any  # TVM's namespace of op constructors
+
+    def as_module(self, mod: Any) -> Any:
+        """Check what the user passed, and wrap a bare function."""
+        if isinstance(mod, self.function_class):
+            return self.wrap(mod)
+        if not isinstance(mod, tvm.IRModule):
+            hint = " Unpack it: `mod, params = ...`." if isinstance(mod, tuple) else ""
+            raise TypeError(f"Expected a {self.name} IRModule or Function, but got {type(mod).__name__}.{hint}")
+        if LOWERED_FOR in (mod.attrs or ()):
+            raise QuantizationError(
+                "The module comes from `relayq.lower`, so it is for TVM's build alone. Pass the one that you lowered."
+            )
+        self.entry_point(mod)
+        return mod
+
+    def function_names(self, mod: Any) -> list[str]:
+        return sorted(var.name_hint for var, body in mod.functions.items() if isinstance(body, self.function_class))
+
+    def entry_point(self, mod: Any) -> str:
+        names = self.function_names(mod)
+        if "main" in names or len(names) == 1:
+            return "main" if "main" in names else names[0]
+        if not names:
+            raise QuantizationError(
+                f"The module has no {self.name} function, and this TVM is supported for those only."
+            )
+        raise QuantizationError(f"The module has several functions ({', '.join(names)}). Name one of them `main`.")
+
+    def is_plain_function(self, function: Any) -> bool:
+        """Neither generic, like those of Relay's prelude, nor meant for another compiler."""
+        marks = ("Compiler", "Codegen", "Primitive")
+        return not getattr(function, "type_params", ()) and not any(mark in (function.attrs or ()) for mark in marks)
+
+    @abstractmethod
+    def wrap(self, function: Any) -> Any:
+        """A module with `function` as its main."""
+
+    @abstractmethod
+    def read(self, mod: Any, params: Any = None, function: str | None = None) -> Graph:
+        """One function, by default the entry point, with `params` bound and the functions that it calls inlined."""
+
+    @abstractmethod
+    def write(self, graph: Graph) -> Any:
+        """A new module: the one that `graph` was read from, if any, with `graph` in its function's place."""
+
+    @abstractmethod
+    def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Any:
+        """Like `write`, but as a function for each stage, which takes the previous one's outputs, and an entry point
+        that calls them in turn."""
+
+    @abstractmethod
+    def import_onnx(self, model: Any, opset: int) -> Any:
+        """Run TVM's importer, and keep the names of inputs and layers."""
+
+    @abstractmethod
+    def specialize(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
+        """A copy of `mod` whose entry point has these input shapes, and what follows from them folded."""
+
+    @abstractmethod
+    def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
+        """The node for `build(*expressions)`, a call of one op that may have no canonical form."""
+
+    @abstractmethod
+    def lower(self, node: Node, graph: Graph, target: Any) -> Node:
+        """Have TVM lower an opaque node one step: to simpler ops, or to `prim_func` nodes, whose `function` takes
+        the inputs and then the outputs. Raises Unsupported if the op needs TVM's virtual machine."""
+
+    @abstractmethod
+    def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
+        """Compile with TVM's own pipeline, and none of relayq's kernels."""
+
+
+def flatten_results(result: Any) -> list[Array]:
+    if hasattr(result, "numpy"):
+        return [result.numpy()]
+    return [array for part in result for array in flatten_results(part)]

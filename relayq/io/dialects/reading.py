@@ -1,0 +1,96 @@
+"""What both readers share: plain attributes, bound parameters and nested results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ...arrays import to_numpy
+from ...compat import tvm
+from ...errors import QuantizationError
+from ...ir import Graph, Node, TensorType, TupleType, ops
+from ...ir.core import Structure
+
+# Tuples exist only while reading: the graph refers to their fields directly.
+Value: TypeAlias = Node | tuple["Value", ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a graph was read from."""
+
+    module: Any
+    function: str
+
+
+def plain(value: Any) -> Any:
+    """A TVM attribute value as Python numbers, strings and tuples, as far as it is made of those."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, tvm.ir.Array | list | tuple):
+        return tuple(map(plain, value))
+    number = getattr(value, "value", None)
+    return number if isinstance(number, int | float | str) else value
+
+
+def flatten(value: Value | Sequence[Value]) -> list[Node]:
+    return [value] if isinstance(value, Node) else [node for part in value for node in flatten(part)]
+
+
+def structure_of(value: Value, start: int = 0) -> Structure:
+    if isinstance(value, Node):
+        return start
+    parts = []
+    for part in value:
+        parts.append(structure_of(part, start))
+        start += len(flatten(part))
+    return tuple(parts)
+
+
+def unpacked(node: Node) -> Value:
+    if not isinstance(node.type, TupleType):
+        return node
+    return tuple(unpacked(ops.make("tuple_getitem", node, index=index)) for index in range(len(node.type.fields)))
+
+
+def choose(condition: Node, then: Value, otherwise: Value) -> Value | None:
+    """An `if` for each tensor of the branches' results, or None if they hold anything else."""
+    if condition.is_const:
+        return then if condition.value.item() else otherwise
+    if isinstance(then, Node) and isinstance(otherwise, Node):
+        alike = then.is_tensor and otherwise.is_tensor and (then.rank, then.dtype) == (otherwise.rank, otherwise.dtype)
+        return ops.make("if", condition, then, otherwise) if alike else None
+    if isinstance(then, Node) or isinstance(otherwise, Node):
+        return None
+    fields = [choose(condition, *pair) for pair in zip(then, otherwise, strict=True)]
+    return None if None in fields else tuple(field for field in fields if field is not None)
+
+
+def bind(variable: Node, params: Mapping[str, Any]) -> Node:
+    """The constant that `params` gives for an input, or else the input itself."""
+    if variable.name not in params:
+        return variable
+    value = to_numpy(params[variable.name], f"params[{variable.name!r}]")
+    if not isinstance(variable.type, TensorType):
+        return ops.const(value, name=variable.name)
+    if variable.is_static and value.shape != variable.shape:
+        raise QuantizationError(
+            f"params[{variable.name!r}] has shape {value.shape}, but the model declares {variable.shape}. "
+            "Pass the params that were imported with this model."
+        )
+    return ops.const(value, variable.dtype, variable.name)
+
+
+def check_params(params: Any) -> Mapping[str, Any]:
+    if params is not None and not hasattr(params, "items"):
+        raise TypeError(
+            f"`params` must map names to arrays, but it is a {type(params).__name__}. "
+            "If this is the calibration data, pass it as `dataset=`."
+        )
+    return {str(name): value for name, value in (params or {}).items()}
+
+
+def to_graph(bound: Sequence[Node], result: Value, origin: Origin, effects: Sequence[Node] = ()) -> Graph:
+    inputs = tuple(node for node in bound if not node.is_const)
+    return Graph(inputs, (*flatten(result), *effects), structure_of(result), origin)

@@ -1,0 +1,163 @@
+"""Relax, on apache-tvm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tvm import relax
+
+from ....compat import TVM_LOCK, own_pass_context, structural_equal, tensor, tvm
+from ....errors import QuantizationError, Unsupported
+from ....ir import Array, Graph, Node, TupleType, ops
+from ..interface import LOWER_PASS, Dialect, flatten_results
+from ..reading import Value, flatten
+from . import reader, writer
+
+_SHAPE_FOLDING_ROUNDS = 32
+
+
+def _whole(value: Value) -> Node:
+    """The node whose result `value` is, whether or not that was unpacked."""
+    return value if isinstance(value, Node) else _whole(value[0]).inputs[0]
+
+
+def _all_but(mod: Any, name: str) -> dict[Any, Any]:
+    """Every function but that one and its branches."""
+    return {var: body for var, body in mod.functions.items() if var.name_hint.partition(writer.BRANCH)[0] != name}
+
+
+def _unknown_shapes(graph: Graph) -> int:
+    return sum(not node.is_static for node in graph.nodes)
+
+
+class RelaxDialect(Dialect):
+    name = "Relax"
+    function_class = relax.Function
+    ops = relax.op
+
+    def function_names(self, mod: Any) -> list[str]:
+        return [name for name in super().function_names(mod) if writer.BRANCH not in name]
+
+    def wrap(self, function: Any) -> Any:
+        return tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
+
+    def read(self, mod: Any, params: Any = None, function: str | None = None) -> Graph:
+        with own_pass_context():
+            return reader.read(relax.transform.Normalize()(mod), params, function or self.entry_point(mod))
+
+    def write(self, graph: Graph) -> Any:
+        if graph.origin is None:
+            function = (own := writer.Writer(graph)).function({"global_symbol": "main"})
+            return tvm.IRModule({**own.branches, relax.GlobalVar("main"): function})
+        mod, name = graph.origin.module, graph.origin.function
+        attrs = {key: value for key, value in mod[name].attrs.items() if key != "params"}
+        if "num_input" in attrs:
+            attrs["num_input"] = min(int(attrs["num_input"]), len(graph.inputs))
+        others = _all_but(mod, name)
+        function = (own := writer.Writer(graph, tvm.IRModule(others), name)).function(attrs)
+        others.update(own.branches)
+        builder = relax.BlockBuilder(tvm.IRModule(others, mod.attrs, mod.global_infos))
+        variable = mod.get_global_var(name)
+        if structural_equal(variable.ty, function.ty, map_free_vars=True):
+            # Other functions may call this one, through the same variable.
+            return tvm.IRModule({**others, variable: function}, mod.attrs, mod.global_infos)
+        builder.add_func(function, name)
+        return builder.get()
+
+    def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Any:
+        mod, entry = graph.origin.module, graph.origin.function
+        others = _all_but(mod, entry)
+        writers = [writer.Writer(stage, tvm.IRModule(others), name) for name, stage in stages.items()]
+        functions = {own.name: own.function({"global_symbol": own.name}) for own in writers}
+        others.update(branch for own in writers for branch in own.branches.items())
+        builder = relax.BlockBuilder(tvm.IRModule(others, mod.attrs, mod.global_infos))
+        values = [relax.Var(node.name, node.attrs["declared"]) for node in graph.inputs]
+        callees = [builder.add_func(function, name) for name, function in functions.items()]
+        with TVM_LOCK, builder.function(entry, values):
+            for callee, stage in zip(callees, stages.values(), strict=True):
+                result = builder.emit(callee(*values))
+                values = [] if callee is callees[-1] else [builder.emit(result[i]) for i in range(len(stage.outputs))]
+            builder.emit_func_output(result)
+        return builder.get()
+
+    def import_onnx(self, model: Any, opset: int) -> Any:
+        from .onnx import import_onnx
+
+        return import_onnx(model, opset)
+
+    def specialize(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
+        name = self.entry_point(mod)
+        sizes: dict[Any, int] = {}
+        for param in mod[name].params:
+            declared = getattr(getattr(param.ty, "shape", None), "values", ())
+            for dim, size in zip(declared, shapes.get(param.name, ()), strict=False):
+                if isinstance(dim, tvm.ir.Var) and sizes.setdefault(dim, size) != size:
+                    raise QuantizationError(
+                        f"Dimension {dim.name} is {sizes[dim]} in one input, and {size} in another."
+                    )
+        with own_pass_context():
+            mod = relax.transform.BindSymbolicVars(sizes, name)(mod) if sizes else mod
+            # Folding one computed shape fixes the types that the next is computed from.
+            for _ in range(_SHAPE_FOLDING_ROUNDS):
+                unknown = _unknown_shapes(graph := self.read(mod))
+                if not unknown:
+                    break
+                # Reading folds in NumPy. TVM's pass knows more ops, but is slow, and fails on some symbolic shapes.
+                mod = relax.transform.CanonicalizeBindings()(self.write(graph))
+                if _unknown_shapes(self.read(mod)) >= unknown:
+                    folded = relax.transform.CanonicalizeBindings()(relax.transform.FoldConstant()(mod))
+                    if structural_equal(folded, mod):
+                        break
+                    mod = folded
+        return mod
+
+    def _trace(self, build: Callable[..., Any], inputs: Sequence[Node], mod: Any = None) -> tuple[Any, list[Node]]:
+        """A module whose `traced` function calls `build`, and the nodes that its parameters stand for."""
+        passed = [node for node in dict.fromkeys(inputs) if not node.is_const]
+        variables = {x: relax.Var(f"input{i}", relax.TensorType(x.dims, x.dtype)) for i, x in enumerate(passed)}
+        kernels = {v: f for v, f in mod.functions.items() if not isinstance(f, relax.Function)} if mod else {}
+        builder = relax.BlockBuilder(tvm.IRModule(kernels))
+        with TVM_LOCK, builder.function("traced", list(variables.values())):
+            args = [variables[x] if x in variables else writer.expression(x, []) for x in inputs]
+            builder.emit_func_output(builder.emit(build(*args)))
+        return builder.get(), passed
+
+    def _read_traced(self, mod: Any, passed: Sequence[Node]) -> Value:
+        function = mod["traced"]
+        return reader.Reader(mod, dict(zip(function.params, passed, strict=True))).read(function.body)
+
+    def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
+        return _whole(self._read_traced(*self._trace(build, inputs)))
+
+    def lower(self, node: Node, graph: Graph, target: Any) -> Node:
+        if node.op_name in ("call", "function", "if") or node.attrs.get("impure"):
+            raise Unsupported("a Relax function call or side effect")
+        module = graph.origin and graph.origin.module
+        mod, passed = self._trace(lambda *args: writer.expression(node, args), node.inputs, module)
+        with own_pass_context(), target:
+            for lowering in (
+                relax.backend.DispatchSampling,
+                relax.backend.DispatchSortScan,
+                relax.transform.LegalizeOps,
+            ):
+                mod = lowering()(mod)
+        value = self._read_traced(mod, passed)
+
+        def to_prim_func(old: Node, inputs: list[Node]) -> Node:
+            if old.op != "opaque":
+                return ops.rebuild(old, inputs)
+            call = old.attrs["expression"]
+            if old.op_name != "call_tir" or len(call.args) > 2 or not old.is_static:
+                raise Unsupported(f"{node.op_name}, which TVM doesn't lower to kernels of static shapes")
+            return replace(old, op="prim_func", inputs=tuple(inputs), attrs={"function": mod[call.args[0]]})
+
+        fields = Graph.of((), flatten(value)).rewrite(to_prim_func, keep=passed).outputs
+        return Node("tuple", fields, {}, node.type) if isinstance(node.type, TupleType) else fields[0]
+
+    def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
+        with tvm.transform.PassContext(disabled_pass=[LOWER_PASS]):
+            machine = relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())
+        entry = machine[self.entry_point(mod)]
+        return lambda arrays: flatten_results(entry(*map(tensor, arrays)))

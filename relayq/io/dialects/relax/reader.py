@@ -1,0 +1,225 @@
+"""Relax to graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tvm import relax
+
+from ....compat import dtype_of, tvm
+from ....ir import Foreign, Graph, Node, Symbol, TensorType, TupleType, ops
+from ....ir.core import Type, is_static, unflatten
+from ..canonical import Call, canonicalize
+from ..reading import Origin, Value, bind, check_params, choose, flatten, plain, structure_of, to_graph, unpacked
+from . import kernels
+
+_RELAY_NAMES = {
+    "astype": "cast",
+    "concat": "concatenate",
+    "flip": "reverse",
+    "nn.leakyrelu": "nn.leaky_relu",
+    "permute_dims": "transpose",
+}
+# Relay's attributes that Relax passes as arguments, after the tensors.
+_ARGUMENT_ATTRS = {
+    "arange": ("start", "stop", "step"),
+    "clip": ("a_min", "a_max"),
+    "strided_slice": ("axes", "begin", "end", "strides"),
+}
+_GENERATED_NAME = re.compile(r"[lg]v[\d_]*")
+
+
+def read_type(type_: Any) -> Type:
+    if isinstance(type_, relax.TupleType):
+        return TupleType(tuple(map(read_type, type_.fields)))
+    if not isinstance(type_, relax.TensorType) or type_.ndim < 0 or not dtype_of(type_):
+        return None
+    if not isinstance(type_.shape, relax.ShapeExpr):
+        return TensorType((Symbol(),) * type_.ndim, dtype_of(type_))
+    dims = plain(type_.shape.values)
+    return TensorType(tuple(dim if isinstance(dim, int) else Symbol(str(dim)) for dim in dims), dtype_of(type_))
+
+
+def _is_literal(expr: Any) -> bool:
+    """Whether `expr` is a shape, a number, a string or a function's name, rather than a value of the graph."""
+    if isinstance(expr, relax.Tuple):
+        return all(map(_is_literal, expr.fields))
+    if isinstance(expr, relax.Var):
+        return isinstance(expr.ty, tvm.ir.PrimType)
+    return not isinstance(expr.ty, relax.TensorType | relax.TupleType)
+
+
+def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any, int]) -> Call:
+    op = call.op.name.removeprefix("relax.")
+    op = _RELAY_NAMES.get(op, op)
+    keys = [key for key in dir(call.attrs) if not key.startswith("_")] if call.attrs is not None else []
+    attrs = {key: plain(getattr(call.attrs, key)) for key in keys}
+    literals = [plain(getattr(arg, "fields", arg)) for arg in call.args if _is_literal(arg)]
+    literals = [sizes.get(x, x) if isinstance(x, tvm.ir.Var) else x for x in literals]
+    attrs.update(zip(_ARGUMENT_ATTRS.get(op, ()), [*literals, None], strict=False))
+    tensors = flatten(args)
+    if op == "nn.pad" and tensors[0].is_tensor:
+        attrs["pad_width"] = tuple(zip(attrs["pad_width"][::2], attrs["pad_width"][1::2], strict=True))
+        tensors.append(ops.const(attrs["pad_value"], tensors[0].dtype))
+    return Call(op, tensors, attrs, read_type(call.ty), name)
+
+
+class Reader:
+    """Reads one function body."""
+
+    def __init__(self, mod: Any, values: dict[Any, Value], callers: tuple[str, ...] = ()) -> None:
+        self.mod = mod
+        self.values = values
+        self.callers = callers
+        self.effects: list[Node] = []
+        self.matches: list[Node] = []
+        self.sizes: dict[Any, int] = {}  # of the symbolic dimensions that were matched to known ones
+
+    def read(self, expr: Any, name: str = "") -> Value:
+        if isinstance(expr, relax.Var) and expr in self.values:
+            return self.values[expr]
+        if isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType):
+            if expr not in self.values:
+                self.values[expr] = ops.const(expr.value.numpy())
+            return self.values[expr]
+        if isinstance(expr, relax.Tuple):
+            return tuple(map(self.read, expr.fields))
+        if isinstance(expr, relax.TupleGetItem):
+            return self.read(expr.tuple_value)[expr.index]  # type: ignore[index]
+        if isinstance(expr, relax.SeqExpr):
+            for block in expr.blocks:
+                for binding in block.bindings:
+                    self._bind(binding)
+            return self.read(expr.body)
+        if isinstance(expr, relax.Call):
+            return self._call(expr, name)
+        if isinstance(expr, relax.If) and not relax.analysis.contains_impure_call(expr):
+            [condition] = flatten(self.read(expr.cond))
+            matches = list(self.matches)
+            chosen = choose(condition, self.read(expr.true_branch), self.read(expr.false_branch))
+            self.matches = matches
+            if chosen is not None:
+                return chosen
+        free = [variable for variable in relax.analysis.free_vars(expr) if variable in self.values]
+        return self._opaque(
+            type(expr).__name__.lower(),
+            [self.values[variable] for variable in free],
+            lambda args: _Substitute(dict(zip(free, args, strict=True))).visit_expr(expr),
+            expr,
+            name,
+        )
+
+    def _bind(self, binding: Any) -> None:
+        name = "" if _GENERATED_NAME.fullmatch(binding.var.name) else binding.var.name
+        value = self.read(binding.value, name)
+        if isinstance(binding, relax.MatchCast) and not (is_static(read_type(binding.ty)) and _all_static(value)):
+            pairs = zip(*(plain(getattr(x.ty, "values", None) or ()) for x in (binding, binding.value)), strict=False)
+            self.sizes.update(
+                {dim: size for dim, size in pairs if isinstance(dim, tvm.ir.Var) and isinstance(size, int)}
+            )
+            [source] = flatten(value)
+            foreign = Foreign("match_cast", lambda args: args[0])
+            attrs = {"foreign": foreign, "match": binding.ty}
+            value = Node("opaque", (source, *self.matches), attrs, read_type(binding.ty), name)
+            self.matches = [value]
+        self.values[binding.var] = value
+
+    def _call(self, call: Any, name: str) -> Value:
+        callee = call.op
+        positions = [index for index, arg in enumerate(call.args) if not self._stays_literal(arg)]
+        args = [self.read(call.args[index]) for index in positions]
+        op = "call"
+        if isinstance(callee, tvm.ir.Op):
+            relay_call = _relay_call(call, args, name, self.sizes)
+            op = relay_call.op
+            value = self._canonical(call, relay_call)
+            if value is not None:
+                return value
+            if op == "tensor_to_shape" and (dims := relay_call.data).is_const:
+                return self._opaque(op, [], lambda _: relax.ShapeExpr(dims.value.tolist()), call, name)
+        elif isinstance(callee, relax.GlobalVar) and len(args) == len(call.args) and self._can_inline(callee):
+            function = self.mod[callee]
+            scope = dict(zip(function.params, args, strict=True))
+            return Reader(self.mod, scope, (*self.callers, callee.name_hint)).read(function.body)
+        elif isinstance(callee, relax.Var):
+            args.append(self.read(callee))
+
+        def rebuild(new: list[Any]) -> Any:
+            replaced = dict(zip(positions, new, strict=False))
+            arguments = [replaced.get(index, arg) for index, arg in enumerate(call.args)]
+            return relax.Call(new[-1] if isinstance(callee, relax.Var) else callee, arguments, call.attrs, call.ty_args)
+
+        return self._opaque(op, args, rebuild, call, name)
+
+    def _canonical(self, call: Any, relay_call: Call) -> Value | None:
+        if relay_call.op == "call_tir" and isinstance(relay_call.type, TensorType):
+            known = kernels.recognize(self.mod, call, relay_call.args, relay_call.type)
+            return known and (known.named(relay_call.name) if known not in relay_call.args else known)
+        if relay_call.op == "shape_to_tensor":
+            dims = plain(getattr(call.args[0].ty, "values", None)) or (None,)
+            return ops.const(dims, "int64") if all(isinstance(dim, int) for dim in dims) else None
+        return canonicalize(relay_call) if relay_call.op != "shape_of" else None
+
+    def _stays_literal(self, arg: Any) -> bool:
+        if isinstance(arg, relax.Tuple):
+            return all(map(self._stays_literal, arg.fields))
+        return _is_literal(arg) and not (isinstance(arg, relax.Var) and arg in self.values)
+
+    def _can_inline(self, callee: Any) -> bool:
+        function = self.mod[callee]
+        if not isinstance(function, relax.Function) or callee.name_hint in self.callers:
+            return False
+        # A callee's symbolic dimensions are its own, and would be undefined in the caller.
+        return (
+            function.is_pure and "Codegen" not in function.attrs and not relax.analysis.defined_symbolic_vars(function)
+        )
+
+    def _opaque(self, op: str, args: Sequence[Value], rebuild: Callable[..., Any], expr: Any, name: str) -> Value:
+        structure, type_ = structure_of(tuple(args)), read_type(expr.ty)
+        assert isinstance(structure, tuple)
+        foreign = Foreign(op, lambda flat: rebuild([unflatten(part, flat, relax.Tuple) for part in structure]))
+        # A match_cast defines symbolic dimensions, so it must be written before an expression that may name them.
+        symbolic = not is_static(type_) or bool(relax.analysis.free_symbolic_vars(expr))
+        after = self.matches if symbolic else []
+        impure = not isinstance(expr, relax.Function) and relax.analysis.contains_impure_call(expr)
+        attrs = {"foreign": foreign, "expression": expr, "impure": impure, "symbolic": symbolic}
+        node = Node("opaque", (*flatten(args), *after, *(self.effects[-1:] if impure else ())), attrs, type_, name)
+        if impure:
+            self.effects.append(node)
+        return unpacked(node)
+
+
+def _all_static(value: Value) -> bool:
+    return all(node.is_static for node in flatten(value))
+
+
+@relax.expr_functor.mutator
+class _Substitute(relax.PyExprMutator):
+    def __init__(self, replacements: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self.replacements = replacements
+
+    def visit_var_(self, variable: Any) -> Any:
+        return self.replacements.get(variable, variable)
+
+    visit_dataflow_var_ = visit_var_
+
+
+def _params_by_name(function: Any, params: Any, name: str) -> Mapping[str, Any]:
+    """Relax's importers give the trailing parameters' values as a list: attached, or detached by function name."""
+    listed = function.attrs.get("params")
+    if hasattr(params, "get") and isinstance(params.get(name), list | tuple):
+        listed, params = params[name], None
+    trailing = list(function.params)[len(function.params) - len(listed or ()) :]
+    return {**{var.name: value for var, value in zip(trailing, listed or (), strict=True)}, **check_params(params)}
+
+
+def read(mod: Any, params: Any, name: str) -> Graph:
+    function = mod[name]
+    given = _params_by_name(function, params, name)
+    bound = [bind(Node("var", (), {"declared": p.ty}, read_type(p.ty), p.name), given) for p in function.params]
+    reader = Reader(mod, dict(zip(function.params, map(unpacked, bound), strict=True)), (name,))
+    result = reader.read(function.body)
+    return to_graph(bound, result, Origin(mod, name), reader.effects)

@@ -1,0 +1,157 @@
+"""Relay, on TVM 0.19."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tvm import relay
+from tvm.relay.backend import te_compiler
+
+from ....compat import own_pass_context, tensor, tvm
+from ....errors import QuantizationError, Unsupported
+from ....ir import Array, Graph, Node
+from ..interface import LOWER_PASS, Dialect, flatten_results
+from ..reading import flatten, unpacked
+from . import reader, writer
+
+_NOT_OPS = ("call", "let", "function", "globalvar", "match", "if", "constructor", "refcreate", "refread", "refwrite")
+
+
+def _replace(mod: Any, name: str, function: Any) -> Any:
+    functions = {var: function if var.name_hint == name else body for var, body in mod.functions.items()}
+    return tvm.IRModule(functions, dict(mod.type_definitions), mod.attrs)
+
+
+def _calls_globals(function: Any) -> bool:
+    found: list[bool] = []
+    relay.analysis.post_order_visit(function, lambda expr: found.append(isinstance(expr, relay.GlobalVar)))
+    return any(found)
+
+
+def _own_copy(mod: Any) -> Any:
+    """InferType writes each function's type into its GlobalVar, so those can't be the caller's."""
+    if any(_calls_globals(function) for function in mod.functions.values() if isinstance(function, relay.Function)):
+        return tvm.ir.load_json(tvm.ir.save_json(mod))
+    functions = {relay.GlobalVar(var.name_hint): function for var, function in mod.functions.items()}
+    return tvm.IRModule(functions, dict(mod.type_definitions), mod.attrs)
+
+
+def _typed(mod: Any) -> Any:
+    with own_pass_context():
+        try:
+            # InferType updates its argument in place, so it gets a copy.
+            return relay.transform.InferType()(_replace(mod, "", None))
+        except tvm.error.TVMError as error:
+            raise QuantizationError(
+                "The module doesn't pass Relay's type check; TVM's diagnostics are above."
+            ) from error
+
+
+def _without_lowering() -> Any:
+    context = tvm.transform.PassContext.current()
+    return tvm.transform.PassContext(context.opt_level, disabled_pass=[LOWER_PASS], config=dict(context.config))
+
+
+def read_expression(expr: Any, mod: Any) -> tuple[Graph, list[Any]]:
+    """Part of a function of `mod`, and the variables that the graph's inputs stand for. Calls are not inlined."""
+    variables, name = list(relay.analysis.free_vars(expr)), relay.GlobalVar("relayq_expression")
+    typed = _typed(tvm.IRModule({**mod.functions, name: relay.Function(variables, expr)}, dict(mod.type_definitions)))
+    return reader.read(typed, None, name.name_hint, kept=typed.get_global_vars()), variables
+
+
+class RelayDialect(Dialect):
+    name = "Relay"
+    function_class = relay.Function
+    ops = relay
+
+    def as_module(self, mod: Any) -> Any:
+        return _own_copy(super().as_module(mod))
+
+    def wrap(self, function: Any) -> Any:
+        return tvm.IRModule.from_expr(function)
+
+    def read(self, mod: Any, params: Any = None, function: str | None = None) -> Graph:
+        return reader.read(_typed(mod), params, function or self.entry_point(mod))
+
+    def write(self, graph: Graph) -> Any:
+        if graph.origin is None:
+            return _typed(self.wrap(writer.write_function(graph)))
+        mod, name = graph.origin.module, graph.origin.function
+        return _typed(_replace(mod, name, writer.write_function(graph, mod[name].attrs)))
+
+    def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Any:
+        mod, params = _replace(graph.origin.module, "", None), list(map(writer.variable, graph.inputs))
+        for name, stage in stages.items():
+            mod[name] = writer.write_function(stage)
+        # A call can be checked only against a function that has its type.
+        mod, values, result = _typed(mod), params, None
+        for name, stage in stages.items():
+            result = mod.get_global_var(name)(*values)
+            values = [relay.TupleGetItem(result, index) for index in range(len(stage.outputs))]
+        return _typed(_replace(mod, graph.origin.function, relay.Function(params, result)))
+
+    def import_onnx(self, model: Any, opset: int) -> Any:
+        from .onnx import import_onnx
+
+        with own_pass_context():
+            mod = _typed(import_onnx(model, opset))
+            is_dynamic = any(node.op_name.startswith("dyn.") for node in self.read(mod).nodes)
+            return relay.transform.DynamicToStatic()(mod) if is_dynamic else mod
+
+    def specialize(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
+        name = self.entry_point(mod)
+        function = _typed(mod)[name]
+        fixed = {
+            old: relay.var(old.name_hint, shape=shapes[old.name_hint], dtype=old.checked_type.dtype)
+            for old in function.params
+            if old.name_hint in shapes
+        }
+        params = [fixed.get(old, old) for old in function.params]
+        mod = _typed(_replace(mod, name, relay.Function(params, relay.bind(function.body, fixed))))
+        # Reading folds shapes and constants in NumPy, which leaves TVM's slow pass little to do.
+        graph = self.read(mod)
+        if all(node.is_static for node in graph.nodes):
+            return mod
+        with own_pass_context(3):
+            return relay.transform.DynamicToStatic()(self.write(graph))
+
+    def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
+        variables = [writer.variable(node, f"input{index}") for index, node in enumerate(inputs)]
+        body = build(*variables)
+        mod = _typed(self.wrap(relay.Function(variables, body.astuple() if hasattr(body, "astuple") else body)))
+        value = reader.Reader(mod, dict(zip(mod["main"].params, inputs, strict=True))).read(mod["main"].body)
+        return value if isinstance(value, Node) else flatten(value)[0].inputs[0]
+
+    def lower(self, node: Node, graph: Graph, target: Any) -> Node:
+        if node.op_name in _NOT_OPS:
+            raise Unsupported(f"a Relay {node.op_name} expression")
+        # Ops that Relay fuses may read a scalar argument while they compile, and those that it doesn't can't take one.
+        fuses = relay.op.get(node.op_name).get_attr("TOpPattern") != relay.op.OpPattern.OPAQUE
+        passed = [x for x in dict.fromkeys(node.inputs) if not (fuses and x.is_const and x.rank == 0)]
+        variables = {x: writer.variable(x, f"input{index}") for index, x in enumerate(passed)}
+        args = [variables[x] if x in variables else writer.expression(x, []) for x in node.inputs]
+        mod = _typed(self.wrap(relay.Function(list(variables.values()), writer.expression(node, args))))
+        with own_pass_context(), target:
+            simplified = _typed(relay.transform.SimplifyInference()(relay.qnn.transform.CanonicalizeOps()(mod)))
+            if not tvm.ir.structural_equal(simplified["main"], mod["main"]):
+                return self._read_parts(simplified, passed)
+            lowered = te_compiler.get().lower(mod["main"].with_attr("Primitive", 1), target)
+        function = lowered.funcs[lowered.prim_fn_var]
+        return Node("prim_func", tuple(passed), {"function": function}, node.type, node.name)
+
+    def _read_parts(self, mod: Any, inputs: Sequence[Node]) -> Node:
+        """For ops such as instance norm, which Relay has no kernel for and spells with simpler ones."""
+        main = mod["main"]
+        [result] = flatten(
+            reader.Reader(mod, dict(zip(main.params, map(unpacked, inputs), strict=True))).read(main.body)
+        )
+        return result
+
+    def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
+        # Relay's int8 schedules for named x86 CPUs saturate, and its VNNI one aborts in LLVM 22.
+        name, target = self.entry_point(mod), "llvm"
+        with own_pass_context(), _without_lowering():
+            executable = relay.vm.compile(_typed(mod if name == "main" else self.wrap(mod[name])), target)
+        machine = tvm.runtime.vm.VirtualMachine(executable, tvm.cpu())
+        return lambda arrays: flatten_results(machine.run(*map(tensor, arrays)))

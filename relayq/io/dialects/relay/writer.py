@@ -1,0 +1,133 @@
+"""Graph to Relay."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relay
+
+from ....compat import tensor, tvm
+from ....ir import Graph, Node, traits
+from ....ir.core import unflatten
+from ....ir.infer import broadcast_shape
+from ..writing import has_integer_layers, slice_bounds, window_arguments
+from . import mark
+
+# Relay's x86 schedules for bytes saturate without VNNI, and abort in LLVM 22 with it. Those for 16 bits are exact.
+WIDE = "int16"
+
+
+def _constructor(op: str) -> Any:
+    return getattr(relay.nn, op[3:]) if op.startswith("nn.") else getattr(relay, op)
+
+
+def variable(node: Node, name: str | None = None) -> Any:
+    if "declared" in node.attrs:
+        return relay.Var(name or node.name, node.attrs["declared"])
+    shape = [dim if isinstance(dim, int) else relay.Any() for dim in node.shape]
+    return relay.var(name or node.name, shape=shape, dtype=node.dtype)
+
+
+def _with_name(call: Any, name: str) -> Any:
+    if not name or not isinstance(call, relay.Call):
+        return call
+    return relay.Call(call.op, call.args, call.attrs, span=tvm.ir.Span(tvm.ir.SourceName(name), 0, 0, 0, 0))
+
+
+def _operands(layer: Node, args: Sequence[Any], widen: bool) -> list[Any]:
+    """Relay's schedules need operands of one width."""
+    dtypes = [x.dtype for x in layer.inputs]
+    if traits.NARROW_DTYPES.issuperset(dtypes):
+        return [relay.cast(arg, WIDE) if widen else arg for arg in args]
+    common = str(np.result_type(*dtypes))
+    return [arg if dtype == common else relay.cast(arg, common) for dtype, arg in zip(dtypes, args, strict=True)]
+
+
+def _dense(node: Node, x: Any, weight: Any, widen: bool) -> Any:
+    data, units = node.inputs[0], node.shape[-1]
+    rows = x if data.rank == 2 else relay.reshape(x, (-1, node.inputs[1].shape[1]))
+    # `units` is left out: for VNNI, TVM pads the weights and not that attribute.
+    product = _with_name(relay.nn.dense(*_operands(node, (rows, weight), widen), out_dtype=node.dtype), node.name)
+    if data.rank == 2:
+        return product
+    if sum(not isinstance(dim, int) for dim in node.shape) <= 1:
+        return relay.reshape(product, [dim if isinstance(dim, int) else -1 for dim in node.shape])
+    leading = relay.strided_slice(relay.shape_of(x, "int64"), [0], [data.rank - 1])
+    return relay.reshape(product, relay.concatenate([leading, relay.const([units], "int64")], 0))
+
+
+def _batch_matmul(node: Node, a: Any, b: Any, widen: bool) -> Any:
+    """Relay's has exactly one batch axis, and is fastest with its second operand transposed."""
+    batch = broadcast_shape(*(operand.shape[:-2] for operand in node.inputs))
+    stacks = []
+    for operand, expr in zip(node.inputs, (a, b), strict=True):
+        if node.rank != 3 and operand.shape[:-2] != batch:
+            expr = relay.broadcast_to(expr, (*batch, *operand.shape[-2:]))
+        elif operand.rank == 2:
+            expr = relay.expand_dims(expr, 0)
+        stacks.append(expr if node.rank == 3 or not batch else relay.reshape(expr, (-1, *operand.shape[-2:])))
+    operands = _operands(node, (stacks[0], relay.transpose(stacks[1], (0, 2, 1))), widen)
+    product = _with_name(relay.nn.batch_matmul(*operands, node.dtype), node.name)
+    if node.rank == 2:
+        return relay.squeeze(product, [0])
+    return product if node.rank == 3 else relay.reshape(product, node.shape)
+
+
+def _call(node: Node, args: Sequence[Any]) -> Any:
+    op, attrs = node.op, node.attrs
+    if op in traits.CONVS:
+        weight = node.inputs[1].dims
+        shape = {"channels": weight[0], "kernel_size": weight[2:]}
+        return _constructor(op)(*args, groups=attrs["groups"], out_dtype=node.dtype, **shape, **window_arguments(node))
+    if op in traits.POOLS:
+        return _constructor(op)(*args, **window_arguments(node))
+    match op:
+        case "strided_slice":
+            axes, begin, end, strides = slice_bounds(node)
+            return relay.strided_slice(*args, begin, end, strides, axes=axes)
+        case "nn.pad":
+            return relay.nn.pad(*args, attrs["pad_width"], relay.const(attrs["pad_value"], node.dtype))
+        case "concatenate":
+            return relay.concatenate(list(args), attrs["axis"])
+        case "take":
+            return relay.take(*args, attrs["axis"], mode="clip")
+    return _constructor(op)(*args, **attrs)
+
+
+def expression(node: Node, args: Sequence[Any], widen: bool = True) -> Any:
+    if node.op in traits.CONVS:
+        args = _operands(node, args, widen)
+    match node.op:
+        case "const":
+            return relay.Constant(tensor(node.value))
+        case "opaque":
+            return node.attrs["foreign"].rebuild(args)
+        case "tuple_getitem":
+            return relay.TupleGetItem(*args, node.attrs["index"])
+        case "if":
+            return relay.If(*args)
+        case "nn.dense":
+            return _dense(node, args[0], args[1], widen)
+        case "nn.batch_matmul":
+            return _batch_matmul(node, args[0], args[1], widen)
+    call = _with_name(_call(node, args), node.name)
+    if node.op in traits.ELEMENTWISE and sum(not x.is_static for x in node.inputs) > 1:
+        # Relay can't tell that two Any are equal, and its time to compile a fused run of such ops is exponential.
+        return relay.annotation.stop_fusion(call)
+    return call
+
+
+def write_body(graph: Graph, inputs: Sequence[Any], widen: bool = True) -> Any:
+    written = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        if node not in written:
+            written[node] = expression(node, [written[source] for source in node.inputs], widen)
+    return unflatten(graph.structure, [written[node] for node in graph.outputs], relay.Tuple)
+
+
+def write_function(graph: Graph, attrs: Any = None) -> Any:
+    params = list(map(variable, graph.inputs))
+    body = write_body(graph, params)
+    return relay.Function(params, mark.marked(body) if has_integer_layers(graph) else body, attrs=attrs)

@@ -1,0 +1,74 @@
+"""What a quantized module says about itself, in attributes that survive `tvm.ir.save_json`.
+
+Only `report` reads it. docs/formats.md describes it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..compat import tensor
+from ..errors import QuantizationError
+from ..ir import Array
+
+_KEY, _TABLES_KEY, _VERSION = "relayq", "relayq_tables", 2
+
+
+@dataclass(frozen=True)
+class InputRecord:
+    """A grid. With run-time ranges along `axes`, text names the node that computes the scale or the zero point."""
+
+    scale: Array | str
+    zero_point: int | str
+    bits: int
+    dtype: str
+    axes: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class OpRecord:
+    name: str
+    op: str
+    precision: str
+    reason: str
+    macs: int
+    inputs: Sequence[InputRecord] = ()
+    weight_scale: Array | None = None
+    bias: Array | None = None
+
+
+def attach(mod: Any, records: Sequence[OpRecord]) -> Any:
+    """Arrays go into one tensor, which TVM doesn't spell out when it prints the module."""
+    tables = [np.zeros(1, "float32")]
+
+    def encode(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic):
+            return vars(value)
+        tables.append(np.ravel(value).astype("float32"))
+        return {"start": sum(map(len, tables[:-1])), "shape": value.shape}
+
+    text = json.dumps({"version": _VERSION, "ops": records}, default=encode)
+    return mod.with_attr(_KEY, text).with_attr(_TABLES_KEY, tensor(np.concatenate(tables)))
+
+
+def is_quantized(mod: Any) -> bool:
+    return mod.attrs is not None and _KEY in mod.attrs
+
+
+def read(mod: Any) -> list[OpRecord]:
+    text = str(mod.attrs[_KEY])
+    if (version := json.loads(text)["version"]) > _VERSION:
+        raise QuantizationError(f"The module was quantized by a newer relayq (format {version}). Upgrade relayq.")
+    tables = mod.attrs[_TABLES_KEY].numpy().astype("float64")
+
+    def decode(fields: dict[str, Any]) -> Any:
+        if "start" in fields:
+            return tables[fields["start"] :][: int(np.prod(fields["shape"]))].reshape(fields["shape"])
+        return fields["ops"] if "ops" in fields else OpRecord(**fields) if "op" in fields else InputRecord(**fields)
+
+    return json.loads(text, object_hook=decode)

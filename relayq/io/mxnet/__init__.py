@@ -1,0 +1,1 @@
+"""MXNet and Gluon."""

@@ -1,0 +1,135 @@
+"""Measures each quantized layer: alone, on the float model's input, and in the quantized model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...compiler.jit import probe
+from ...config import QConfig
+from ...errors import QuantizationError
+from ...io.metadata import InputRecord, OpRecord
+from ...ir import Array, Graph, Node, ops, traits
+from ...numerics import requantize
+from ...numerics.values import Grid, LayerWeights, Narrow, Wide
+from ...rules import layers
+from ..calibration.dataset import Feed
+from .sqnr import Noise, Reference
+
+
+@dataclass
+class LayerError:
+    own: Noise = field(default_factory=Noise)
+    accumulated: Noise = field(default_factory=Noise)
+    clipped: int = 0
+    elements: int = 0
+
+
+def _rounded(x: Node, record: InputRecord) -> Narrow:
+    config = QConfig(nbit_input=record.bits, dtype_input=record.dtype)
+    if isinstance(record.scale, str):
+        return requantize.narrow_at_run_time(x, record.axes, isinstance(record.zero_point, str), config)
+    return requantize.narrow(Wide.of(x), Grid(record.scale, int(record.zero_point), record.bits, record.dtype), config)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A layer of the float graph, and the same layer of the quantized one."""
+
+    record: OpRecord
+    original: Node
+    quantized: Node
+
+    @property
+    def weights(self) -> list[LayerWeights]:
+        scale, bias = self.record.weight_scale, self.record.bias
+        return [] if scale is None or bias is None else [LayerWeights(self.quantized.inputs[1], scale, bias)]
+
+    def alone(self, inputs: Sequence[Node]) -> Node:
+        """The quantized layer between float tensors."""
+        rounded = [_rounded(x, record) for x, record in zip(inputs, self.record.inputs, strict=False)]
+        config = QConfig(dtype_activation="int32" if self.quantized.is_float else self.quantized.dtype)
+        return requantize.to_float(layers.realize(self.original, [*rounded, *self.weights], config))
+
+
+def pair_layers(original: Graph, quantized: Graph, records: Sequence[OpRecord]) -> list[Pair]:
+    ours, theirs = ({x.name: x for x in graph.nodes if x.op in traits.LAYERS} for graph in (original, quantized))
+    pairs = []
+    for record in records:
+        if record.name in theirs:
+            if record.name not in ours or ours[record.name].inputs[1].size != theirs[record.name].inputs[1].size:
+                raise QuantizationError(
+                    f"The float model has no layer like {record.name!r}. Pass the model and params that were quantized."
+                )
+            pairs.append(Pair(record, ours[record.name], theirs[record.name]))
+    return pairs
+
+
+def _real_sums(pair: Pair, shape: tuple[int, ...], taps: Mapping[Any, Array]) -> Array | None:
+    """The layer's result in the quantized model. Its operands here are constants, so the ops compute it at once."""
+    sums = ops.const(taps[pair.quantized].reshape(shape))
+    if not pair.weights:
+        return None if pair.record.inputs else sums.value
+    [record] = pair.record.inputs
+    parts: list[Any] = [ops.const(taps[x]) if isinstance(x, str) else x for x in (record.scale, record.zero_point)]
+    return requantize.to_float(layers.real_result(pair.original, sums, Grid(*parts), *pair.weights)).value
+
+
+def _clipped(data: Array, record: InputRecord) -> int:
+    if isinstance(record.scale, str):
+        return 0
+    grid = Grid(record.scale, 0, record.bits, record.dtype)
+    levels = data / record.scale + (int(record.zero_point) - grid.low)
+    return int(np.count_nonzero((levels < -0.5) | (levels > grid.steps + 0.5)))
+
+
+def measure(
+    original: Graph, quantized: Graph, records: Sequence[OpRecord], feeds: Iterable[Feed]
+) -> dict[str, LayerError]:
+    pairs = pair_layers(original, quantized, records)
+    alone = {pair.record.name: pair.alone(pair.original.inputs) for pair in pairs if pair.record.inputs}
+    float_nodes = [
+        *dict.fromkeys(x for pair in pairs for x in (pair.original, pair.original.inputs[0])),
+        *alone.values(),
+    ]
+    wanted = {
+        part for pair in pairs for x in pair.record.inputs for part in (x.scale, x.zero_point) if isinstance(part, str)
+    }
+    keyed: dict[Any, Node] = {node.name: node for node in quantized.nodes if node.name in wanted}
+    keyed.update({pair.quantized: pair.quantized for pair in pairs})
+    in_float, in_integers = probe(original, float_nodes), probe(quantized, list(keyed.values()))
+    errors = {pair.record.name: LayerError() for pair in pairs}
+    for feed in feeds:
+        floats = dict(zip(float_nodes, in_float.run(feed), strict=True))
+        taps = dict(zip(keyed, in_integers.run(feed), strict=True))
+        for pair in pairs:
+            error, expected, data = errors[pair.record.name], floats[pair.original], floats[pair.original.inputs[0]]
+            if (actual := _real_sums(pair, expected.shape, taps)) is not None:
+                error.accumulated.add(expected, actual)
+            if pair.record.inputs:
+                error.own.add(expected, floats[alone[pair.record.name]])
+                error.clipped += _clipped(data, pair.record.inputs[0])
+                error.elements += data.size
+    return errors
+
+
+def output_db_by_layer(original: Graph, pairs: Sequence[Pair], reference: Reference) -> dict[Node, float]:
+    """The model's SQNR when just one layer is quantized. One program serves for all: an input selects the layer."""
+    selected = ops.var("relayq_selected_layer", (), "int32")
+    numbered = {pair.original: (number, pair) for number, pair in enumerate(pairs)}
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        if node not in numbered:
+            return ops.rebuild(node, inputs)
+        number, pair = numbered[node]
+        return ops.make("where", ops.binary("equal", selected, number), pair.alone(inputs), ops.rebuild(node, inputs))
+
+    switched = Graph((*original.inputs, selected), tuple(reference.tensors), (), original.origin).rewrite(visit)
+    run = probe(switched, switched.outputs).run
+    return {
+        node: reference.db([run([*feed, np.array(number, "int32")]) for feed in reference.feeds])
+        for node, (number, _) in numbered.items()
+    }

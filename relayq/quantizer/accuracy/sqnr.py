@@ -1,0 +1,88 @@
+"""Signal-to-noise ratios, and the tensors at which a whole model's is taken."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...compiler.jit import probe
+from ...errors import QuantizationError
+from ...ir import Array, Graph, Node
+from ...ir.infer import is_discrete, is_layer
+from ..calibration.dataset import Feed
+
+
+@dataclass
+class Noise:
+    """Sums the energy of a signal and of its error, over samples."""
+
+    signal: float = 0
+    error: float = 0
+    compared: int = 0
+    skipped: int = 0  # elements whose expected value isn't finite, as under a mask
+
+    def add(self, expected: Array, actual: Array) -> None:
+        finite = np.isfinite(expected)
+        if not finite.all():
+            if (np.isnan(actual) & np.isinf(expected)).any():
+                self.error = math.inf
+            expected, actual = expected[finite], actual[finite]
+        self.compared, self.skipped = self.compared + expected.size, self.skipped + finite.size - expected.size
+        difference = np.subtract(actual, expected, dtype="float64").ravel()
+        self.signal += float(np.square(expected, dtype="float64").sum())
+        self.error += float(np.nan_to_num(difference @ difference, nan=math.inf, posinf=math.inf))
+
+    @property
+    def db(self) -> float:
+        if not self.error or not self.signal or math.isinf(self.error):
+            return -math.inf if self.error else math.inf
+        return 10 * math.log10(self.signal / self.error)
+
+
+class NoSignal(QuantizationError):
+    """There is nothing to compare with."""
+
+
+def worst_db(noises: Sequence[Noise]) -> float:
+    if any(noise.skipped for noise in noises) and not any(noise.compared for noise in noises):
+        raise NoSignal(
+            "The float model gives only NaN or infinities on this data, so accuracy can't be measured. "
+            "Check its weights, and how the data is preprocessed."
+        )
+    return min((noise.db for noise in noises), default=math.inf)
+
+
+def smooth_outputs(graph: Graph) -> list[Node]:
+    """The outputs, or what feeds their sorting, suppression or argmax, where a small error would look like noise."""
+    learned: set[Node] = set()
+    discrete: set[Node] = set()
+    for node in graph.nodes:
+        if is_layer(node) or not learned.isdisjoint(node.inputs):
+            learned.add(node)
+            jumps = is_discrete(node) or (node.is_tensor and not node.is_float)
+            if jumps or not discrete.isdisjoint(node.inputs):
+                discrete.add(node)
+    smooth = [node for node in graph.nodes if node in learned and node not in discrete and node.is_float]
+    return [node for node in smooth if node in graph.outputs or not discrete.isdisjoint(graph.users[node])]
+
+
+class Reference:
+    """The float model's results on a few feeds."""
+
+    def __init__(self, graph: Graph, feeds: Sequence[Feed]) -> None:
+        self.feeds, self.tensors = feeds, smooth_outputs(graph)
+        self._expected = list(map(probe(graph, self.tensors).run, feeds))
+
+    def db(self, results: Sequence[Sequence[Array]]) -> float:
+        """Of the worst tensor, given the values of `tensors` for each feed."""
+        noises = [Noise() for _ in self.tensors]
+        for expected, actual in zip(self._expected, results, strict=True):
+            for noise, *pair in zip(noises, expected, actual, strict=True):
+                noise.add(*pair)
+        return worst_db(noises)
+
+    def db_of(self, graph: Graph, tensors: Sequence[Node]) -> float:
+        return self.db(list(map(probe(graph, tensors).run, self.feeds)))

@@ -1,0 +1,93 @@
+"""The calibrate stage: gives each 8-bit edge its grid, and each layer its weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from ...config import QConfig, is_integer_only
+from ...ir import Array, Graph, Node, traits
+from ...numerics.values import Grid, LayerWeights
+from . import geometry
+from .collect import Site
+from .equalize import channel_shares
+from .ranges import Range, choose_range
+from .statistics import Statistics
+from .weights import round_layer
+
+# Outside these, a range says that the tensor was dead or had diverged, and nothing about new data.
+_USABLE_SPAN = (1e-25, 1e25)
+
+
+def needs_histograms(config: QConfig) -> bool:
+    return config.calibrate_mode not in ("minmax", "global_scale")
+
+
+def needs_moments(config: QConfig) -> bool:
+    return config.weight_rounding == "compensated" or config.bias_correction
+
+
+def grid_over(extent: Range, config: QConfig, shares: Array | float = 1.0) -> Grid:
+    """The finest grid that covers `extent` and has zero on it."""
+    (low, high), layout = extent, Grid(np.ones(()), 0, config.nbit_input, config.dtype_input)
+    level = min(max(round(-low / (high - low) * layout.steps), low < 0), layout.steps - (high > 0))
+    scale = max(-low / level if low < 0 else 0, high / (layout.steps - level) if high > 0 else 0)
+    return Grid(np.asarray(scale * shares), int(level) + layout.low, layout.bits, layout.dtype)
+
+
+class Calibrator:
+    """With no statistics, every range is left to run time and weights are rounded to the nearest step."""
+
+    def __init__(self, graph: Graph, statistics: Statistics | None, config: QConfig) -> None:
+        self.graph, self.statistics, self.config = graph, statistics, config
+        self._has_attention = any(node.op == "nn.batch_matmul" and not node.inputs[1].is_const for node in graph.nodes)
+        self._grids: dict[Hashable, Grid | None] = {}
+        self._weights: dict[Hashable, LayerWeights] = {}
+
+    def _reads_tokens(self, reader: Node) -> bool:
+        """A few tokens of a transformer are far larger than the rest, so each needs a range of its own."""
+        is_product = reader.op in traits.LAYERS - traits.CONVS
+        wanted = self.config.token_ranges and not is_integer_only(self.config)
+        return wanted and is_product and (reader.rank > 2 or self._has_attention)
+
+    def grid(self, tensor: Node, readers: Sequence[Node]) -> Grid | None:
+        """For the ops that read `tensor` as an INPUT. None leaves its range to run time."""
+        key = (tensor, *readers)
+        if key not in self._grids:
+            self._grids[key] = self._choose_grid(tensor, readers)
+        return self._grids[key]
+
+    def _choose_grid(self, tensor: Node, readers: Sequence[Node]) -> Grid | None:
+        config = self.config
+        if config.calibrate_mode == "global_scale":
+            half = 1 << (config.nbit_input - 1)
+            zero_point = half if config.dtype_input.startswith("u") else 0
+            return Grid(np.asarray(config.global_scale / half), zero_point, config.nbit_input, config.dtype_input)
+        if self.statistics is None or any(map(self._reads_tokens, readers)):
+            return None
+        site = Site.of(self.graph, tensor)
+        ranges = self.statistics._get("ranges", site.name)
+        extent = ranges.extent
+        if not _USABLE_SPAN[0] < extent[1] - extent[0] < _USABLE_SPAN[1]:
+            return grid_over((-1, 1), config) if is_integer_only(config) and math.isfinite(sum(extent)) else None
+        if needs_histograms(config):
+            extent = choose_range(self.statistics._get("histogram", site.name), extent, config)
+        axis = site.channel_axis
+        can_absorb = (
+            axis is not None and readers and all(geometry.has_matrices(x) and x in site.layers for x in readers)
+        )
+        shares = channel_shares(ranges, extent, readers, config) if config.equalize and can_absorb else None
+        if shares is None or axis is None:
+            return grid_over(extent, config)
+        return grid_over(extent, config, shares.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
+
+    def weights(self, layer: Node, grid: Grid) -> LayerWeights:
+        """For an input on `grid`."""
+        key = (layer, grid.static_scale.tobytes())
+        if key not in self._weights:
+            wanted = self.statistics and needs_moments(self.config) and geometry.has_matrices(layer)
+            moments = self.statistics._get("moments", layer.name) if self.statistics and wanted else None
+            self._weights[key] = round_layer(layer, grid.static_scale, moments, self.config)
+        return self._weights[key]

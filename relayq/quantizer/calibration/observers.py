@@ -1,0 +1,106 @@
+"""Running statistics of one tensor or layer. Their size doesn't depend on the data, and they merge exactly."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...ir import Array
+
+BINS = 8192
+_ROWS_PER_UPDATE, _BYTES_WAITING = 1024, 8 << 20
+
+
+@dataclass
+class Ranges:
+    """By channel. Samples fall into two halves, so that a range from one can be tested on the other."""
+
+    low: Array  # (half, channel)
+    high: Array
+    squares: Array  # (channel,)
+    rows: Array  # (half,)
+
+    @staticmethod
+    def of(rows: Array, half: int) -> Ranges:
+        """`rows` is (position, channel)."""
+        low, high, count = np.zeros((2, rows.shape[1])), np.zeros((2, rows.shape[1])), np.zeros(2, "int64")
+        low[half], high[half], count[half] = np.minimum(rows.min(0), 0), np.maximum(rows.max(0), 0), len(rows)
+        return Ranges(low, high, np.einsum("pc,pc->c", rows, rows).astype("float64"), count)
+
+    def merged(self, other: Ranges) -> Ranges:
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return Ranges(low, high, self.squares + other.squares, self.rows + other.rows)
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        return float(self.low.min()), float(self.high.max())
+
+
+@dataclass
+class Histogram:
+    """Of the values that aren't zero, from -limit to limit. The limit is a power of two, so bins merge in pairs."""
+
+    limit: Array
+    counts: Array  # (2, BINS): plain, and weighted by how much each channel matters to the layers that read it
+
+    @staticmethod
+    def of(rows: Array, peak: float, importance: Array) -> Histogram:
+        limit = 2.0 ** max(math.frexp(peak)[1], -100)
+        bins = (np.floor(rows * np.float32(BINS / 2 / limit)) + BINS // 2).astype("int64").ravel()
+        nonzero = rows != 0
+        counts = [np.bincount(bins, weights.ravel(), BINS) for weights in (nonzero, nonzero * importance)]
+        return Histogram(np.array(limit), np.array(counts))
+
+    def _widened(self, limit: float) -> Array:
+        bins = np.floor((np.arange(BINS) - BINS // 2) * (self.limit / limit)).astype("int64") + BINS // 2
+        return np.array([np.bincount(bins, counts, BINS) for counts in self.counts])
+
+    def merged(self, other: Histogram) -> Histogram:
+        limit = float(max(self.limit, other.limit))
+        return Histogram(np.array(limit), self._widened(limit) + other._widened(limit))
+
+    @property
+    def centers(self) -> Array:
+        return (np.arange(BINS) - (BINS - 1) / 2) * (2 * self.limit / BINS)
+
+
+@dataclass
+class Moments:
+    """Of the vectors that a layer multiplies by its weights, cut into blocks whose correlation is ignored."""
+
+    sums: Array  # (block, element)
+    products: Array  # (block, element, element)
+    rows: Array
+
+    def merged(self, other: Moments) -> Moments:
+        return Moments(self.sums + other.sums, self.products + other.products, self.rows + other.rows)
+
+
+@dataclass
+class MomentsObserver:
+    """Collects rows into batches, since a few rows would not repay a pass over the products."""
+
+    total: Moments | None = None
+    waiting: list[Array] = field(default_factory=list)
+
+    def observe(self, vectors: Array) -> None:
+        """`vectors` is (row, block, element)."""
+        self.waiting.append(vectors)
+        if sum(map(len, self.waiting)) >= _ROWS_PER_UPDATE or sum(x.nbytes for x in self.waiting) > _BYTES_WAITING:
+            self.result()
+
+    def result(self) -> Moments:
+        if self.waiting:
+            blocks, self.waiting = np.concatenate([vectors.swapaxes(0, 1) for vectors in self.waiting], 1), []
+            blocks = np.ascontiguousarray(blocks)
+            with np.errstate(all="ignore"):
+                new = Moments(
+                    (np.ones(blocks.shape[1], "float32") @ blocks).astype("float64"),
+                    blocks.swapaxes(1, 2) @ blocks,
+                    np.array(blocks.shape[1]),
+                )
+                self.total = new if self.total is None else self.total.merged(new)
+        assert self.total is not None
+        return self.total

@@ -1,0 +1,53 @@
+"""Chooses how much of a tensor's range its grid covers, from its histogram."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...config import QConfig
+from ...ir import Array
+from .observers import BINS, Histogram
+
+Range = tuple[float, float]
+_CANDIDATES = 80
+
+
+def _percentile(histogram: Histogram, extent: Range, percent: float) -> Range:
+    share, half_bin = histogram.counts[0].cumsum() / histogram.counts[0].sum(), histogram.limit / BINS
+    tail = 1 - percent / 100
+    low, high = histogram.centers[[np.argmax(share > tail), np.argmax(share >= 1 - tail - 1e-12)]]
+    return min(max(low - half_bin, extent[0]), 0), max(min(high + half_bin, extent[1]), 0)
+
+
+def _squared_error(centers: Array, counts: Array, low: float, high: float, steps: int) -> float:
+    excess = centers - np.clip(centers, low, high)
+    return float(counts @ np.where(excess == 0, ((high - low) / steps) ** 2 / 12, excess**2))
+
+
+def _divergence(centers: Array, counts: Array, low: float, high: float, steps: int) -> float:
+    """Of the rounded distribution, spread evenly over each step, from the clipped one."""
+    inside = (low <= centers) & (centers <= high)
+    if inside.sum() <= steps:
+        return np.inf  # with no more bins than steps, rounding would seem to lose nothing
+    clipped = counts[inside].copy()
+    clipped[0] += counts[centers < low].sum()
+    clipped[-1] += counts[centers > high].sum()
+    step, used = np.round((centers[inside] - low) / (high - low) * steps).astype(int), clipped > 0
+    rounded = (np.bincount(step, counts[inside]) / np.maximum(np.bincount(step, used), 1))[step][used]
+    if not rounded.any():
+        return np.inf
+    p, q = clipped[used] / clipped.sum(), np.maximum(rounded / rounded.sum(), 1e-4 / clipped.sum())
+    return float(p @ np.log(p / q))
+
+
+def choose_range(histogram: Histogram, extent: Range, config: QConfig) -> Range:
+    """`extent` is the least and the greatest value seen, and holds zero."""
+    if config.calibrate_mode == "percentile":
+        return _percentile(histogram, extent, config.percentile)
+    cost = _divergence if config.calibrate_mode == "kl_divergence" else _squared_error
+    counts, steps = histogram.counts[int(config.calibrate_mode == "output_error")], (1 << config.nbit_input) - 1
+    centers, (low, high) = histogram.centers, extent
+    shares = np.geomspace(1, 1 / 32, _CANDIDATES)
+    high = min(high * shares, key=lambda end: cost(centers, counts, low, end, steps))
+    low = min(low * shares, key=lambda end: cost(centers, counts, end, high, steps)) if low else low
+    return float(low), float(high)

@@ -1,0 +1,118 @@
+"""What calibration saw, and its file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...errors import QuantizationError
+from ...files import PathLike, read_archive, write_archive
+from ...ir import Graph
+from .fingerprint import Behaviour
+from .observers import Histogram, Moments, Ranges
+
+_FORMAT, _VERSION = "relayq statistics", 2
+_KINDS = {"ranges": Ranges, "histogram": Histogram, "moments": Moments}
+# An observation by its kind and the name of its tensor or layer.
+Observations = Mapping[tuple[str, str], Any]
+
+
+def is_statistics_file(path: Path) -> bool:
+    """By its first bytes, so that one that is cut short gets the right error. NumPy's archives are zip files too."""
+    if not path.is_file() or path.suffix.lower() == ".npz":
+        return False
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+class Statistics:
+    """The ranges and correlations of a model's tensors on a dataset, from `relayq.calibrate`.
+
+    Pass it to `quantize` in place of the dataset, with any options.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        samples: int,
+        observations: Observations,
+        source: str = "",
+        behaviours: Sequence[Behaviour] = (),
+    ) -> None:
+        self._model, self._observations, self._source = model, observations, source
+        self._behaviours = behaviours  # one for each shape of input that shards began with; version 1 has none
+        self.samples = samples
+
+    def __repr__(self) -> str:
+        return f"<Statistics of {self.samples} samples{self._source and ', from ' + self._source}>"
+
+    def merge(self, *others: Statistics) -> Statistics:
+        """New statistics, of this shard of a dataset and of `others` together."""
+        observations, behaviours = dict(self._observations), list(self._behaviours)
+        for other in others:
+            other._check_model(self._model, behaviours)
+            behaviours += [new for new in other._behaviours if not any(map(new.has_inputs_of, behaviours))]
+            if other._observations.keys() != observations.keys():
+                raise QuantizationError(
+                    f"{other._name} come from another TVM or importer. Calibrate every shard alike."
+                )
+            observations = {key: value.merged(other._observations[key]) for key, value in observations.items()}
+        samples = self.samples + sum(other.samples for other in others)
+        return Statistics(self._model, samples, observations, behaviours=behaviours)
+
+    def save(self, path: PathLike) -> None:
+        """Write one file, whole or not at all."""
+        members = {
+            f"{number}/{name}.npy": array
+            for number, observation in enumerate(self._observations.values())
+            for name, array in vars(observation).items()
+        }
+        manifest = {
+            "model": self._model,
+            "behaviours": list(map(dataclasses.asdict, self._behaviours)),
+            "samples": self.samples,
+            "observations": list(self._observations),
+        }
+        write_archive(path, _FORMAT, _VERSION, manifest, members)
+
+    @staticmethod
+    def load(path: PathLike) -> Statistics:
+        with read_archive(path, _FORMAT, _VERSION) as archive:
+            observations = {
+                (kind, name): _KINDS[kind](
+                    *(archive.array(f"{number}/{field.name}.npy") for field in dataclasses.fields(_KINDS[kind]))
+                )
+                for number, (kind, name) in enumerate(archive.manifest["observations"])
+            }
+            manifest = archive.manifest
+            behaviours = [Behaviour(**fields) for fields in manifest.get("behaviours", ())]
+            return Statistics(manifest["model"], manifest["samples"], observations, str(path), behaviours)
+
+    @property
+    def _name(self) -> str:
+        return f"The statistics in {self._source}" if self._source else "These statistics"
+
+    def _check_graph(self, model: str, graph: Graph) -> None:
+        self._check_model(model, [behaviour.repeated_on(graph) for behaviour in self._behaviours])
+
+    def _check_model(self, model: str, behaviours: Sequence[Behaviour]) -> None:
+        """Importers fold weights in their own ways, so the hash decides only where behaviour can't."""
+        agreements = [ours.agreement(theirs) for ours in self._behaviours for theirs in behaviours]
+        if differing := [name for agreement in agreements for name, same in agreement.items() if same is False]:
+            raise QuantizationError(
+                f"{self._name} are of another model: its weights or ops differ, and give other values for "
+                f"{differing[0]}. Calibrate this one."
+            )
+        if model != self._model and not any(agreement and all(agreement.values()) for agreement in agreements):
+            raise QuantizationError(
+                f"{self._name} are of another model: its weights or input names differ. Calibrate this one."
+            )
+
+    def _get(self, kind: str, name: str) -> Any:
+        if (kind, name) not in self._observations:
+            raise QuantizationError(
+                f"{self._name} lack {name!r}, so the model was imported another way. Calibrate again."
+            )
+        return self._observations[kind, name]

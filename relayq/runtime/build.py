@@ -1,0 +1,60 @@
+"""A graph whose input shapes are fixed, ready to run here or on another machine."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import QuantizationError
+from ..ir import Graph
+from .device import Device
+from .executables import Executable
+from .host import missing_here
+from .index_checks import IndexChecks
+from .program import Program
+from .remote import Remote, session_for
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """TVM's virtual machine, in place of a program."""
+
+    cause: str
+    start: Callable[[], Executable]
+
+
+class Build:
+    def __init__(self, graph: Graph, device: Device, code: Program | Fallback) -> None:
+        self.graph, self.device, self._code = graph, device, code
+        self.program = code if isinstance(code, Program) else None
+        self.cause = code.cause if isinstance(code, Fallback) else ""
+        self.index_checks = IndexChecks(graph)
+        self._remotes: weakref.WeakKeyDictionary[Any, Remote] = weakref.WeakKeyDictionary()
+
+    @functools.cached_property
+    def local(self) -> Executable:
+        if missing := missing_here(self.device.needs):
+            raise QuantizationError(
+                f"This machine lacks what the model was built for: {missing}. Build it for this machine, "
+                "save it for another, or run it there with `remote=`."
+            )
+        return self.device.start(self._code) if isinstance(self._code, Program) else self._code.start()
+
+    def compiled(self, wanted: str) -> Program:
+        if self.program is None:
+            raise QuantizationError(
+                f"The model can't {wanted}: it has {self.cause}, so it runs on TVM's virtual machine."
+            )
+        return self.program
+
+    def executable(self, remote: Any) -> Executable:
+        """A session keeps its copy of the program for as long as the caller keeps the session."""
+        if remote is None:
+            return self.local
+        program, session = self.compiled("run remotely"), session_for(remote)
+        if session not in self._remotes:
+            self._remotes[session] = Remote(program, self.device, session)
+        return self._remotes[session]

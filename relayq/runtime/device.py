@@ -1,0 +1,48 @@
+"""The hardware that a model is built for."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..compat import libraries, llvm, tvm
+from ..errors import QuantizationError
+from .cores import default_threads
+from .executables import Compiled, OnDevice, OnThisCpu
+from .host import missing_platform
+from .program import Program
+
+
+def checked_threads(threads: int | None) -> int | None:
+    if threads is not None and (not isinstance(threads, numbers.Integral) or threads < 1):
+        raise QuantizationError(f"`threads` must be a whole number of 1 or more, but it is {threads!r}.")
+    return threads and int(threads)
+
+
+@dataclass
+class Device:
+    options: dict[str, Any]  # the target, with everything that was detected spelled out
+    needs: list[str]  # the CPU's architecture and operating system, then its features or the GPU's
+    fixed_threads: int | None  # None leaves the number to whichever machine runs the model
+    threads: int = field(init=False)  # on this machine
+
+    def __post_init__(self) -> None:
+        self.threads = self.fixed_threads or default_threads()
+
+    @property
+    def kind(self) -> str:
+        """TVM's name for it."""
+        return "cuda" if self.options["kind"] == "cuda" else "cpu"
+
+    def start(self, program: Program) -> Compiled:
+        if self.kind == "cuda":
+            return OnDevice(program, program.module, tvm.cuda())
+        return OnThisCpu(program, self.threads)
+
+    def linker(self) -> str | None:
+        return libraries.find_linker(triple := self.foreign_triple(), llvm.system_of(triple))
+
+    def foreign_triple(self) -> str:
+        """Empty if the code is for this machine's architecture and operating system."""
+        return self.options.get("host", self.options)["mtriple"] if missing_platform(self.needs) else ""

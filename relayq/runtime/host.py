@@ -1,0 +1,81 @@
+"""What this machine has, and what it lacks of a model's needs."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import compat
+from ..compat import gpu, llvm, tvm
+
+SYSTEM = "os="  # starts the need that names an operating system
+# Linux's names for features, where they differ from LLVM's by more than punctuation.
+_IN_LINUX = {"sse3": "pni", "neon": "asimd", "dotprod": "asimddp"}
+
+
+def _letters(feature: str) -> str:
+    return re.sub(r"[-_.]", "", feature)
+
+
+@functools.cache
+def _cpu_flags() -> frozenset[str] | None:
+    if not (cpuinfo := Path("/proc/cpuinfo")).exists():
+        return None
+    lines = [line for line in cpuinfo.read_text().splitlines() if line.startswith(("flags", "Features"))]
+    return frozenset(map(_letters, lines[0].split() if lines else ()))
+
+
+def has_feature(name: str) -> bool:
+    """By LLVM's name. The system's word counts, since a hypervisor may hide features that the CPU's model has."""
+    if (flags := _cpu_flags()) is None:
+        return llvm.has_feature(tvm.target.Target(llvm.named_host()), name)
+    return _letters(name) in flags or _IN_LINUX.get(name) in flags
+
+
+def missing_for_cuda() -> str:
+    """What keeps this machine from running any CUDA code; empty if nothing."""
+    if gpu.has_cuda_runtime():
+        return "" if tvm.cuda().exist else "an NVIDIA GPU"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "NVIDIA's driver (libcuda.so.1) and a GPU"
+    return "a TVM built with USE_CUDA=ON" if compat.HAS_RELAY else "the CUDA 13 runtime (libcudart.so.13)"
+
+
+def local_capability() -> int:
+    return int(tvm.cuda().compute_version.replace(".", ""))
+
+
+def _host_system() -> str:
+    return SYSTEM + llvm.system_of(llvm.host_triple())
+
+
+def platform_of(target: Any) -> list[str]:
+    system = llvm.system_of(str(target.attrs.get("mtriple", "")))
+    return [llvm.architecture(target), _host_system() if system in ("", "unknown") else SYSTEM + system]
+
+
+def missing_platform(needs: Sequence[str]) -> str:
+    if needs[0] != llvm.host_architecture():
+        return f"the {needs[0]} architecture"
+    systems = [need.removeprefix(SYSTEM) for need in needs if need.startswith(SYSTEM) and need != _host_system()]
+    return f"the {systems[0]} operating system" if systems else ""
+
+
+def missing_here(needs: Sequence[str]) -> str:
+    """Which of a device's `needs` this machine lacks, in words; empty if none."""
+    if missing := missing_platform(needs):
+        return missing
+    features = [need for need in needs[1:] if not need.startswith(SYSTEM)]
+    if not any(feature.startswith("sm_") for feature in features):
+        return ", ".join(feature for feature in features if not has_feature(feature))
+    if missing := missing_for_cuda():
+        return missing
+    wanted, present = int(features[0][3:]), local_capability()
+    # Machine code runs on the later GPUs of its own generation only.
+    return "" if wanted <= present < wanted // 10 * 10 + 10 else f"an sm_{wanted} GPU (it has sm_{present})"

@@ -1,0 +1,31 @@
+"""What the compiler hands the runtime: one TVM runtime module, and the memory that it needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..ir import Array, Node
+
+ENTRY = "run"
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    name: str
+    op: str
+    dtype: str  # of the weights that it multiplies, or else of its result
+    macs: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """`module["run"](*inputs, *outputs, constants, arena, first, last)` runs steps `first` to `last - 1`."""
+
+    module: Any
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    constants: Array
+    arena_size: int
+    steps: tuple[StepInfo, ...]
+    library: bytes = b""  # the shared library that `module` was loaded from, if it was

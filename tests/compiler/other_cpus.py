@@ -1,0 +1,87 @@
+"""Runs a model that was built for a CPU other than this one."""
+
+import contextlib
+import dataclasses
+import io
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from relayq import compat
+from relayq.compat import libraries, tir
+from relayq.compiler.cpu import machine
+from relayq.compiler.cpu.isa.avx2 import Avx2
+
+_COMPILERS = {"x86_64": "x86_64-linux-gnu-gcc", "aarch64": "aarch64-linux-gnu-gcc", "arm": "arm-linux-gnueabihf-gcc"}
+
+
+def in_qemu(model, feed, architecture, cpu, folder):
+    """qemu ends the run at any instruction that `cpu` lacks."""
+    emulator, compiler = f"qemu-{architecture}", _COMPILERS[architecture]
+    if not (shutil.which(emulator) and shutil.which(compiler)):
+        pytest.skip(f"needs {emulator} and {compiler}")
+    program = model._fixed.program
+    with tarfile.open(fileobj=io.BytesIO(libraries.export(program.module, None))) as objects:
+        (folder / "model.o").write_bytes(objects.extractfile(objects.getmembers()[0]).read())
+    sources = [Path(__file__).with_name("run_object.c"), folder / "model.o", f"-DRELAY={int(compat.HAS_RELAY)}"]
+    options = ["-static", "-lm", "-Wl,--unresolved-symbols=ignore-all", "-o", folder / "model"]
+    subprocess.run([compiler, *sources, *options], check=True)
+    outputs = [np.zeros(x.dims, x.dtype) for x in program.outputs]
+    tensors = [*feed.values(), *outputs, program.constants, np.zeros(program.arena_size, "uint8")]
+    stream = np.array([len(program.steps), len(tensors)]).tobytes()
+    for x in tensors:
+        stream += np.array(["iuf".index(x.dtype.kind), 8 * x.itemsize, x.ndim, *x.shape]).tobytes() + x.tobytes()
+    results = io.BytesIO(subprocess.check_output([emulator, "-cpu", cpu, folder / "model"], input=stream))
+    return [np.frombuffer(results.read(x.nbytes), x.dtype).reshape(x.shape) for x in tensors][len(feed) : -2]
+
+
+_avx2 = Avx2(8).intrinsic
+
+
+def _vpdpwssd(sums, data, weights):
+    return sums + _avx2("int32", "pmadd.wd", *(tir.reinterpret(x, "int16x16") for x in (data, weights)))
+
+
+def _vpdpbusd(sums, data, weights):
+    """The odd bytes, then the even ones, widened to words."""
+    data, weights = tir.reinterpret(data, "uint16x16"), tir.reinterpret(weights, "int16x16")
+    sums = _vpdpwssd(sums, *(x >> tir.like(8, x) for x in (data, weights)))
+    return _vpdpwssd(sums, *((x << tir.like(8, x)) >> tir.like(8, x) for x in (data, weights)))
+
+
+# What each AVX-512 instruction does to 256 bits. None of them moves data from one half to the other.
+_HALVES = {
+    "vpdpbusd": _vpdpbusd,
+    "vpdpwssd": _vpdpwssd,
+    "pmaddw.d": lambda *args: _avx2("int32", "pmadd.wd", *args),
+    "pmaddubs.w": lambda *args: _avx2("int16", "pmadd.ub.sw", *args),
+    "packssdw": lambda *args: _avx2("int16", "packssdw", *args),
+    "packuswb": lambda *args: _avx2("uint8", "packuswb", *args),
+}
+
+
+@contextlib.contextmanager
+def as_avx2(haswell):
+    """Neither this CPU nor qemu may have AVX-512 or VNNI. Builds keep their kernels, with AVX2 for each intrinsic."""
+    intrinsic, describe, stand_in = tir.llvm_intrinsic, machine.describe, machine.describe(haswell)
+
+    def emulate(dtype, name, *args, **options):
+        if not name.startswith("llvm.x86.avx512."):
+            return intrinsic(dtype, name, *args, **options)
+        instruction, _, bits = name.removeprefix("llvm.x86.avx512.").rpartition(".")
+        if bits == "256":
+            return _HALVES[instruction](*args)
+        halves = [[tir.shuffle([x], half.tolist()) for half in np.split(np.arange(tir.lanes_of(x)), 2)] for x in args]
+        low, high = map(_HALVES[instruction], *halves)
+        return tir.shuffle([low, high], range(2 * tir.lanes_of(low)))
+
+    def retarget(*args, **options):
+        return dataclasses.replace(describe(*args, **options), target=stand_in.target, features=stand_in.features)
+
+    with mock.patch.object(tir, "llvm_intrinsic", emulate), mock.patch.object(machine, "describe", retarget):
+        yield

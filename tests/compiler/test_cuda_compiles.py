@@ -1,0 +1,100 @@
+"""What can be checked of the CUDA back end with nvcc and no GPU."""
+
+import re
+import shutil
+
+import pytest
+
+import relayq
+from benchmarks.cuda_compile import inspect_source
+from relayq import compat
+from relayq.compat import gpu, tvm
+from relayq.compiler.cuda import machine
+from relayq.io.dialects import dialect
+from tests import nets
+from tests.kernel_cases import case
+from tests.tvm_scripts import Script
+
+generates = pytest.mark.skipif(
+    not (gpu.can_generate_cuda() and shutil.which("nvcc")), reason="needs nvcc, and a TVM that generates CUDA"
+)
+
+
+def cuda_sources(module):
+    if compat.HAS_RELAY:
+        return module.get_source() if module.type_key == "cuda" else "".join(map(cuda_sources, module.imported_modules))
+    return module.inspect_source("cuda") if module.kind == "cuda" else "".join(map(cuda_sources, module.imports))
+
+
+@generates
+@pytest.mark.parametrize(("arch", "instruction"), [("sm_75", "dp4a"), ("sm_80", "mma"), ("sm_90", "mma")])
+def test_int8_instructions_without_spills(arch, instruction):
+    for qmod in (case("fused epilogues")[0], nets.quantized(nets.transformer())):
+        facts = inspect_source(source := relayq.build(qmod, f"cuda -arch={arch}").source(), arch)
+        assert compat.HAS_RELAY or re.search(r"__launch_bounds__\(\d+, 1\)", source)
+        assert instruction in facts.instructions
+        assert facts.local_bytes == 0
+        assert 0 < facts.shared_bytes <= 48 << 10
+
+
+@generates
+def test_tvm_alone_compiles_a_quantized_module(calibrated, mod):
+    limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152, "thread_warp_size": 32}
+    target, qmod = (
+        tvm.target.Target({"kind": "cuda", "arch": "sm_80", **limits}, "llvm"),
+        nets.quantized(mod, calibrated),
+    )
+    gpu.uses_nvrtc()
+    if compat.HAS_RELAY:
+        library = tvm.relay.build(qmod, target).get_lib()
+    else:
+        library = tvm.compile(qmod, target, relax_pipeline=tvm.relax.get_default_pipeline(target)).mod.imports[0]
+    assert "signed char" in gpu.cuda_source(library)
+
+
+@generates
+def test_a_lowered_module_brings_its_tensor_core_kernels(qmod):
+    gpu.uses_nvrtc()
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"}, "llvm")
+    built = Script(relayq.lower(qmod, target), target).built
+    assert "mma" in inspect_source(cuda_sources(built.lib if compat.HAS_RELAY else built.mod), "sm_80").instructions
+
+
+@generates
+def test_what_is_missing_is_named(qmod, monkeypatch):
+    if not machine.missing_for_cuda():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(relayq.QuantizationError, match=r"lacks .*(driver|GPU|runtime).*-arch=sm_80"):
+        relayq.build(qmod, "cuda")
+    with pytest.raises(relayq.QuantizationError, match=r"lacks .*(driver|GPU|runtime)"):
+        relayq.build(qmod, "cuda -arch=sm_80").benchmark()
+    with pytest.raises(relayq.QuantizationError, match="sm_61 or later"):
+        relayq.build(qmod, "cuda -arch=sm_52")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(gpu, "uses_nvrtc", lambda: False)
+    with pytest.raises(relayq.QuantizationError, match="needs nvcc"):
+        relayq.build(qmod, "cuda -arch=sm_80")
+
+
+@pytest.mark.skipif(gpu.can_generate_cuda(), reason="this TVM generates CUDA")
+class TestWithoutAGenerator:
+    @pytest.mark.parametrize("target", ["cuda", "cuda -arch=sm_80"])
+    def test_the_error_says_so(self, qmod, target):
+        with pytest.raises(relayq.QuantizationError, match=r"can't generate CUDA.*USE_CUDA"):
+            relayq.build(qmod, target)
+
+    @pytest.mark.parametrize("make", [relayq.build, lambda qmod, target: Script(relayq.lower(qmod, target), target)])
+    def test_all_but_the_generator_works(self, make, monkeypatch, request):
+        net, kernels = nets.Net(), []
+        ordered = dialect.call(lambda x: dialect.ops.sort(x, axis=1), [net.conv(net.input(1, 3, 8, 8))])
+        qmod = nets.quantized(net.module(ordered))
+
+        def generate(mod, target):
+            kernels.extend(mod.functions.values())
+            return tvm.runtime._ffi_api.SourceModuleCreate("", "cu")
+
+        tvm.register_func("target.build.cuda", generate)
+        request.addfinalizer(lambda: tvm._ffi.registry.remove_global_func("target.build.cuda"))
+        monkeypatch.setattr(shutil, "which", lambda name: name)
+        make(qmod, "cuda -arch=sm_80")
+        assert any("relayq_mma" in str(kernel) for kernel in kernels)

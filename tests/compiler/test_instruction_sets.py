@@ -1,0 +1,94 @@
+"""Every micro-kernel matches the NumPy reference bit for bit, on every kernel case."""
+
+import re
+from typing import NamedTuple
+
+import pytest
+
+import relayq
+from relayq.compat import llvm
+from relayq.compiler import placement
+from relayq.compiler.backend import backend_for
+from relayq.compiler.cpu import machine
+from relayq.compiler.cpu.isa import MICRO_KERNELS
+from relayq.runtime.host import missing_here
+from tests import nets
+from tests.compiler import other_cpus
+from tests.kernel_cases import CASES, WITHOUT_BYTE_LAYERS, case
+
+X86, ARM = "llvm -mtriple=x86_64-linux-gnu", "llvm -mtriple=aarch64-linux-gnu"
+
+
+class InstructionSet(NamedTuple):
+    target: str
+    instruction: str  # a pattern, for what multiplies in its kernel and in no slower one
+    qemu_cpu: str | None  # the oldest that has it
+
+
+SETS = {
+    "avx512-vnni": InstructionSet(f"{X86} -mcpu=cascadelake", r"vpdpbusd.*%zmm", None),
+    "avx-vnni": InstructionSet(f"{X86} -mcpu=alderlake", r"vpdpbusd.*%ymm", None),
+    "avx512": InstructionSet(f"{X86} -mcpu=skylake-avx512", r"vpmaddubsw.*%zmm", None),
+    "avx2": InstructionSet(f"{X86} -mcpu=haswell", r"vpmaddubsw.*%ymm", "Haswell"),
+    "sse2": InstructionSet(f"{X86} -mcpu=x86-64", r"\tpmaddwd", "Opteron_G1"),
+    "i8mm": InstructionSet(f"{ARM} -mattr=+v8.6a,+i8mm,+dotprod", "smmla", "max"),
+    "sdot": InstructionSet(f"{ARM} -mcpu=cortex-a76", "sdot", "cortex-a76"),
+    "neon": InstructionSet(f"{ARM} -mcpu=cortex-a53", "sadalp", "cortex-a53"),
+    "neon-32": InstructionSet("llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "vpadal", "cortex-a8"),
+}
+
+
+def lacks(target):
+    return bool(missing_here(backend_for(target, 1).device.needs))
+
+
+def built(mod, target):
+    # There is no thread pool under qemu.
+    return nets.built(mod, target, threads=1 if lacks(target) else 3)
+
+
+def run(model, feed, isa, folder):
+    if not lacks(isa.target):
+        return model.run(feed)
+    architecture = llvm.family(llvm.architecture(machine.describe(isa.target).target))
+    return other_cpus.in_qemu(model, feed, architecture, isa.qemu_cpu, folder)
+
+
+def test_every_micro_kernel_has_a_target():
+    assert [machine.describe(isa.target).integer for isa in SETS.values()] == list(MICRO_KERNELS)
+    assert list(SETS) == [kernel.name for kernel in MICRO_KERNELS]
+
+
+def test_no_step_is_longer_than_placement_allows_for():
+    assert {placement._LONGEST_STEP % kernel.depth for kernel in MICRO_KERNELS} == {0}
+
+
+@pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
+@pytest.mark.parametrize("name", CASES)
+def test_each_instruction_set(name, isa, tmp_path):
+    mod, feed, expected = case(name)
+    model = built(mod, isa.target)
+    if name not in WITHOUT_BYTE_LAYERS:
+        assert re.search(isa.instruction, model.source())
+    elif lacks(isa.target) and not isa.qemu_cpu:
+        assert model.source()  # which makes LLVM choose the real instructions
+    if lacks(isa.target) and not isa.qemu_cpu:
+        with other_cpus.as_avx2(SETS["avx2"].target):
+            model = built(mod, isa.target)
+        isa = SETS["avx2"]
+    nets.assert_same(expected, run(model, feed, isa, tmp_path))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_portable_kernel(name, monkeypatch):
+    mod, feed, expected = case(name)
+    monkeypatch.setattr(machine, "MICRO_KERNELS", ())
+    model = built(mod, "llvm")
+    assert model._backend.machine.integer.name == "portable"
+    nets.assert_same(expected, model.run(feed))
+
+
+def test_a_model_for_another_cpu_refuses_to_run(qmod):
+    other = SETS["avx2" if llvm.host_architecture() == "aarch64" else "sdot"].target
+    with pytest.raises(relayq.QuantizationError, match=r"lacks.*architecture"):
+        relayq.build(qmod, other).benchmark()
