@@ -82,9 +82,15 @@ def _outside_onnx(x):
     y = ops.swap_last_axes(x)
     results = {op: ops.make(op, x, y) for op in ("maximum", "minimum")}
     for op, bound in itertools.product(["maximum", "minimum"], [1.0, np.nan]):
-        results |= {f"{op} {bound}": ops.binary(op, x, bound), f"{bound} {op}": ops.binary(op, bound, x)}
+        results |= {
+            f"{op} {bound}": ops.binary(ops.OPS[op], x, bound),
+            f"{bound} {op}": ops.binary(ops.OPS[op], bound, x),
+        }
     for op, value in itertools.product(["add", "subtract", "multiply", "divide"], [0.0, np.inf]):
-        results |= {f"{op} {value}": ops.binary(op, x, value), f"{value} {op}": ops.binary(op, value, x)}
+        results |= {
+            f"{op} {value}": ops.binary(ops.OPS[op], x, value),
+            f"{value} {op}": ops.binary(ops.OPS[op], value, x),
+        }
     wide = ops.cast(x, "float64")
     return results | {
         "x - x": ops.subtract(x, x),
@@ -92,7 +98,7 @@ def _outside_onnx(x):
         "x != y": ops.cast(ops.make("not_equal", x, y), "float32"),
         "rsqrt": ops.make("rsqrt", x),
         "clip": ops.clip(x, -1, 6),
-        "gelu": composites.gelu(ops.binary("maximum", x, -1)),
+        "gelu": composites.gelu(ops.binary(ops.Maximum, x, -1)),
         "float64 relu": nets.relu(wide),
         "float64 exp": ops.make("exp", wide),
         "float64 maximum": ops.make("maximum", wide, ops.cast(y, "float64")),

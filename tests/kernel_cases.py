@@ -69,10 +69,10 @@ def movement_and_reductions():
         composites.pool("avg", wide, (2, 2)),
         ops.concatenate([ops.pad(x, [(0, 0), (1, 2), (0, 0), (0, 0)], 5), ops.slice_axis(x, 1, range(11, 0, -3))], 1),
         ops.take(ops.transpose(x, (0, 2, 3, 1)), np.array([[6, 0], [3, 3]]), 2),
-        ops.make("where", ops.binary("less", wide, 3), wide, ops.reduce("sum", wide, [2, 3])),
-        ops.reduce("max", x, [1]),
-        ops.reduce("min", ops.cast(long, "int32"), [1]),
-        ops.reduce("sum", ops.cast(long, "int32"), [0, 1]),
+        ops.make("where", ops.binary(ops.Less, wide, 3), wide, ops.reduce(ops.Sum, wide, [2, 3])),
+        ops.reduce(ops.Max, x, [1]),
+        ops.reduce(ops.Min, ops.cast(long, "int32"), [1]),
+        ops.reduce(ops.Sum, ops.cast(long, "int32"), [0, 1]),
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import relayq
 from relayq.io.dialects import dialect
-from relayq.ir import Graph, composites, ops, traits
+from relayq.ir import Graph, composites, ops
 from relayq.ir.reference import evaluate
 
 
@@ -51,7 +51,7 @@ def classifier(batch=1, seed=0):
     net = Net(seed)
     stem = relu(net.norm(net.conv(net.input(batch, 3, 12, 12), name="stem")))
     block = relu(ops.add(net.conv(relu(net.conv(stem, name="block.a")), name="block.b"), stem))
-    pooled = ops.reduce("mean", composites.pool("max", block, (2, 2), (2, 2)), [2, 3], keepdims=False)
+    pooled = ops.reduce(ops.Mean, composites.pool("max", block, (2, 2), (2, 2)), [2, 3], keepdims=False)
     return net.module(net.dense(pooled, 10, name="head"))
 
 
@@ -125,7 +125,7 @@ def db(mod, qmod, seed=2):
 
 def layer_dtypes(mod):
     """The dtype that each layer multiplies, by name."""
-    return {node.name: node.inputs[0].dtype for node in dialect.read(mod).nodes if node.op in traits.LAYERS}
+    return {node.name: node.inputs[0].dtype for node in dialect.read(mod).nodes if isinstance(node, ops.Layer)}
 
 
 def float_layers(mod):

@@ -7,7 +7,6 @@ import numpy as np
 from relayq.compiler import placement
 from relayq.compiler.memory import plan_arena
 from relayq.ir import Graph, ops
-from relayq.ir.reference import evaluate_node
 
 
 def elements(view, memory):
@@ -41,7 +40,7 @@ def _random_op(x, earlier, rng):
         case 1:
             return ops.concatenate([x, other], axis)
         case 2:
-            return ops.subtract(x, ops.reduce(rng.choice(["max", "sum"]), other, [axis]))
+            return ops.subtract(x, ops.reduce([ops.Max, ops.Sum][rng.integers(2)], other, [axis]))
         case 3:
             return ops.dense(x, ops.const(rng.integers(-3, 4, (x.dims[-1], x.dims[-1])), "int32"))
         case 4:
@@ -89,7 +88,7 @@ def run(plan, feed):
         if node not in kernel.inlined and node is not kernel.anchor:
             assert node in kernel.reads
             return at(plan.views[node])
-        return evaluate_node(node, [computed(source, kernel) for source in node.inputs])
+        return node.evaluate([computed(source, kernel) for source in node.inputs])
 
     for x in plan.inputs:
         at(plan.views[x])[...] = feed[x.name]

@@ -26,7 +26,7 @@ class _Maker(Net):
         """Another tensor that broadcasts to `x`, a constant, or a scalar."""
         shape = [self.pick(1, dim) for dim in x.dims[self.count(0, x.rank) :]]
         alike = [other for other in self.tensors if other.shape == x.shape and other is not x]
-        gate = ops.make("sigmoid", ops.reduce("mean", x, [-1]))
+        gate = ops.make("sigmoid", ops.reduce(ops.Mean, x, [-1]))
         return self.pick(self.const(*shape, mean=self.pick(-1, 1), spread=0.3), gate, *alike, *alike)
 
     def grow_conv(self, x):
@@ -59,7 +59,7 @@ class _Maker(Net):
 
     def grow_binary(self, x):
         operands = [x, self.partner(x)][:: self.pick(1, -1)]
-        return ops.binary(self.pick("add", "add", "subtract", "multiply", "maximum"), *operands)
+        return ops.binary(ops.OPS[self.pick("add", "add", "subtract", "multiply", "maximum")], *operands)
 
     def grow_activation(self, x):
         hard_swish = ops.multiply(x, ops.divide(ops.clip(ops.add(x, 3), 0, 6), 6))
@@ -111,7 +111,7 @@ class _Maker(Net):
         return composites.pool(self.pick("max", "avg"), x, size, [self.pick(1, 2)], padding, count_include_pad=counts)
 
     def grow_reduction(self, x):
-        return ops.reduce(self.pick("mean", "max", "sum"), x, range(2, x.rank), self.pick(True, False))
+        return ops.reduce(ops.OPS[self.pick("mean", "max", "sum")], x, range(2, x.rank), self.pick(True, False))
 
 
 _GROWERS = [name for name in vars(_Maker) if name.startswith("grow_")] + [

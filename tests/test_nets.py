@@ -6,7 +6,7 @@ import pytest
 from relayq.compiler import passes
 from relayq.errors import Unsupported
 from relayq.io.dialects import dialect
-from relayq.ir.core import Symbol
+from relayq.ir.dims import Symbol
 from tests import nets
 
 

@@ -8,6 +8,7 @@ from ..compiler.backend import backend_for
 from ..io import metadata
 from ..io.dialects import dialect
 from ..io.model_file import Saved
+from ..io.quantized import read_typed
 from ..ir import Graph
 from ..quantizer.accuracy.report import Report
 from .model import Model
@@ -22,7 +23,7 @@ def build(mod: Any, target: Any = "llvm", params: Any = None, threads: int | Non
     """
     backend, mod = backend_for(target, threads), dialect.as_module(mod)
     notes = {"report": Report._of(metadata.read(mod))._as_dict()} if metadata.is_quantized(mod) else {}
-    return Model(Saved(dialect.read(mod, params), backend.device, None, notes), backend)
+    return Model(Saved(read_typed(mod, params), backend.device, None, notes), backend)
 
 
 def build_here(graph: Graph) -> Model:

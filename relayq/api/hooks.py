@@ -10,7 +10,7 @@ from typing import Any
 from ..compat import HAS_RELAY, tvm
 from ..errors import QuantizationError
 from ..io.dialects.interface import COMPILER, LOWER_PASS
-from ..ir import traits
+from ..ir import ops
 
 
 def _relax_lowering() -> ModuleType:
@@ -55,7 +55,7 @@ def _hook_into_relay() -> None:
     # The constants are an argument, so the function has none for TVM to collect.
     tvm.register_func(f"relay.ext.{COMPILER}.constant_updater", lambda function, symbol: {})
     tvm.ir.register_op_attr(mark.OP, "FTVMQnnLegalize", lambda *call: _relay_lowering().legalize_marked(*call))
-    for op in traits.LAYERS:
+    for op in ops.Layer.names():
         tvm.ir.register_op_attr(op, "FTVMQnnLegalize", lambda *call, op=op: _relay_lowering().legalize_layer(op, *call))
 
 

@@ -160,10 +160,11 @@ def _check_runs(runs: int) -> None:
         raise QuantizationError(f"`runs` must be a whole number of 1 or more, but it is {runs!r}.")
 
 
-def load(path: PathLike, rebuild_for: Any = None, threads: int | None = None) -> Model:
+def load(path: PathLike, rebuild_for: Any = None, threads: int | None = None, mmap: bool = False) -> Model:
     """Open a file from `Model.save`. It holds native code, so load only files that you trust.
 
     With `rebuild_for`, a target as for `build`, that code is ignored and the model is compiled again.
+    With `mmap`, processes share the weights in the file, which must then never be overwritten in place.
     """
     backend = None if rebuild_for is None else _backend_for(rebuild_for, threads)
-    return Model(model_file.load(path, backend.device if backend else None, threads), backend)
+    return Model(model_file.load(path, backend.device if backend else None, threads, mmap), backend)

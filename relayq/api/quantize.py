@@ -12,7 +12,7 @@ from ..errors import QuantizationError, RelayqWarning, warn_once
 from ..io import metadata
 from ..io.dialects import dialect
 from ..ir import Graph, Node
-from ..ir.infer import is_layer
+from ..ir.ops import is_layer
 from ..quantizer import conversions
 from ..quantizer.accuracy import fallback, layers
 from ..quantizer.accuracy.sqnr import NoSignal, Reference
@@ -129,9 +129,9 @@ def _other_functions(mod: Any) -> list[Graph]:
 def _write(quantized: Quantized, mod: Any, config: QConfig, may_split: bool) -> Any:
     """`mod`, with the quantized function in place of its original."""
     graph = simulate(quantized) if config.do_simulation else quantized.graph
-    graph = replace(graph, origin=replace(graph.origin, module=mod))
+    graph = graph.within(mod)
     if may_split and config.partition_conversions != "disabled":
-        return dialect.write_stages(graph, conversions.split(graph, config))
+        return dialect.write_stages(graph, conversions.split(graph))
     return dialect.write(graph)
 
 
@@ -148,6 +148,7 @@ def quantize(mod: Any, params: Any = None, dataset: Any = None) -> Any:
     graph, model = read_float(mod, params)
     if config.do_simulation:
         config = replace(config, integer_only=False, round_for_shift=True, rounding="UPWARD")
+    assert graph.origin
     mod = graph.origin.module
     others = [] if is_integer_only(config) else _other_functions(mod)
     check_skips([graph, *others], config)
@@ -168,6 +169,7 @@ def quantize(mod: Any, params: Any = None, dataset: Any = None) -> Any:
         )
     records = list(quantized.records)
     for other in others:
+        assert other.origin
         result = realize(Calibrator(other, None, config), partition(other, config))
         mod = _write(result, mod, config, may_split=False)
         records += [replace(record, name=f"{other.origin.function}/{record.name}") for record in result.records]

@@ -10,6 +10,7 @@ from ..compiler.jit import probe
 from ..errors import QuantizationError
 from ..io import metadata
 from ..io.dialects import dialect
+from ..io.quantized import read_typed
 from ..ir import Graph, simplify
 from ..quantizer.accuracy import layers
 from ..quantizer.accuracy.report import Layer, Report, finite_db
@@ -48,7 +49,7 @@ def _times(graph: Graph, feed: Feed) -> dict[str, float]:
 
 
 def _measured(report: Report, qmod: Any, original: Graph, dataset: Any) -> Report:
-    quantized = simplify.absorb_reshapes(dialect.read(qmod))
+    quantized = simplify.absorb_reshapes(read_typed(qmod))
     if len({(tuple(x.name for x in graph.inputs), len(graph.outputs)) for graph in (original, quantized)}) > 1:
         raise QuantizationError(
             "The two models' inputs or outputs differ. Pass the model and params that were quantized."

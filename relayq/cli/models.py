@@ -16,7 +16,9 @@ from ..api.onnx import from_onnx
 from ..arrays import fits
 from ..compat import load_json, load_params
 from ..errors import QuantizationError, require, suggestion
+from ..io.archive import is_zip_file
 from ..io.dialects import dialect
+from ..io.dialects.specialize import specialize
 from ..io.mxnet.importer import from_mxnet, import_mxnet
 from ..io.onnx.importer import load_onnx, open_dimensions
 from ..ir import Node, ops
@@ -27,9 +29,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def is_saved_model(path: str) -> bool:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(2) == b"PK" or path.endswith(".rq")
-    return path.endswith(".rq")
+    return path.endswith(".rq") or (os.path.isfile(path) and is_zip_file(path))
 
 
 def _declared(inputs: Sequence[Node]) -> dict[str, list[int | None]]:
@@ -132,8 +132,9 @@ def _tvm_module(path: Path, text: str, args: argparse.Namespace) -> Any:
         raise QuantizationError(f"{path} is not a {dialect.name} module from this TVM's `tvm.ir.save_json`.") from None
     params = load_params(args.params) if args.params else None
     if shapes := _shapes(_declared(dialect.read(mod, params).inputs), args):
-        mod = dialect.specialize(mod, shapes)
-        _check_fit(dialect.read(mod, params).inputs, shapes, args.model, "Export it with that shape, or an open one.")
+        graph = dialect.read(dialect.with_input_shapes(mod, shapes), params)
+        _check_fit(graph.inputs, shapes, args.model, "Export it with that shape, or an open one.")
+        return dialect.write(specialize(graph, shapes)), None
     return mod, params
 
 

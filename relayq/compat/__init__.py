@@ -11,11 +11,21 @@ import threading
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .install import import_tvm
+
+# TVM's classes differ between its releases, so no type checker sees them.
+Module: TypeAlias = Any  # an IRModule
+Function: TypeAlias = Any  # of Relay or Relax
+Expr: TypeAlias = Any  # likewise
+PrimFunc: TypeAlias = Any
+Target: TypeAlias = Any  # where a caller gives it, a string or a dict too
+Tensor: TypeAlias = Any
+Library: TypeAlias = Any  # a runtime module
+TvmObject: TypeAlias = Any  # any other
 
 # Without this, Relay's compiler tries to download tuning logs.
 os.environ.setdefault("TOPHUB_LOCATION", "NONE")

@@ -11,18 +11,19 @@ import numpy as np
 
 from ..compat import structural_equal, structural_hash, tir
 from ..compat.code import Code
-from ..ir import Node, ops, traits
-from ..ir.infer import macs
+from ..ir import Node, ops
 from ..runtime.memory import aligned_size
 from ..runtime.program import ENTRY, Program, StepInfo
 from . import memory, placement
 from .views import View
 
+_LARGE_TENSOR = 4096  # bytes
+
 
 def _describe(step: placement.Step) -> StepInfo:
     match step:
-        case placement.Compute(kernel) if kernel.anchor and kernel.anchor.op in traits.LAYERS:
-            return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[1].dtype, macs(kernel.anchor))
+        case placement.Compute(kernel) if kernel.anchor and isinstance(kernel.anchor, ops.Layer):
+            return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[1].dtype, kernel.anchor.macs)
         case placement.Compute(kernel):
             return StepInfo(kernel.name, kernel.anchor.op if kernel.anchor else "elementwise", kernel.result.dtype, 0)
         case placement.CallPrimFunc(node, tensors):
@@ -131,4 +132,6 @@ class Entry:
     def program(self, code: Code) -> Program:
         inputs, outputs = (tuple(map(self._whole, side)) for side in (self.plan.inputs, self.plan.outputs))
         steps = tuple(replace(info, macs=self.batch * info.macs) for info in map(_describe, self.plan.steps))
-        return Program(code.compile({ENTRY: self.function()}), inputs, outputs, self.constants, self.arena_size, steps)
+        sections = tuple((offset, x.size) for x, offset in self._constant_offsets.items() if x.size >= _LARGE_TENSOR)
+        module = code.compile({ENTRY: self.function()})
+        return Program(module, inputs, outputs, self.constants, self.arena_size, steps, sections)

@@ -1,4 +1,4 @@
-"""Elementwise ops as TIR, computed exactly as `graph.reference` defines them."""
+"""Elementwise ops as TIR, computed exactly as their references define them."""
 
 from __future__ import annotations
 
@@ -10,29 +10,30 @@ import numpy as np
 
 from ..compat import tir
 from ..compat.tir import Builder, Expr, like
-from ..ir import Node, traits
-from ..ir.core import topological
-from ..ir.reference import lowest
+from ..ir import Node, ops
+from ..ir.graph import topological
+from ..ir.ops import lowest
+from ..ir.types import BYTE_DTYPES
 from .fusion import Kernel
 
-_CONSTRUCTORS = {
-    "add": "Add",
-    "subtract": "Sub",
-    "multiply": "Mul",
-    "divide": "Div",
-    "equal": "EQ",
-    "less": "LT",
-    "less_equal": "LE",
-    "greater": "GT",
-    "greater_equal": "GE",
-    "logical_and": "And",
-    "logical_or": "Or",
-    "logical_not": "Not",
-    "where": "Select",
-    "right_shift": "shift_right",
+_CONSTRUCTORS: dict[type[Node], str] = {
+    ops.Add: "Add",
+    ops.Subtract: "Sub",
+    ops.Multiply: "Mul",
+    ops.Divide: "Div",
+    ops.Equal: "EQ",
+    ops.Less: "LT",
+    ops.LessEqual: "LE",
+    ops.Greater: "GT",
+    ops.GreaterEqual: "GE",
+    ops.LogicalAnd: "And",
+    ops.LogicalOr: "Or",
+    ops.LogicalNot: "Not",
+    ops.Where: "Select",
+    ops.RightShift: "shift_right",
 }
 
-_PASSES_NAN = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "clip", "nn.relu")
+_PASSES_NAN = (ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Maximum, ops.Minimum, ops.Clip, ops.Relu)
 
 # A device's own spelling of an op on its operands, or None for the common one.
 Spelling = Callable[[Node, list[Expr]], Expr | None]
@@ -85,7 +86,7 @@ def from_bool(x: Expr, dtype: str) -> Expr:
 def _cast(x: Expr, source: str, dtype: str) -> Expr:
     if "bool" in (source, dtype):
         return as_bool(x) if dtype == "bool" else from_bool(x, dtype)
-    if source in traits.NARROW_DTYPES or dtype in traits.NARROW_DTYPES:
+    if source in BYTE_DTYPES or dtype in BYTE_DTYPES:
         # Only signed 32-bit lanes convert to and from float in one instruction.
         x = tir.cast(x, "int32")
     return tir.cast(x, dtype)
@@ -109,37 +110,37 @@ def _quotient(a: Expr, b: Expr) -> Expr:
 
 def _elementwise(node: Node, args: list[Expr], keeps_nan: bool) -> Expr:
     x = args[0]
-    match node.op:
-        case "cast":
+    match node:
+        case ops.Cast():
             return _cast(x, node.inputs[0].dtype, node.dtype)
-        case "clip":
-            return clamp(x, node.attrs["a_min"], node.attrs["a_max"], keeps_nan)
-        case "nn.relu":
+        case ops.Clip():
+            return clamp(x, node.a_min, node.a_max, keeps_nan)
+        case ops.Relu():
             return limited("max", x, like(0, x), keeps_nan)
-        case "maximum" | "minimum":
+        case ops.Maximum() | ops.Minimum():
             return _extreme(node, args, keeps_nan)
-        case "not_equal":
+        case ops.NotEqual():
             return _differ(*args)
-        case "divide" if not node.is_float and not (node.inputs[1].is_const and node.inputs[1].value.min() > 0):
+        case ops.Divide() if not node.is_float and not (node.inputs[1].is_const and node.inputs[1].value.min() > 0):
             return _quotient(*args)
-        case "nn.leaky_relu":
-            return tir.tir.Select(x > like(0, x), x, x * like(node.attrs["alpha"], x))
-        case "negative":
+        case ops.LeakyRelu():
+            return tir.tir.Select(x > like(0, x), x, x * like(node.alpha, x))
+        case ops.Negative():
             # 0 - x would lose the sign of a zero.
             return x * like(-1, x) if node.is_float else like(0, x) - x
-        case "abs" if not node.is_float:
+        case ops.Abs() if not node.is_float:
             return tir.tir.Max(x, like(0, x) - x)
-        case "rsqrt":
+        case ops.Rsqrt():
             return like(1, x) / tir.tir.sqrt(x)
-    return getattr(tir.tir, _CONSTRUCTORS.get(node.op, node.op))(*args)
+    return getattr(tir.tir, _CONSTRUCTORS.get(type(node), node.op))(*args)
 
 
 def _only_rounded(members: Sequence[Node]) -> set[Node]:
     """Those that only reach a cast to an integer, where NaN has no right answer, and a bound is as good as any."""
     needed = set(members[-1:])
     for node in reversed(members):
-        is_rounding = node.op == "cast" and not node.is_float and node.dtype != "bool"
-        if not is_rounding and (node in needed or node.op not in _PASSES_NAN):
+        is_rounding = isinstance(node, ops.Cast) and not node.is_float and node.dtype != "bool"
+        if not is_rounding and (node in needed or not isinstance(node, _PASSES_NAN)):
             needed.update(node.inputs)
     return set(members) - needed
 

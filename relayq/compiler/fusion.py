@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..ir import Graph, Node, traits
-from ..ir.core import topological
+from ..ir import Graph, Node, ops
+from ..ir.graph import topological
+from ..ir.types import BYTE_DTYPES
 
-# A kernel is built around at most one of these; the elementwise ops after it are its epilogue.
-ANCHORS = traits.LAYERS | traits.POOLS | traits.REDUCTIONS | {"take"}
+_CHEAP = (ops.Cast, ops.Add, ops.Subtract, ops.Multiply)
 _LONGEST_REPEATED_CHAIN = 5
+
+
+def is_anchor(node: Node) -> bool:
+    """A kernel is built around at most one such op; the elementwise ops after it are its epilogue."""
+    return isinstance(node, ops.Op) and not isinstance(node, ops.Elementwise | ops.View | ops.Pad | ops.Concatenate)
 
 
 @dataclass(frozen=True)
@@ -42,15 +47,12 @@ def _is_cheaper_to_repeat(node: Node) -> bool:
     """Whether `node` is a few steps from an 8-bit tensor, which is a quarter of its size to read."""
     for _ in range(_LONGEST_REPEATED_CHAIN):
         sources = [source for source in node.inputs if not source.is_const]
-        if node.dtype in traits.NARROW_DTYPES or len(sources) != 1 or node.op not in _CHEAP:
+        if node.dtype in BYTE_DTYPES or len(sources) != 1 or not isinstance(node, _CHEAP):
             return False
         node = sources[0]
-        if node.dtype in traits.NARROW_DTYPES:
+        if node.dtype in BYTE_DTYPES:
             return True
     return False
-
-
-_CHEAP = ("cast", "add", "subtract", "multiply")
 
 
 def fuse(graph: Graph) -> dict[Node, Kernel]:
@@ -62,17 +64,17 @@ def fuse(graph: Graph) -> dict[Node, Kernel]:
     roots: list[Node] = []
 
     def space(host: Node) -> tuple[int, ...]:
-        return (host.inputs[0] if host.op in traits.REDUCTIONS else host).dims
+        return (host.inputs[0] if isinstance(host, ops.Reduction) else host).dims
 
     for node in reversed(graph.nodes):
-        if node.op not in traits.ELEMENTWISE and node.op not in ANCHORS:
+        if not isinstance(node, ops.Elementwise) and not is_anchor(node):
             continue
         users = graph.users[node]
         can_inline = node not in graph.outputs and all(user in hosts for user in users)
         wanted_by = set().union(*(hosts[user] for user in users)) if can_inline else set()
         if any(space(host) != node.dims for host in wanted_by):
             wanted_by = set()
-        if node.op in traits.ELEMENTWISE:
+        if isinstance(node, ops.Elementwise):
             if len(wanted_by) != 1 and not (wanted_by and _is_cheaper_to_repeat(node)):
                 wanted_by = {node}
                 roots.append(node)
@@ -81,11 +83,11 @@ def fuse(graph: Graph) -> dict[Node, Kernel]:
                 members.setdefault(host, set()).add(node)
             continue
         host = wanted_by.pop() if len(wanted_by) == 1 else node
-        if host in anchors or host.op not in traits.ELEMENTWISE:
+        if host in anchors or not isinstance(host, ops.Elementwise):
             host = node
             roots.append(node)
         anchors[host] = node
-        if node.op in traits.REDUCTIONS:
+        if isinstance(node, ops.Reduction):
             hosts[node] = {node}
 
     return {

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import Unsupported
 from ..io.dialects import dialect
+from ..io.dialects.specialize import specialize
 from ..ir import Array, Graph, Node
 from ..runtime.build import Build, Fallback
 from ..runtime.executables import Interpreted
@@ -53,7 +54,7 @@ class PerShape:
     def _specialized(self, shapes: Shapes) -> Graph:
         start_pool(self.backend.device.threads)  # folding constants may run code
         by_name = {variable.name: shape for variable, shape in zip(self.graph.inputs, shapes, strict=True)}
-        return dialect.read(dialect.specialize(dialect.write(self.graph), by_name))
+        return specialize(self.graph, by_name)
 
     def run(self, inputs: Sequence[Any]) -> list[Array]:
         return self.build_for(inputs).local.run(inputs) if self.graph.outputs else []

@@ -5,34 +5,34 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..ir import Node, traits
+from ..ir import Node, ops
 from .loops import IndexSpace
 from .views import View
 
 
-def positions_view(node: Node, data: View, channel_stride: int) -> View:
+def is_per_channel(node: Node) -> bool:
+    """Whether each channel sees only its own window."""
+    return isinstance(node, ops.Pool) or ops.is_depthwise(node)
+
+
+def positions_view(node: ops.Window, data: View, channel_stride: int) -> View:
     """The first element of each output's window, for a channels-last convolution or pool."""
-    spatial = (stride * step for stride, step in zip(data.strides[1:-1], node.attrs["strides"], strict=True))
+    spatial = (stride * step for stride, step in zip(data.strides[1:-1], node.strides, strict=True))
     return replace(data, shape=node.dims, strides=(data.strides[0], *spatial, channel_stride))
 
 
-def tap_strides(node: Node, data: View) -> list[int]:
-    return [stride * step for stride, step in zip(data.strides[1:-1], node.attrs["dilation"], strict=True)]
+def tap_strides(node: ops.Window, data: View) -> list[int]:
+    return [stride * step for stride, step in zip(data.strides[1:-1], node.dilation, strict=True)]
 
 
-def take_views(node: Node, data: View, indices: View) -> dict[str, View]:
+def take_views(node: ops.Take, data: View, indices: View) -> dict[str, View]:
     """Each output's index, and the element that it would read if that were zero."""
-    axis, count = node.attrs["axis"], len(indices.shape)
+    axis, count = node.axis, len(indices.shape)
     before, after = data.strides[:axis], data.strides[axis + 1 :]
     return {
         "data": replace(data, shape=node.dims, strides=(*before, *[0] * count, *after)),
         "indices": replace(indices, shape=node.dims, strides=(*[0] * axis, *indices.strides, *[0] * len(after))),
     }
-
-
-def is_packable(layer: Node) -> bool:
-    """Whether its weights can be reordered while it is compiled."""
-    return layer.inputs[1].is_const and layer.op != "nn.batch_matmul"
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,20 @@ class Product:
     groups: int = 1
 
     @staticmethod
-    def of(node: Node, data: View, weights: View) -> Product:
+    def of(node: ops.Layer, data: View, weights: View) -> Product:
         def per_channel(view: View) -> View:
             return replace(view, shape=node.dims[-1:], strides=view.strides[:1])
 
-        if node.op in traits.CONVS:
+        if isinstance(node, ops.Conv):
             taps, strides, length = list(weights.shape[2:]), tap_strides(node, data), weights.shape[1]
-            while is_packable(node) and taps and (taps[-1] == 1 or strides[-1] == length):
+            while node.has_matrices and taps and (taps[-1] == 1 or strides[-1] == length):
                 length *= taps.pop()
                 strides.pop()
             weight_strides = (*weights.strides[2:], weights.strides[1])
             first = positions_view(node, data, 0)
-            return Product(first, per_channel(weights), taps, strides, weight_strides, length, node.attrs["groups"])
+            return Product(first, per_channel(weights), taps, strides, weight_strides, length, node.groups)
         first = replace(data, shape=(*data.shape[:-1], 1))
-        if node.op == "nn.dense":
+        if isinstance(node, ops.Dense):
             return Product(first, per_channel(weights), (), (), weights.strides[1:], data.shape[-1])
         row = replace(weights, shape=(*weights.shape[:-2], 1, weights.shape[-1]))
         return Product(first, row, (), (), weights.strides[-2:-1], data.shape[-1])

@@ -2,21 +2,60 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
-from ..ir import Graph, layout, simplify
+from ..compat import Target
+from ..ir import Graph, Node, layout, ops, simplify
+from ..ir.passes import Pass, run_passes
 from . import decompose, placement
 from .signedness import set_signedness
 
 
-def plan_for(graph: Graph, host: Any, lanes: int, data_dtype: str, channel_multiple: int = 1) -> placement.Plan:
-    """For kernels that compute `lanes` output channels together, from 8-bit data of `data_dtype`.
+@dataclass(frozen=True)
+class Needs:
+    """What a device's kernels ask of a graph."""
 
-    Raises Unsupported, naming the cause, for a graph that only TVM's virtual machine can run.
-    """
+    host: Target  # of the ops that TVM supplies
+    lanes: int  # the output channels that they compute together
+    data_dtype: str  # of the 8-bit data that they multiply
+    has_kernel: Callable[[Node], bool]
+    channel_multiple: int = 1
+
+
+def passes_for(needs: Needs) -> list[Pass]:
+    def is_compound(node: Node) -> bool:
+        return decompose.is_compound(node, needs.has_kernel)
+
+    def is_of_other_signedness(node: Node) -> bool:
+        return isinstance(node, ops.Layer) and node.multiplies_bytes and node.inputs[0].dtype != needs.data_dtype
+
+    def is_quantize(node: Node) -> bool:
+        return isinstance(node, ops.Quantize)
+
+    def is_channels_first(node: Node) -> bool:
+        return isinstance(node, ops.Window) and not node.channels_last
+
+    pad_channels = Pass("pad_channels", partial(decompose.pad_channels, multiple=needs.channel_multiple))
+    return [
+        Pass("lower_opaque", partial(decompose.lower_opaque, target=needs.host), lambda x: isinstance(x, ops.Opaque)),
+        Pass("absorb_reshapes", simplify.absorb_reshapes),
+        Pass("fold_scales", simplify.fold_scales),
+        Pass("decompose", partial(decompose.decompose, has_kernel=needs.has_kernel), is_compound),
+        Pass("merge_small_groups", partial(decompose.merge_small_groups, lanes=needs.lanes)),
+        Pass("set_signedness", partial(set_signedness, dtype=needs.data_dtype), is_of_other_signedness),
+        Pass("merge_offsets", simplify.merge_offsets),
+        Pass("expand_quantize", partial(simplify.expand, chosen=is_quantize), is_quantize),
+        *([pad_channels] if needs.channel_multiple > 1 else []),
+        Pass("channels_last", partial(layout.sink_transposes, channels_last=True), is_channels_first),
+        Pass("split_long_reductions", decompose.split_long_reductions),
+        Pass("merge_duplicates", simplify.merge_duplicates),
+        Pass("nest_concatenations", decompose.nest_concatenations),
+    ]
+
+
+def plan_for(graph: Graph, needs: Needs) -> placement.Plan:
+    """Raises Unsupported, naming the cause, for a graph that only TVM's virtual machine can run."""
     decompose.require_static(graph)
-    graph = simplify.fold_scales(simplify.absorb_reshapes(decompose.lower_opaque(graph, host)))
-    graph = set_signedness(decompose.merge_small_groups(decompose.decompose(graph), lanes), data_dtype)
-    graph = decompose.pad_channels(graph, channel_multiple)
-    graph = decompose.split_long_reductions(layout.sink_transposes(graph, channels_last=True))
-    return placement.plan(decompose.nest_concatenations(simplify.merge_duplicates(graph)))
+    return placement.plan(run_passes("compile", passes_for(needs), graph))

@@ -12,13 +12,21 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..ir import Graph, Node, TupleType, ops, traits
-from .decompose import is_depthwise
+from ..ir import Graph, Node, TupleType, ops
+from ..ir.ops import is_depthwise
+from ..ir.types import Type
 from .fusion import Kernel, fuse
-from .signedness import is_byte_layer
-from .views import VIEW_OPS, View
+from .views import View
 
-_ASSEMBLIES = ("nn.pad", "concatenate", "copy")
+
+class _Copied(Node, op="copy"):
+    """Its operand, in memory of its own."""
+
+    def infer_type(self) -> Type:
+        return self.inputs[0].type
+
+
+_ASSEMBLIES = (ops.Pad, ops.Concatenate, _Copied)
 _LONGEST_STEP = 8  # the most bytes of data that a micro-kernel takes at once
 
 
@@ -41,7 +49,7 @@ class Fill:
 
 @dataclass(frozen=True)
 class CallPrimFunc:
-    node: Node
+    node: ops.PrimFuncCall
     tensors: tuple[View, ...]
 
     def tensors_at(self, pointers: Sequence[Any]) -> list[tuple[Any, Sequence[int], str]]:
@@ -59,30 +67,27 @@ class Plan:
     views: dict[Node, View]
 
 
-def _copy(node: Node) -> Node:
-    return Node("copy", (node,), {}, node.type)
-
-
 def _reads_past_the_end(user: Node) -> bool:
-    return is_byte_layer(user) and user.inputs[1].dims[1] % _LONGEST_STEP != 0 and not is_depthwise(user)
+    is_packed = isinstance(user, ops.Layer) and user.multiplies_bytes and not is_depthwise(user)
+    return is_packed and user.inputs[1].dims[1] % _LONGEST_STEP != 0
 
 
 def _can_read(user: Node, view: View) -> bool:
     if view.storage.argument is not None and _reads_past_the_end(user):
         # Only the arena has slack after its last tensor.
         return False
-    if user.op in VIEW_OPS:
+    if isinstance(user, ops.View):
         return view.through(user) is not None
-    if user.op == "prim_func":
+    if isinstance(user, ops.PrimFuncCall):
         return view.is_plain
-    return view.has_contiguous_rows or user.op not in traits.LAYERS | traits.POOLS
+    return view.has_contiguous_rows or not isinstance(user, ops.Layer | ops.Pool)
 
 
 def _view_if_contiguous(node: Node) -> View:
     """The view of `node` if the tensor that it is a view of were contiguous."""
-    if node.op in VIEW_OPS:
+    if isinstance(node, ops.View):
         return cast(View, _view_if_contiguous(node.inputs[0]).through(node))
-    return View.whole(node, argument=0 if node.op == "var" else None)
+    return View.whole(node, argument=0 if isinstance(node, ops.Var) else None)
 
 
 def _insert_copies(graph: Graph) -> Graph:
@@ -91,12 +96,12 @@ def _insert_copies(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         for position, source in enumerate(inputs):
-            if source.op in VIEW_OPS | {"var"} and not _can_read(node, _view_if_contiguous(source)):
-                inputs[position] = copies.setdefault(source, _copy(source))
-        return Node(node.op, tuple(inputs), node.attrs, node.type, node.name)
+            if isinstance(source, ops.View | ops.Var) and not _can_read(node, _view_if_contiguous(source)):
+                inputs[position] = copies.setdefault(source, _Copied((source,)))
+        return node.with_inputs(inputs)
 
     graph = graph.rewrite(visit)
-    return graph.with_outputs(map(_copy, graph.outputs))
+    return graph.with_outputs(_Copied((x,)) for x in graph.outputs)
 
 
 def _parts(node: Node, view: View) -> Iterator[tuple[Node, View]]:
@@ -104,18 +109,16 @@ def _parts(node: Node, view: View) -> Iterator[tuple[Node, View]]:
     start = 0
     for source in node.inputs:
         ranges = list(map(range, source.dims))
-        if node.op == "nn.pad":
-            ranges = [
-                range(pad[0], pad[0] + dim) for pad, dim in zip(node.attrs["pad_width"], source.dims, strict=True)
-            ]
-        elif node.op == "concatenate":
-            axis = node.attrs["axis"]
+        if isinstance(node, ops.Pad):
+            ranges = [range(pad[0], pad[0] + dim) for pad, dim in zip(node.pad_width, source.dims, strict=True)]
+        elif isinstance(node, ops.Concatenate):
+            axis = node.axis
             ranges[axis] = range(start, start := start + source.dims[axis])
         yield source, view.sliced(ranges)
 
 
-def _borders(node: Node, view: View) -> Iterator[View]:
-    for axis, (before, after) in enumerate(node.attrs["pad_width"]):
+def _borders(node: ops.Pad, view: View) -> Iterator[View]:
+    for axis, (before, after) in enumerate(node.pad_width):
         size, whole = view.shape[axis], [None] * node.rank
         for part in (range(before), range(size - after, size)):
             if part:
@@ -133,15 +136,15 @@ class _Placer:
     def readers_accept(self, node: Node, view: View) -> bool:
         return all(
             _can_read(user, view)
-            and (user.op not in VIEW_OPS or self.readers_accept(user, cast(View, view.through(user))))
+            and (not isinstance(user, ops.View) or self.readers_accept(user, cast(View, view.through(user))))
             for user in self.graph.users[node]
         )
 
     def try_to_place(self, node: Node, view: View | None) -> None:
-        while view and node.op in ("transpose", "reshape"):
-            undo = np.argsort(node.attrs["axes"]).tolist() if node.op == "transpose" else None
+        while view and isinstance(node, ops.Transpose | ops.Reshape):
+            undo = np.argsort(node.axes).tolist() if isinstance(node, ops.Transpose) else None
             node, view = node.inputs[0], view.transposed(undo) if undo else view.reshaped(node.inputs[0].dims)
-        if view is None or node in self.views or not (node in self.kernels or node.op in _ASSEMBLIES):
+        if view is None or node in self.views or not (node in self.kernels or isinstance(node, _ASSEMBLIES)):
             return
         stores_rows = node in self.kernels and self.kernels[node].anchor is not None
         if (view.has_contiguous_rows or not stores_rows) and self.readers_accept(node, view):
@@ -150,27 +153,25 @@ class _Placer:
     def steps(self, node: Node) -> Iterator[Step]:
         """Those that compute `node`. Its inputs have their views by now."""
         views = self.views
-        if node.op in VIEW_OPS:
+        if isinstance(node, ops.View):
             views[node] = cast(View, views[node.inputs[0]].through(node))
         elif node.is_const or node in self.kernels:
             views.setdefault(node, View.whole(node))
             if not node.is_const:
                 yield Compute(self.kernels[node])
-        elif node.op == "prim_func":
-            results = [node]
+        elif isinstance(node, ops.PrimFuncCall):
+            results: list[Node] = [node]
             if isinstance(node.type, TupleType):
-                read = {user.attrs["index"]: user for user in self.graph.users[node]}
-                results = [
-                    read.get(i) or ops.make("tuple_getitem", node, index=i) for i in range(len(node.type.fields))
-                ]
+                read = {user.index: user for user in self.graph.users[node] if isinstance(user, ops.TupleGetItem)}
+                results = [read.get(i) or ops.get_item(node, i) for i in range(len(node.type.fields))]
             views.update({result: View.whole(result) for result in results})
             yield CallPrimFunc(node, tuple(views[x] for x in (*node.inputs, *results)))
-        elif node.op in _ASSEMBLIES:
+        elif isinstance(node, _ASSEMBLIES):
             for source, part in _parts(node, views[node]):
                 if not _same_elements(views[source], part):
                     yield Copy(views[source], part)
-            if node.op == "nn.pad":
-                yield Fill(node.attrs["pad_value"], tuple(_borders(node, views[node])))
+            if isinstance(node, ops.Pad):
+                yield Fill(node.pad_value, tuple(_borders(node, views[node])))
 
 
 def _same_elements(a: View, b: View) -> bool:
@@ -181,7 +182,7 @@ def plan(graph: Graph) -> Plan:
     graph = _insert_copies(graph)
     placer = _Placer(graph)
     for node in reversed(graph.nodes):
-        if node.op in _ASSEMBLIES:
+        if isinstance(node, _ASSEMBLIES):
             for source, part in _parts(node, placer.views.setdefault(node, View.whole(node))):
                 placer.try_to_place(source, part)
     steps = [step for node in graph.nodes for step in placer.steps(node)]

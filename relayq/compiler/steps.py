@@ -4,40 +4,60 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
-from ..ir import Node, traits
+from ..ir import Node
 from . import placement
-from .decompose import is_depthwise
 from .fusion import Kernel
 from .views import View
 
 W = TypeVar("W")
+N = TypeVar("N", bound=Node)
+# Takes the device's writer, what is fused around an op, and that op.
+Write = Callable[[W, Kernel, N], None]
+
+
+class AnchorKernels(Generic[W]):
+    """A device's kernels for the ops that elementwise ones fuse around."""
+
+    def __init__(self) -> None:
+        self._by_kind: dict[type, tuple[Callable[[Node], bool], Write[W, Node]]] = {}
+
+    def writes(
+        self, kind: type[N], when: Callable[[Node], bool] = lambda node: True
+    ) -> Callable[[Write[W, N]], Write[W, N]]:
+        """Decorate the kernel of an op, or of a kind of op. The most specific that applies is chosen."""
+
+        def register(write: Write[W, N]) -> Write[W, N]:
+            self._by_kind[kind] = when, cast("Write[W, Node]", write)
+            return write
+
+        return register
+
+    def _candidates(self, node: Node) -> list[Write[W, Node]]:
+        known = (self._by_kind[kind] for kind in type(node).__mro__ if kind in self._by_kind)
+        return [write for applies, write in known if applies(node)]
+
+    def has(self, node: Node) -> bool:
+        return bool(self._candidates(node))
+
+    def write(self, writer: W, kernel: Kernel, anchor: Node) -> None:
+        self._candidates(anchor)[0](writer, kernel, anchor)
 
 
 @dataclass(frozen=True)
 class KernelSet(Generic[W]):
     """All that a device has to write. Each function takes the device's writer first."""
 
-    contraction: Callable[[W, Kernel, Node], None]
-    window: Callable[[W, Kernel, Node], None]
-    reduction: Callable[[W, Kernel, Node], None]
-    take: Callable[[W, Kernel, Node], None]
+    anchored: AnchorKernels[W]
     elementwise: Callable[[W, Kernel], None]
     copy: Callable[[W, View, View], None]
     fill: Callable[[W, float, Sequence[View]], None]
 
-    def _around(self, anchor: Node) -> Callable[[W, Kernel, Node], None]:
-        if anchor.op in traits.POOLS or is_depthwise(anchor):
-            return self.window
-        if anchor.op in traits.LAYERS:
-            return self.contraction
-        return self.reduction if anchor.op in traits.REDUCTIONS else self.take
-
     def write(self, writer: W, step: placement.Step) -> None:
         match step:
             case placement.Compute(kernel) if kernel.anchor:
-                self._around(kernel.anchor)(writer, kernel, kernel.anchor)
+                self.anchored.write(writer, kernel, kernel.anchor)
             case placement.Compute(kernel):
                 self.elementwise(writer, kernel)
             case placement.Copy(source, target):

@@ -8,10 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir import Array, Node
+from ..ir import Array, Node, ops
 from ..runtime.memory import ALIGNMENT
-
-VIEW_OPS = frozenset({"transpose", "strided_slice", "broadcast_to", "reshape"})
 
 
 @dataclass(eq=False)
@@ -81,12 +79,12 @@ class View:
 
     def through(self, node: Node) -> View | None:
         """The view of `node`, a shape op whose input has this view."""
-        match node.op:
-            case "transpose":
-                return self.transposed(node.attrs["axes"])
-            case "strided_slice":
-                return self.sliced(node.attrs["ranges"])
-            case "broadcast_to":
+        match node:
+            case ops.Transpose():
+                return self.transposed(node.axes)
+            case ops.StridedSlice():
+                return self.sliced(node.ranges)
+            case ops.BroadcastTo():
                 return self.broadcast(node.dims)
         return self.reshaped(node.dims)
 

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import io
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from ..aliases import Json
 from ..compat import libraries, load_json, save_json
 from ..errors import QuantizationError
-from ..files import Archive, PathLike, read_archive, write_archive
+from ..files import PathLike
 from ..ir import Array, Graph, Node, ops, storage
+from ..ir.node import Constant
 from ..runtime.device import Device, checked_threads
 from ..runtime.host import missing_here
 from ..runtime.memory import aligned_zeros
 from ..runtime.program import Program, StepInfo
+from . import tensor_table
+from .archive import Archive, read_archive, write_archive
 from .dialects import dialect
+from .quantized import read_typed, recover_types
+from .tensor_table import IN_PROGRAM, OWN, TableWriter
 
-_FORMAT, _VERSION = "relayq model", 2
+_FORMAT, _VERSION = "relayq model", 3
+_MODULE, _LONGEST_HEADER = "graph/module.json", 4096
 
 
 @dataclass(frozen=True)
@@ -26,10 +36,6 @@ class Saved:
     device: Device
     program: Program | None
     notes: dict[str, Any]  # the report, and what the command line assumed
-
-
-def _signature(variables: Sequence[Node]) -> list[dict[str, Any]]:
-    return [{"name": x.name, "shape": x.dims, "dtype": x.dtype} for x in variables]
 
 
 def _library(program: Program, device: Device) -> bytes:
@@ -43,63 +49,107 @@ def _library(program: Program, device: Device) -> bytes:
     return libraries.export(program.module, linker)
 
 
+def _description(program: Program, table: TableWriter) -> Json:
+    def signature(variables: Sequence[Node]) -> Json:
+        return [{"name": x.name, "shape": storage.encoded(x.shape, table.store), "dtype": x.dtype} for x in variables]
+
+    return {
+        "inputs": signature(program.inputs),
+        "outputs": signature(program.outputs),
+        "arena": storage.encoded(program.arena_size, table.store),
+        "steps": list(map(asdict, program.steps)),
+        "sections": program.sections,
+    }
+
+
 def save(path: PathLike | io.BytesIO, saved: Saved) -> None:
     graph, device, program = saved.graph, saved.device, saved.program
-    manifest = {
+    manifest: Json = {
         "tvm": libraries.tvm_release(),
         "target": device.options,
         "needs": device.needs,
         "threads": device.fixed_threads,
     }
     members: dict[str, Array | bytes] = {}
+    table = TableWriter(program)
     if program:
-        members = {"model.so": _library(program, device), "constants.npy": program.constants}
-        signature = {"inputs": _signature(program.inputs), "outputs": _signature(program.outputs)}
-        manifest["program"] = {**signature, "arena": program.arena_size, "steps": list(map(asdict, program.steps))}
+        members = {"model.so": _library(program, device), IN_PROGRAM: program.constants}
+        manifest["program"] = _description(program, table)
     if storage.can_describe(graph):
-        manifest["graph"], constants = storage.describe(graph)
-        members.update({f"graph/{number}.npy": value for number, value in constants.items()})
+        manifest["graph"] = storage.describe(graph, table.store)
+        members[OWN] = bytes(table.content)
     else:
-        members["graph/module.json"] = save_json(dialect.write(graph)).encode()
-    write_archive(path, _FORMAT, _VERSION, {**manifest, "notes": saved.notes}, members)
+        members[_MODULE] = save_json(dialect.write(graph)).encode()
+    write_archive(path, _FORMAT, _VERSION, {**manifest, "notes": saved.notes}, members, mappable=(IN_PROGRAM, OWN))
 
 
-def _graph(archive: Archive, path: PathLike) -> Graph:
-    manifest = archive.manifest
-    if "graph" in manifest:
-        return storage.restore(manifest["graph"], lambda number: archive.array(f"graph/{number}.npy"))
-    if manifest["tvm"] != libraries.tvm_release():
-        raise QuantizationError(
-            f"{path} has ops that only TVM {manifest['tvm']} reads, and this is TVM {libraries.tvm_release()}. "
-            "Load it there, or quantize the float model here."
+class _Reader:
+    def __init__(self, archive: Archive, name: PathLike, may_map: bool = False) -> None:
+        self.archive, self.manifest, self.name, self.may_map = archive, archive.manifest, name, may_map
+
+    def _bytes(self, member: str) -> Array:
+        mapped = self.archive.mapped(member) if self.may_map else None
+        return self.archive.read_into(member, aligned_zeros(self.archive.size(member))) if mapped is None else mapped
+
+    @functools.cached_property
+    def _members(self) -> dict[str, Array]:
+        members = {OWN: self._bytes(OWN)} if "graph" in self.manifest and self.manifest["version"] > 2 else {}
+        if "program" in self.manifest:
+            # NumPy pads its header, so the array is as aligned as the member.
+            content = self._bytes(IN_PROGRAM)
+            np.lib.format.read_magic(header := io.BytesIO(content[:_LONGEST_HEADER].tobytes()))
+            np.lib.format.read_array_header_1_0(header)
+            members[IN_PROGRAM] = content[header.tell() :]
+        return members
+
+    def _tensor(self, entry: Json) -> Constant:
+        return tensor_table.load(entry, self._members)
+
+    def _graph_before_version_3(self) -> Graph:
+        """Each constant was a member of its own, and no tensor's type said how it was quantized."""
+        nodes = [
+            {**node, "tensor": f"graph/{number}.npy"} for number, node in enumerate(self.manifest["graph"]["nodes"])
+        ]
+        description = {**self.manifest["graph"], "nodes": nodes}
+        return recover_types(storage.restore(description, lambda member: ops.const(self.archive.array(member))))
+
+    def graph(self) -> Graph:
+        if "graph" in self.manifest:
+            is_old = self.manifest["version"] < 3
+            return self._graph_before_version_3() if is_old else storage.restore(self.manifest["graph"], self._tensor)
+        if self.manifest["tvm"] != libraries.tvm_release():
+            raise QuantizationError(
+                f"{self.name} has ops that only TVM {self.manifest['tvm']} reads, and this is TVM "
+                f"{libraries.tvm_release()}. Load it there, or quantize the float model here."
+            )
+        return read_typed(load_json(self.archive.read(_MODULE).decode()))
+
+    def program(self) -> Program:
+        described, library = storage.Decoder(self._tensor), self.archive.read("model.so")
+        fields, constants = self.manifest["program"], self._members[IN_PROGRAM]
+        try:
+            module = libraries.load(library)
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise QuantizationError(
+                f"The code in {self.name} doesn't load here ({cause}). Rebuild it, with `rebuild_for`."
+            ) from None
+        inputs, outputs = (
+            tuple(ops.var(x["name"], described(x["shape"]), x["dtype"]) for x in fields[side])
+            for side in ("inputs", "outputs")
         )
-    return dialect.read(load_json(archive.read("graph/module.json").decode()))
+        steps, sections = tuple(StepInfo(**step) for step in fields["steps"]), described(fields.get("sections", []))
+        return Program(module, inputs, outputs, constants, described(fields["arena"]), steps, sections, library)
 
 
-def _program(archive: Archive, path: PathLike) -> Program:
-    described, library, stored = archive.manifest["program"], archive.read("model.so"), archive.array("constants.npy")
-    try:
-        module = libraries.load(library)
-    except RuntimeError as error:
-        cause = str(error).strip().splitlines()[-1]
-        raise QuantizationError(
-            f"The code in {path} doesn't load here ({cause}). Rebuild it, with `rebuild_for`."
-        ) from None
-    inputs, outputs = (tuple(ops.var(**x) for x in described[side]) for side in ("inputs", "outputs"))
-    constants = aligned_zeros(stored.size)
-    constants[:] = stored
-    steps = tuple(StepInfo(**step) for step in described["steps"])
-    return Program(module, inputs, outputs, constants, described["arena"], steps, library)
-
-
-def _device(manifest: Any, threads: int | None = None) -> Device:
+def _device(manifest: Json, threads: int | None = None) -> Device:
     return Device(manifest["target"], manifest["needs"], checked_threads(threads) or manifest["threads"])
 
 
-def load(path: PathLike, device: Device | None, threads: int | None) -> Saved:
+def load(path: PathLike, device: Device | None, threads: int | None, may_map: bool) -> Saved:
     """Given a `device` to rebuild it for, this leaves out the program."""
     with read_archive(path, _FORMAT, _VERSION) as archive:
-        manifest, program = archive.manifest, None
+        manifest, reader, program = archive.manifest, _Reader(archive, path, may_map), None
         if device is None:
             is_other_tvm = "program" in manifest and manifest["tvm"] != libraries.tvm_release()
             if missing := f"TVM {manifest['tvm']}" if is_other_tvm else missing_here(manifest["needs"]):
@@ -110,8 +160,8 @@ def load(path: PathLike, device: Device | None, threads: int | None) -> Saved:
             device = _device(manifest, threads)
             # Code for a fixed number of threads may leave any further ones idle.
             is_too_narrow = device.kind == "cpu" and device.threads > (manifest["threads"] or device.threads)
-            program = _program(archive, path) if "program" in manifest and not is_too_narrow else None
-        return Saved(_graph(archive, path), device, program, manifest["notes"])
+            program = reader.program() if "program" in manifest and not is_too_narrow else None
+        return Saved(reader.graph(), device, program, manifest["notes"])
 
 
 def to_bytes(saved: Saved) -> bytes:
@@ -124,10 +174,10 @@ def to_bytes(saved: Saved) -> bytes:
 def from_bytes(content: bytes) -> Saved:
     """Unlike `load`, this keeps a model that is for another machine, since it may be saved or run remotely."""
     with read_archive(io.BytesIO(content), _FORMAT, _VERSION) as archive:
-        manifest, name = archive.manifest, "the pickled model"
+        manifest, reader = archive.manifest, _Reader(archive, "the pickled model")
         loads = "program" in manifest and manifest["tvm"] == libraries.tvm_release()
-        program = _program(archive, name) if loads and not missing_here(manifest["needs"]) else None
-        return Saved(_graph(archive, name), _device(manifest), program, manifest["notes"])
+        program = reader.program() if loads and not missing_here(manifest["needs"]) else None
+        return Saved(reader.graph(), _device(manifest), program, manifest["notes"])
 
 
 def read_notes(path: PathLike) -> dict[str, Any]:

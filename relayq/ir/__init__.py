@@ -1,5 +1,8 @@
-"""One small typed graph between the dialects, so that every rule and algorithm is written once."""
+"""One typed graph between the dialects, so that every rule, pass and kernel is written once."""
 
-from .core import Array, Dim, Foreign, Graph, Node, Shape, Symbol, TensorType, TupleType
+from .dims import Dim, Shape, Symbol
+from .graph import Graph
+from .node import Node
+from .types import Array, TensorType, TupleType
 
-__all__ = ["Array", "Dim", "Foreign", "Graph", "Node", "Shape", "Symbol", "TensorType", "TupleType"]
+__all__ = ["Array", "Dim", "Graph", "Node", "Shape", "Symbol", "TensorType", "TupleType"]

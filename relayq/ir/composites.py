@@ -1,42 +1,36 @@
-"""Ops that frameworks have and the graph spells with canonical ones."""
+"""Ops that frameworks have, and that are spelled with the graph's own as they are read."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from . import ops
-from .core import Node
-from .reference import windows
+from .node import Node
 
 
 def batch_norm(x: Node, gamma: Node, beta: Node, mean: Node, variance: Node, axis: int, epsilon: float) -> Node:
-    scale = ops.divide(gamma, ops.make("sqrt", ops.add(variance, epsilon)))
+    scale = ops.divide(gamma, ops.Sqrt.of(ops.add(variance, epsilon)))
     shift = ops.subtract(beta, ops.multiply(mean, scale))
     return ops.add(ops.multiply(x, ops.along(scale, axis, x.rank)), ops.along(shift, axis, x.rank))
 
 
 def gelu(x: Node) -> Node:
-    return ops.multiply(ops.multiply(x, 0.5), ops.add(ops.make("erf", ops.multiply(x, math.sqrt(0.5))), 1))
+    return ops.multiply(ops.multiply(x, 0.5), ops.add(ops.Erf.of(ops.multiply(x, math.sqrt(0.5))), 1))
 
 
 def gelu_tanh(x: Node) -> Node:
     cubic = ops.add(x, ops.multiply(ops.multiply(ops.multiply(x, x), x), 0.044715))
-    gate = ops.add(ops.make("tanh", ops.multiply(cubic, math.sqrt(2 / math.pi))), 1)
+    gate = ops.add(ops.Tanh.of(ops.multiply(cubic, math.sqrt(2 / math.pi))), 1)
     return ops.multiply(ops.multiply(x, 0.5), gate)
 
 
 def prelu(x: Node, slope: Node, axis: int) -> Node:
-    return ops.add(ops.make("nn.relu", x), ops.multiply(ops.binary("minimum", x, 0), ops.along(slope, axis, x.rank)))
-
-
-def variance(x: Node, mean: Node, axes: Sequence[int], keepdims: bool) -> Node:
-    centered = ops.subtract(x, mean)
-    return ops.reduce("mean", ops.multiply(centered, centered), axes, keepdims)
+    return ops.add(ops.Relu.of(x), ops.multiply(ops.binary(ops.Minimum, x, 0), ops.along(slope, axis, x.rank)))
 
 
 def upsample_nearest(x: Node, factors: Sequence[int]) -> Node:
@@ -56,8 +50,9 @@ def tile(x: Node, shape: Sequence[int]) -> Node:
     return ops.broadcast_to(x, shape)
 
 
-def pad_with_own_values(x: Node, widths: Sequence[Sequence[int]], mode: Any) -> Node:
-    """`mode` is NumPy's, such as "edge" or "reflect"."""
+def pad_with_own_values(
+    x: Node, widths: Sequence[Sequence[int]], mode: Literal["edge", "reflect", "symmetric", "wrap"]
+) -> Node:
     for axis, pair in enumerate(widths):
         if any(pair):
             x = ops.take(x, np.pad(np.arange(x.dims[axis]), pair, mode), axis)
@@ -86,13 +81,14 @@ def pool(
     for axis, count in enumerate(output_size or ()):
         reach = (count - 1) * declared["strides"][axis] + (size[axis] - 1) * declared["dilation"][axis] + 1
         overhang[axis] = max(0, reach - before[axis] - x.dims[2 + axis] - after[axis])
-    attrs = {**declared, "padding": (*before, *(a + b for a, b in zip(after, overhang, strict=True)))}
-    pooled = ops.make(f"nn.{kind}_pool{rank}d", x, name="", pool_size=tuple(size), **attrs)
-    if kind == "max" or not any(overhang if count_include_pad else attrs["padding"]):
-        return pooled
+    widths = (*before, *(a + b for a, b in zip(after, overhang, strict=True)))
+    op = ops.MaxPool if kind == "max" else ops.AvgPool
+    pooled = op((x,), pool_size=tuple(size), strides=declared["strides"], padding=widths, dilation=declared["dilation"])
+    if kind == "max" or not any(overhang if count_include_pad else widths):
+        return pooled.folded()
     counted = ops.pad_spatial(ops.const(np.ones((1, 1, *x.dims[2:]))), declared["padding"], count_include_pad)
-    counts = windows(counted.value, size, {**declared, "padding": (*[0] * rank, *overhang)})
-    return ops.multiply(pooled, math.prod(size) / np.maximum(counts.sum(tuple(range(-rank, 0))), 1))
+    counts = replace(pooled, padding=(*[0] * rank, *overhang), inputs=(counted,)).windows(counted.value)
+    return ops.multiply(pooled.folded(), math.prod(size) / np.maximum(counts.sum(tuple(range(-rank, 0))), 1))
 
 
 def conv_transpose(
@@ -126,7 +122,7 @@ def conv_transpose(
     weight = ops.reshape(weight, (-1, channels_in // groups, *taps))
 
     phases = ops.conv(x, weight, padding=[count - 1 for count in taps], groups=groups)
-    phases = phases if phases.is_const else replace(phases, attrs={**phases.attrs, "transposed": True})
+    phases = replace(phases, transposed=True) if isinstance(phases, ops.Conv) else phases
     positions, channels = phases.dims[2:], groups * per_group
     phases = ops.reshape(phases, (-1, channels, *strides, *positions))
     phases = ops.transpose(phases, (0, 1, *(a for axis in range(2, 2 + rank) for a in (axis + rank, axis))))

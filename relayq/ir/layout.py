@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from . import ops, traits
-from .core import Graph, Node
+from . import ops
+from .graph import Graph
+from .node import Node, Op
 
 Order = tuple[int, ...]
 
@@ -39,54 +40,49 @@ def _leading_order(node: Node, sources: Sequence[_Permuted]) -> Order | None:
     return max(full, key=lambda source: (source.node.size, source.order is not None)).order if full else None
 
 
-def _in_order(node: Node, sources: Sequence[_Permuted], order: Order) -> _Permuted | None:
-    """`node` computed directly on tensors in `order`, or None if it can't be."""
-    attrs = dict(node.attrs)
-    if node.op in traits.ELEMENTWISE or node.op == "concatenate":
-        inputs = []
-        for source in sources:
-            missing = node.rank - source.node.rank
-            if missing and source.node.rank:
-                if not source.node.is_static:
-                    return None
-                plain = source.arranged(None)
-                source = _Permuted(ops.reshape(plain, (1,) * missing + plain.dims))
-            inputs.append(source.arranged(order) if source.node.rank else source.node)
-    elif node.op in traits.REDUCTIONS or node.op in ("nn.pad", "strided_slice", "nn.softmax"):
-        inputs = [sources[0].arranged(order)]
-    elif node.op == "take" and node.inputs[1].rank == 1:
-        inputs = [sources[0].arranged(order), sources[1].node]
+def _all_in_order(node: Node, sources: Sequence[_Permuted], order: Order) -> list[Node] | None:
+    inputs = []
+    for source in sources:
+        missing = node.rank - source.node.rank
+        if missing and source.node.rank:
+            if not source.node.is_static:
+                return None
+            plain = source.arranged(None)
+            source = _Permuted(ops.reshape(plain, (1,) * missing + plain.dims))
+        inputs.append(source.arranged(order) if source.node.rank else source.node)
+    return inputs
+
+
+def _in_order(node: Op, sources: Sequence[_Permuted]) -> _Permuted | None:
+    """`node` computed directly on permuted tensors, or None if it can't be."""
+    inputs: list[Node] | None
+    if isinstance(node, ops.Elementwise | ops.Concatenate):
+        order = _leading_order(node, sources)
+        inputs = _all_in_order(node, sources, order) if order else None
     else:
+        order, inputs = sources[0].order, [sources[0].node, *(source.arranged(None) for source in sources[1:])]
+    if not (order and inputs and (result := node.permuted(inputs, order))):
         return None
-    for key in ("pad_width", "ranges"):
-        if key in attrs:
-            attrs[key] = tuple(attrs[key][axis] for axis in order)
-    if node.op in traits.REDUCTIONS:
-        attrs["axis"] = tuple(sorted(map(order.index, attrs["axis"])))
-        if not attrs["keepdims"]:
-            kept = [axis for axis in order if axis not in node.attrs["axis"]]
-            order = tuple(map(sorted(kept).index, kept))
-    elif "axis" in attrs:
-        attrs["axis"] = order.index(attrs["axis"])
-    return _permuted(ops.make(node.op, *inputs, name=node.name, **attrs), order)
+    if isinstance(node, ops.Reduction) and not node.keepdims:
+        kept = [axis for axis in order if axis not in node.axis]
+        order = tuple(map(sorted(kept).index, kept))
+    return _permuted(result, order)
 
 
 def sink_transposes(graph: Graph, channels_last: bool = False) -> Graph:
-    """With `channels_last`, convolutions and pools take that layout, which only back ends understand."""
+    """With `channels_last`, convolutions and pools take that layout, which no dialect is written in."""
     held: dict[Node, _Permuted] = {}
     for node in graph.nodes:
         sources = [held[source] for source in node.inputs]
         result = None
-        if node.op == "transpose":
-            places = np.argsort(node.attrs["axes"]).tolist()
+        if isinstance(node, ops.Transpose):
+            places = np.argsort(node.axes).tolist()
             result = _permuted(sources[0].node, [places[axis] for axis in sources[0].order or range(node.rank)])
-        elif channels_last and node.op in traits.CONVS | traits.POOLS:
+        elif channels_last and isinstance(node, ops.Window):
             last = (0, *range(2, node.rank), 1)
-            inputs = [sources[0].arranged(last), *(source.arranged(None) for source in sources[1:])]
-            result = _Permuted(ops.make(node.op, *inputs, name=node.name, channels_last=True, **node.attrs), last)
-        elif node.is_tensor and any(source.order for source in sources) and node.op != "opaque":
-            order = sources[0].order if node.op in traits.REDUCTIONS or node.op == "take" else None
-            order = order or (None if node.op == "take" else _leading_order(node, sources))
-            result = _in_order(node, sources, order) if order else None
-        held[node] = result or _Permuted(ops.rebuild(node, [source.arranged(None) for source in sources]))
+            inputs = (sources[0].arranged(last), *(source.arranged(None) for source in sources[1:]))
+            result = _Permuted(replace(node, inputs=inputs, channels_last=True), last)
+        elif isinstance(node, Op) and any(source.order for source in sources):
+            result = _in_order(node, sources)
+        held[node] = result or _Permuted(node.with_inputs([source.arranged(None) for source in sources]))
     return graph.with_outputs(held[output].arranged(None) for output in graph.outputs)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from . import ops, traits
-from .core import Graph, Node
+from . import ops
+from .graph import Graph
+from .node import Composite, Node
+from .types import Array
 
 _SMALL_CONSTANT = 4096
 
@@ -22,7 +23,7 @@ def merge_duplicates(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.rebuild(node, inputs)
-        if new.op in ("opaque", "const") or new.op in traits.LAYERS:
+        if isinstance(new, ops.Opaque | ops.Constant | ops.Layer):
             return new
         return known.setdefault((new.op, *map(identity, new.inputs), *sorted(new.attrs.items())), new)
 
@@ -33,14 +34,16 @@ def absorb_reshapes(graph: Graph) -> Graph:
     """Give products the batch axes that Relay has to flatten, so that what follows them can fuse."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        new = ops.reshape(inputs[0], node.attrs["newshape"]) if node.op == "reshape" else ops.rebuild(node, inputs)
-        if new.op != "reshape" or not new.is_static or not graph.has_one_use(node.inputs[0]):
+        new = ops.reshape(inputs[0], node.newshape) if isinstance(node, ops.Reshape) else ops.rebuild(node, inputs)
+        if not isinstance(new, ops.Reshape) or not new.is_static or not graph.has_one_use(node.inputs[0]):
             return new
         product = new.inputs[0]
-        if product.op == "nn.dense" and new.shape[-1:] == product.shape[-1:] and new.rank > product.rank:
+        if isinstance(product, ops.Dense) and new.shape[-1:] == product.shape[-1:] and new.rank > product.rank:
             data, weight = product.inputs
             return ops.rebuild(product, [ops.reshape(data, (*new.dims[:-1], data.dims[-1])), weight])
-        is_stack = product.op == "nn.batch_matmul" and all(x.shape[:-2] == product.shape[:-2] for x in product.inputs)
+        is_stack = isinstance(product, ops.BatchMatmul) and all(
+            x.shape[:-2] == product.shape[:-2] for x in product.inputs
+        )
         if is_stack and new.shape[-2:] == product.shape[-2:]:
             return ops.rebuild(product, [ops.reshape(x, new.dims[:-2] + x.dims[-2:]) for x in product.inputs])
         return new
@@ -48,13 +51,13 @@ def absorb_reshapes(graph: Graph) -> Graph:
     return graph.rewrite(visit)
 
 
-def _per_output_channel(constant: Node, layer: Node) -> Any:
+def _per_output_channel(constant: Node, layer: ops.Layer) -> Array | None:
     """`constant` as one value for each of `layer`'s output channels, or None if it varies along another axis."""
     if not constant.is_const or constant.rank > layer.rank:
         return None
     channels = layer.inputs[1].dims[0]
     shape = (1,) * (layer.rank - constant.rank) + constant.dims
-    along_channels = shape[1 if layer.op in traits.CONVS else -1]
+    along_channels = shape[layer.channel_axis]
     fits = constant.size == along_channels and along_channels in (1, channels)
     return np.broadcast_to(constant.value.reshape(-1), channels) if fits else None
 
@@ -62,27 +65,26 @@ def _per_output_channel(constant: Node, layer: Node) -> Any:
 def fold_scales(graph: Graph) -> Graph:
     """Merge batch norms and other constant scales and shifts into the layer before them."""
 
-    def is_foldable_layer(node: Node) -> bool:
-        return node.op in traits.LAYERS - {"nn.batch_matmul"} and node.inputs[1].is_const and node.is_float
-
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.rebuild(node, inputs)
-        if new.op not in ("add", "multiply") or not any(x.is_const for x in inputs):
+        if not isinstance(new, ops.Add | ops.Multiply) or not any(x.is_const for x in inputs):
             return new
         position = int(inputs[0].is_const)
         source, constant = inputs[position], inputs[1 - position]
-        has_bias = source.op == "add" and source.inputs[1].is_const
+        has_bias = isinstance(source, ops.Add) and source.inputs[1].is_const
         layer = source.inputs[0] if has_bias else source
-        if not is_foldable_layer(layer) or layer.type != new.type or not np.isfinite(constant.value).all():
+        if not (isinstance(layer, ops.Layer) and layer.has_matrices and layer.is_float):
             return new
-        if new.op == "add" and not has_bias:
+        if layer.type != new.type or not np.isfinite(constant.value).all():
+            return new
+        if isinstance(new, ops.Add) and not has_bias:
             if not graph.has_one_use(node.inputs[position]):
                 return new
             private.add(biased := ops.add(layer, constant))
             return biased
         if not graph.has_one_use(node.inputs[position]) or (has_bias and source not in private):
             return new
-        if new.op == "multiply":
+        if isinstance(new, ops.Multiply):
             factors, weight = _per_output_channel(constant, layer), layer.inputs[1]
             if factors is None:
                 return new
@@ -90,8 +92,40 @@ def fold_scales(graph: Graph) -> Graph:
             layer = ops.rebuild(layer, [layer.inputs[0], scaled])
         if not has_bias:
             return layer
-        private.add(biased := ops.add(layer, ops.make(new.op, source.inputs[1], constant)))
+        private.add(biased := ops.add(layer, type(new).of(source.inputs[1], constant)))
         return biased
 
     private: set[Node] = set()  # bias additions whose layer has no other reader
+    return graph.rewrite(visit)
+
+
+def _offset(node: Node) -> Array | None:
+    """What `node` adds to its first operand, an integer one, if that is all it does."""
+    if not isinstance(node, ops.Add | ops.Subtract) or "int" not in node.dtype:
+        return None
+    data, constant = node.inputs
+    if not constant.is_const or node.shape != data.shape:
+        return None
+    return constant.value if isinstance(node, ops.Add) else np.negative(constant.value)
+
+
+def merge_offsets(graph: Graph) -> Graph:
+    """Add consecutive constants to integers in one step, which is exact even where they wrap."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        new = ops.rebuild(node, inputs)
+        if (second := _offset(new)) is None or (first := _offset(inputs[0])) is None:
+            return new
+        return ops.add(inputs[0].inputs[0], np.add(first, second))
+
+    return graph.rewrite(visit)
+
+
+def expand(graph: Graph, chosen: Callable[[Composite], bool]) -> Graph:
+    """Spell the `chosen` composite ops with simpler ones."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        new = ops.rebuild(node, inputs)
+        return new.decomposed() if isinstance(new, Composite) and chosen(new) else new
+
     return graph.rewrite(visit)

@@ -36,8 +36,8 @@ def in_units_of(x: Wide, unit: Array | float, config: QConfig) -> Node:
     if half and config.rounding == "TONEAREST":
         # Ties go away from zero: one less is added to what is negative.
         total = ops.add(total, offset)
-        total, offset = ops.subtract(total, ops.cast(ops.binary("less", total, 0), "int64")), np.zeros((), "int64")
-    return ops.binary("right_shift", ops.add(total, offset + half), shift)
+        total, offset = ops.subtract(total, ops.cast(ops.binary(ops.Less, total, 0), "int64")), np.zeros((), "int64")
+    return ops.binary(ops.RightShift, ops.add(total, offset + half), shift)
 
 
 def settle_alike(values: Sequence[Wide], config: QConfig, headroom: float) -> list[Wide]:

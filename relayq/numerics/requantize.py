@@ -27,12 +27,14 @@ def _float_sum(terms: Sequence[Term], offset: Array, factor: Array | float = 1.0
 
 
 def to_float(x: Wide) -> Node:
+    if x.stored:
+        return ops.Dequantize((x.stored.data,), scheme=x.stored.grid.scheme(x.stored.data.rank)).folded()
     total = _float_sum(x.terms, x.offset)
     if x.low > -math.inf and x.high < math.inf:
         return ops.clip(total, x.low, x.high)
     if x.low > -math.inf:
-        return ops.make("nn.relu", total) if x.low == 0 else ops.binary("maximum", total, x.low)
-    return ops.binary("minimum", total, x.high) if x.high < math.inf else total
+        return ops.Relu.of(total) if x.low == 0 else ops.binary(ops.Maximum, total, x.low)
+    return ops.binary(ops.Minimum, total, x.high) if x.high < math.inf else total
 
 
 def settle(x: Wide, config: QConfig, headroom: float = 1) -> Wide:
@@ -50,7 +52,7 @@ def settle_alike(values: Sequence[Wide], config: QConfig, headroom: float = 1) -
 def _bounded(levels: Node, x: Wide, grid: Grid, zero_level: int) -> Node:
     """Apply `x`'s bounds and the grid's in one clip, unless they differ from channel to channel."""
     bounds = []
-    for op, bound, end in (("maximum", x.low, 0), ("minimum", x.high, grid.steps)):
+    for op, bound, end in ((ops.Maximum, x.low, 0), (ops.Minimum, x.high, grid.steps)):
         level = np.clip(np.floor(bound / grid.static_scale + zero_level + 0.5), 0, grid.steps)
         if level.min() != level.max():
             levels = ops.binary(op, levels, level)
@@ -58,8 +60,10 @@ def _bounded(levels: Node, x: Wide, grid: Grid, zero_level: int) -> Node:
     return ops.clip(levels, *bounds)
 
 
-def _stored(levels: Node, grid: Grid) -> Node:
-    return ops.cast(ops.subtract(ops.cast(levels, "int32"), -grid.low), grid.dtype)
+def _stored(levels: Node, grid: Grid, axes: Sequence[int] = ()) -> Node:
+    return ops.Quantize(
+        (levels,), scheme=grid.scheme(levels.rank, axes), lowest=grid.low, out_dtype=grid.dtype
+    ).folded()
 
 
 def narrow(x: Wide, grid: Grid, config: QConfig) -> Narrow:
@@ -76,23 +80,23 @@ def narrow(x: Wide, grid: Grid, config: QConfig) -> Narrow:
 def narrow_at_run_time(x: Node, axes: Sequence[int], is_signed: bool, config: QConfig, name: str = "") -> Narrow:
     """Round float `x` onto the grid that just spans each of its slices along `axes`."""
     layout = Grid(np.ones(()), 0, config.nbit_input, config.dtype_input)
-    span = ops.binary("maximum", ops.reduce("max", x, axes), _SMALLEST_RANGE)
+    span = ops.binary(ops.Maximum, ops.reduce(ops.Max, x, axes), _SMALLEST_RANGE)
     zero_point: int | Node = layout.low
     if is_signed:
-        depth = ops.make("negative", ops.binary("minimum", ops.reduce("min", x, axes), 0))
+        depth = ops.Negative.of(ops.binary(ops.Minimum, ops.reduce(ops.Min, x, axes), 0))
         span = ops.add(span, depth)
         level = ops.clip(ops.add(ops.multiply(ops.divide(depth, span), layout.steps), 0.5), 0, layout.steps)
         zero_point = ops.add(ops.cast(level, "int32"), layout.low).named(name and f"{name}/zero_point")
     scale = ops.multiply(span, 1 / layout.steps).named(name and f"{name}/scale")
     grid = Grid(scale, zero_point, layout.bits, layout.dtype)
-    return Narrow(_on_run_time_grid(x, grid), grid, x, tuple(axes))
+    return Narrow(_on_run_time_grid(x, grid, axes), grid, x, tuple(axes))
 
 
-def _on_run_time_grid(x: Node, grid: Grid) -> Node:
+def _on_run_time_grid(x: Node, grid: Grid, axes: Sequence[int]) -> Node:
     scaled = ops.multiply(x, ops.divide(1, grid.scale))
     zero_point = ops.cast(grid.zero_point, "float32") if isinstance(grid.zero_point, Node) else grid.zero_point
     offset = ops.add(zero_point, 0.5 - grid.low) if isinstance(zero_point, Node) else zero_point + 0.5 - grid.low
-    return _stored(ops.clip(ops.add(scaled, offset), 0, grid.steps), grid)
+    return _stored(ops.clip(ops.add(scaled, offset), 0, grid.steps), grid, axes)
 
 
 def pad_with_zeros(x: Narrow, padding: Sequence[int]) -> Node:
@@ -103,4 +107,4 @@ def pad_with_zeros(x: Narrow, padding: Sequence[int]) -> Node:
         return x.data
     # A pad value is a constant, so the zeros go in while they are still floats.
     source = to_float(Wide.of_narrow(x)) if x.source is None else x.source
-    return _on_run_time_grid(ops.pad_spatial(source, padding), x.grid)
+    return _on_run_time_grid(ops.pad_spatial(source, padding), x.grid, x.axes)

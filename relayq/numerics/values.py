@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..ir import Array, Node, ops
+from ..ir.quantization import PerToken, Quantization
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,13 @@ class Grid:
     def static_scale(self) -> Array:
         """The part of the scale that is known now."""
         return np.ones(()) if isinstance(self.scale, Node) else self.scale
+
+    def scheme(self, rank: int, axes: Sequence[int] = ()) -> Quantization:
+        """As the type of a tensor of `rank` states it. Ranges at run time are taken along `axes`."""
+        zero_point = None if isinstance(self.zero_point, Node) else self.zero_point
+        if isinstance(self.scale, Node):
+            return Quantization(self.bits, PerToken(tuple(axes)), None, zero_point)
+        return Quantization.of(self.scale, zero_point, self.bits, rank)
 
     def varies_only_along(self, axis: int | None, rank: int) -> bool:
         shape = (1,) * (rank - self.static_scale.ndim) + self.static_scale.shape

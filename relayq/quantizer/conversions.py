@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..config import QConfig
 from ..errors import QuantizationError
-from ..ir import Graph, Node, ops, traits
+from ..ir import Graph, Node, ops, simplify
 from .partition import SKIPPED
 from .stages import Quantized
 
@@ -27,25 +27,32 @@ def require_integers(quantized: Quantized, config: QConfig) -> None:
 
 def _stage(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
     """A function from `inputs` to a tuple of `outputs`."""
-    params = {x: x if x.op == "var" else ops.var(f"value{i}", x.shape, x.dtype) for i, x in enumerate(inputs)}
+    params = {x: x if isinstance(x, ops.Var) else ops.var(f"value{i}", x.shape, x.dtype) for i, x in enumerate(inputs)}
     body = Graph.of((), outputs).rewrite(ops.rebuild, replacing=params)
     return Graph(tuple(params.values()), body.outputs, tuple(range(len(outputs))))
 
 
-def split(graph: Graph, config: QConfig) -> dict[str, Graph]:
+def split(graph: Graph) -> dict[str, Graph]:
     """relay.quantize's three functions. Elementwise ops between the model's ends and its 8-bit data are conversions."""
+    # The middle stage ends with the integers that are scaled.
+    graph = simplify.expand(graph, lambda node: isinstance(node, ops.Dequantize))
     prefix: set[Node] = set(graph.inputs)
     for node in graph.nodes:
         sources = [x for x in node.inputs if not x.is_const]
-        is_rounded = any(x.dtype == config.dtype_input and x.op == "cast" for x in sources if x.is_tensor)
-        if sources and prefix.issuperset(sources) and not is_rounded and node.op in traits.ELEMENTWISE:
+        is_rounded = any(x.quantization for x in sources)
+        if (
+            sources
+            and prefix.issuperset(sources)
+            and not is_rounded
+            and isinstance(node, ops.Elementwise | ops.Quantize)
+        ):
             prefix.add(node)
     suffix: set[Node] = set()
     for node in reversed(graph.nodes):
         if (
             node.is_float
             and node not in prefix
-            and node.op in traits.ELEMENTWISE
+            and isinstance(node, ops.Elementwise)
             and suffix.issuperset(graph.users[node])
         ):
             suffix.add(node)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from ..config import QConfig
 from ..errors import QuantizationError, suggestion
-from ..ir import Graph, Node, traits
+from ..ir import Graph, Node, ops
 from ..rules.registry import ANNOTATE, PARTITION, REALIZE
 
 SKIPPED = "skipped by "
@@ -27,8 +27,12 @@ _SPELLINGS = {
 }
 
 
-def _spellings(node: Node) -> set[str]:
-    names = {node.op_name + "_transpose" * node.attrs.get("transposed", False), *_SPELLINGS.get(node.op, ())}
+def op_as_users_know_it(node: Node) -> str:
+    return node.op_name + "_transpose" * (isinstance(node, ops.Conv) and node.transposed)
+
+
+def _spellings(op: str, may_be_read_from_others: bool = True) -> set[str]:
+    names = {op, *_SPELLINGS.get(op, ())} if may_be_read_from_others else {op}
     return {spelling for name in names for spelling in (name, name.removeprefix("nn."), f"relax.{name}")}
 
 
@@ -38,7 +42,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 def check_skips(graphs: Sequence[Graph], config: QConfig) -> None:
     """A name that matches nothing is a typo, and would leave a layer quantized that the user meant to keep."""
-    nodes = [node for graph in graphs for node in graph.nodes if node.op not in ("var", "const")]
+    nodes = [node for graph in graphs for node in graph.nodes if not node.is_leaf]
     names = [node.name for node in nodes]
     for pattern in config.skip_layers:
         if not any(_matches(name, [pattern]) for name in names):
@@ -46,8 +50,8 @@ def check_skips(graphs: Sequence[Graph], config: QConfig) -> None:
                 f"skip_layers has {pattern!r}, which matches no layer.{suggestion(pattern, names)} "
                 "`relayq.report` lists their names."
             )
-    stand_ins = [Node(op, (), {"transposed": flag}, None) for op in ANNOTATE for flag in (False, op in traits.CONVS)]
-    known = {spelling for node in (*nodes, *stand_ins) for spelling in _spellings(node)}
+    known_ops = {*map(op_as_users_know_it, nodes), *ANNOTATE, *(f"{conv}_transpose" for conv in ops.Conv.names())}
+    known = {spelling for op in known_ops for spelling in _spellings(op)}
     for op in config.skip_ops:
         if op not in known:
             raise QuantizationError(
@@ -56,13 +60,13 @@ def check_skips(graphs: Sequence[Graph], config: QConfig) -> None:
 
 
 def _option_that_skips(node: Node, conv_number: int | None, config: QConfig) -> str | None:
-    spellings = _spellings(node)
+    spellings = _spellings(op_as_users_know_it(node), not isinstance(node, ops.Opaque))
     applies = {
         "skip_layers": _matches(node.name, config.skip_layers),
         "skip_ops": not spellings.isdisjoint(config.skip_ops),
         "skip_conv_layers": conv_number in config.skip_conv_layers,
         "skip_k_conv": conv_number is not None and conv_number < config.skip_k_conv,
-        "skip_dense_layer": config.skip_dense_layer and node.op == "nn.dense",
+        "skip_dense_layer": config.skip_dense_layer and isinstance(node, ops.Dense),
         "debug_enabled_ops": config.debug_enabled_ops is not None and spellings.isdisjoint(config.debug_enabled_ops),
     }
     return next((option for option, skips in applies.items() if skips), None)
@@ -70,7 +74,7 @@ def _option_that_skips(node: Node, conv_number: int | None, config: QConfig) -> 
 
 def _reason(node: Node, config: QConfig) -> str | None:
     op = node.op_name
-    if node.op == "opaque" and op in traits.CANONICAL:
+    if isinstance(node, ops.Opaque) and op in ops.OPS.keys() - ops.If.names():
         return f"relayq has no rule for this form of {op}"
     if op not in ANNOTATE or op not in REALIZE:
         half = "annotate" if op in REALIZE else "realize" if op in ANNOTATE else ""
@@ -82,14 +86,14 @@ def _reason(node: Node, config: QConfig) -> str | None:
 
 
 def computes_floats(node: Node) -> bool:
-    is_op = node.op not in ("var", "const", "tuple_getitem")
+    is_op = not isinstance(node, ops.Var | ops.Constant | ops.TupleGetItem)
     return is_op and (node.is_float or (not node.is_tensor and any(source.is_float for source in node.inputs)))
 
 
 def partition(graph: Graph, config: QConfig) -> dict[Node, str]:
     """The reason for each float op that stays so. Every other op that `computes_floats` is quantized."""
-    convs = [node for node in graph.nodes if node.op in traits.CONVS and not node.attrs.get("transposed")]
-    numbers = {node: number for number, node in enumerate(convs)}
+    convs = [node for node in graph.nodes if isinstance(node, ops.Conv) and not node.transposed]
+    numbers: dict[Node, int] = {node: number for number, node in enumerate(convs)}
     reasons = {}
     for node in filter(computes_floats, graph.nodes):
         option = _option_that_skips(node, numbers.get(node), config)

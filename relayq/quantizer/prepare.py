@@ -9,8 +9,10 @@ import numpy as np
 
 from ..compiler.jit import probe
 from ..errors import QuantizationError
-from ..ir import Graph, Node, layout, ops, simplify, traits
-from ..ir.infer import is_layer
+from ..ir import Graph, Node, layout, ops, simplify
+from ..ir.ops import is_layer
+from ..ir.passes import Pass, run_passes
+from ..ir.types import BYTE_DTYPES
 
 # Opaque nodes that are not plain functions of their inputs.
 _NOT_FOLDED = ("call", "function", "globalvar", "let", "ref", "random", "quantize")
@@ -18,7 +20,7 @@ _NOT_FOLDED = ("call", "function", "globalvar", "let", "ref", "random", "quantiz
 
 def refuse_quantized(graph: Graph) -> None:
     for node in graph.nodes:
-        multiplies_bytes = is_layer(node) and any(x.is_tensor and x.dtype in traits.NARROW_DTYPES for x in node.inputs)
+        multiplies_bytes = is_layer(node) and any(x.is_tensor and x.dtype in BYTE_DTYPES for x in node.inputs)
         if multiplies_bytes or node.op_name.startswith("qnn.") or node.op_name.endswith("quantize"):
             raise QuantizationError(
                 f"The module is already quantized: it has {node.op_name} on 8-bit data. "
@@ -30,10 +32,12 @@ def _fold_opaque_constants(graph: Graph) -> Graph:
     """Canonical ops fold as they are read. Weights that pass through other ops need TVM to run those."""
     constant: set[Node] = set()
     for node in graph.nodes:
-        is_pure = not (node.attrs.get("impure") or node.attrs.get("symbolic")) and not any(
+        is_pure = not (isinstance(node, ops.Opaque) and (node.is_impure or node.is_symbolic)) and not any(
             word in node.op_name.replace("call_tir", "") for word in _NOT_FOLDED
         )
-        if node.is_const or (node.op != "var" and is_pure and node.is_static and constant.issuperset(node.inputs)):
+        if node.is_const or (
+            not isinstance(node, ops.Var) and is_pure and node.is_static and constant.issuperset(node.inputs)
+        ):
             constant.add(node)
     results = [
         node
@@ -51,9 +55,9 @@ def name_nodes(graph: Graph) -> Graph:
     names: dict[Node, str] = {}
     taken, counts = {node.name for node in graph.inputs}, Counter[str]()
     for node in sorted(graph.nodes, key=lambda node: not is_layer(node)):
-        if node.op not in ("var", "const"):
+        if not node.is_leaf:
             op = node.op_name.rpartition(".")[2]
-            weights = node.inputs[1].name if node.op in traits.LAYERS and node.inputs[1].is_const else ""
+            weights = node.inputs[1].name if isinstance(node, ops.Layer) and node.inputs[1].is_const else ""
             base = node.name or weights.removesuffix("weight").rstrip("._/") or f"{op}_{counts[op]}"
             choices = itertools.chain([base], (f"{base}#{number}" for number in itertools.count(2)))
             names[node] = next(name for name in choices if name not in taken)
@@ -62,12 +66,14 @@ def name_nodes(graph: Graph) -> Graph:
     return graph.rewrite(lambda node, inputs: ops.rebuild(node, inputs).named(names[node]))
 
 
-def _refuse_broken_weights(graph: Graph) -> None:
-    for node in graph.nodes:
-        if not is_layer(node) and node.op not in ("add", "subtract", "multiply", "nn.layer_norm", "take"):
+def _refuse_broken_weights(graph: Graph) -> Graph:
+    for node in name_nodes(graph).nodes:
+        if not is_layer(node) and not isinstance(
+            node, ops.Add | ops.Subtract | ops.Multiply | ops.Normalization | ops.Take
+        ):
             continue
         # Adding minus infinity is how a mask works.
-        mask = {"add": -np.inf, "subtract": np.inf}.get(node.op, 0)
+        mask = -np.inf if isinstance(node, ops.Add) else np.inf if isinstance(node, ops.Subtract) else 0
         for constant in (x for x in node.inputs if x.is_const and x.is_float):
             if not (np.isfinite(constant.value) | (constant.value == mask)).all():
                 reader = node.name or node.op_name
@@ -75,9 +81,19 @@ def _refuse_broken_weights(graph: Graph) -> None:
                     f"The weights {constant.name and repr(constant.name) + ' '}of {reader} hold NaN or infinity, "
                     "so the float model is broken. Check its training or export."
                 )
+    return graph
+
+
+PASSES = [
+    Pass("fold_opaque_constants", _fold_opaque_constants),
+    Pass("absorb_reshapes", simplify.absorb_reshapes),
+    Pass("sink_transposes", layout.sink_transposes),
+    Pass("refuse_broken_weights", _refuse_broken_weights),
+    Pass("fold_scales", simplify.fold_scales),
+    Pass("merge_duplicates", simplify.merge_duplicates),
+    Pass("name_nodes", name_nodes),
+]
 
 
 def prepare(graph: Graph) -> Graph:
-    graph = layout.sink_transposes(simplify.absorb_reshapes(_fold_opaque_constants(graph)))
-    _refuse_broken_weights(name_nodes(graph))
-    return name_nodes(simplify.merge_duplicates(simplify.fold_scales(graph)))
+    return run_passes("prepare", PASSES, graph)

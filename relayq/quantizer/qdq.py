@@ -14,29 +14,16 @@ import numpy as np
 from ..config import QConfig
 from ..io import metadata
 from ..io.dialects import dialect
-from ..ir import Array, Foreign, Graph, Node, layout, ops, simplify, traits
-from ..numerics import requantize
-from ..numerics.values import Grid, LayerWeights, Wide
-from ..rules.registry import Annotation, Kind, register_annotate, register_realize
+from ..ir import Array, Graph, Node, layout, ops, simplify
+from ..ir.passes import Pass, run_passes
+from ..ir.types import BYTE_DTYPES
+from ..numerics.values import Grid, LayerWeights
+from ..rules.movement import fill_of
 from .calibration import geometry
 from .calibration.calibrator import Calibrator
 from .partition import partition
 from .prepare import name_nodes
 from .stages import realize
-
-ROUND = "QuantizeLinear"
-
-
-@register_annotate(ROUND)
-def _annotate(node: Node, config: QConfig) -> Annotation:
-    return Annotation([Kind.ACTIVATION], Kind.ACTIVATION)
-
-
-@register_realize(ROUND)
-def _realize(node: Node, operands: list[Any], config: QConfig) -> Wide:
-    [x], grid = operands, node.attrs["grid"]
-    is_on_grid = x.stored and (x.stored.grid.scale, x.stored.grid.zero_point) == (grid.scale, grid.zero_point)
-    return x if is_on_grid else Wide.of_narrow(requantize.narrow(x, grid, config))
 
 
 def _scalars(node: Node) -> list[float] | None:
@@ -51,24 +38,24 @@ def _merge_pairs(graph: Graph) -> Graph:
         if [x.op_name.removeprefix("qnn.") for x in (stored, new)] != ["quantize", "dequantize"]:
             return new
         given = _scalars(stored)
-        if not given or given != _scalars(new) or stored.dtype not in traits.NARROW_DTYPES or new.dtype != "float32":
+        if not given or given != _scalars(new) or stored.dtype not in BYTE_DTYPES or new.dtype != "float32":
             return new
-        grid = Grid(np.asarray(given[0]), int(given[1]) - 128 * (stored.dtype == "uint8"))
-        # Its rule always applies, so it is never written back.
-        attrs = {"foreign": Foreign(ROUND, NotImplemented), "grid": grid}
-        return Node("opaque", stored.inputs[:1], attrs, new.type)
+        zero_point = int(given[1]) - 128 * (stored.dtype == "uint8")
+        return ops.FakeQuantize(stored.inputs[:1], scale=given[0], zero_point=zero_point)
 
     return graph.rewrite(visit)
 
 
-def _on_a_given_grid(layer: Node, scales: Sequence[Array]) -> LayerWeights | None:
+def _on_a_given_grid(layer: ops.Layer, scales: Sequence[Array]) -> LayerWeights | None:
     """The importers see float weights, since they can't follow a scale through a transpose. This finds it again."""
     weights = layer.inputs[1].value
     rows = weights.reshape(len(weights), -1)
     for scale in (scale.reshape(-1, 1) for scale in scales if scale.size in (1, len(rows))):
         if all(np.array_equal(np.clip(np.rint(x / scale), -128, 127) * scale, x) for x in (rows[:, :8], rows)):
-            shape = (-1, *[1] * (layer.rank - 1 - geometry.channel_axis(layer)))
-            data = ops.const(np.rint(rows / scale).reshape(weights.shape), "int8")
+            shape = (-1, *[1] * (layer.rank - 1 - layer.channel_axis))
+            data = ops.const(
+                np.rint(rows / scale).reshape(weights.shape), "int8", quantization=layer.weight_scheme(scale, 8)
+            )
             return LayerWeights(data, scale.astype("float64").reshape(shape), np.zeros(()))
     return None
 
@@ -76,26 +63,34 @@ def _on_a_given_grid(layer: Node, scales: Sequence[Array]) -> LayerWeights | Non
 class _Given(Calibrator):
     def __init__(self, graph: Graph, scales: Sequence[Array]) -> None:
         super().__init__(graph, None, QConfig(quantize_attention=True))
-        self.given = {node: _on_a_given_grid(node, scales) for node in graph.nodes if geometry.has_matrices(node)}
+        self.given = {node: _on_a_given_grid(node, scales) for node in geometry.with_matrices(graph.nodes)}
 
-    def weights(self, layer: Node, grid: Grid) -> LayerWeights:
+    def weights(self, layer: ops.Layer, grid: Grid) -> LayerWeights:
         given = self.given[layer]
         assert given is not None
         return LayerWeights(given.data, given.scale * grid.static_scale, given.bias)
 
 
 def _is_rounded(x: Node, reasons: dict[Node, str]) -> bool:
-    while x.op in traits.MOVEMENT - {"concatenate"} and not x.attrs.get("pad_value") and x not in reasons:
+    while isinstance(x, ops.Movement) and not isinstance(x, ops.Concatenate) and not fill_of(x) and x not in reasons:
         x = x.inputs[0]
-    return x.op_name == ROUND
+    return isinstance(x, ops.FakeQuantize)
+
+
+_PASSES = [
+    Pass("merge_pairs", _merge_pairs),
+    Pass("absorb_reshapes", simplify.absorb_reshapes),
+    Pass("sink_transposes", layout.sink_transposes),
+    Pass("name_nodes", name_nodes),
+]
 
 
 def adopt(mod: Any, scales: Sequence[Array]) -> Any:
     """`scales` are those of the model's weights, which were dequantized before it was imported."""
-    graph = name_nodes(layout.sink_transposes(simplify.absorb_reshapes(_merge_pairs(dialect.read(mod)))))
+    graph = run_passes("qdq", _PASSES, dialect.read(mod))
     calibrator = _Given(graph, scales)
     reasons = partition(graph, calibrator.config)
-    for layer in (node for node in graph.nodes if node.op in traits.LAYERS and node not in reasons):
+    for layer in (node for node in graph.nodes if isinstance(node, ops.Layer) and node not in reasons):
         data, weights = layer.inputs
         if not _is_rounded(data, reasons):
             reasons[layer] = "the model doesn't quantize its input"

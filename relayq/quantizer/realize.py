@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from ..config import QConfig, is_integer_only
-from ..ir import Graph, Node, intervals, ops, traits
-from ..ir.core import topological
+from ..ir import Graph, Node, intervals, ops
+from ..ir.graph import topological
 from ..numerics import requantize
 from ..numerics.values import Grid, Narrow, Value, Wide
 from ..rules import movement
 from ..rules.registry import REALIZE, Kind
 from . import verify
 from .annotate import Annotations
-from .calibration import geometry
 from .calibration.calibrator import Calibrator
 from .calibration.weights import round_tensor
 
@@ -26,9 +25,9 @@ class MustStayFloat(Exception):
 def _slice_axes(reader: Node, position: int) -> tuple[int, ...]:
     """The axes over which an operand needs a single scale, because `reader` sums along them or may mix them."""
     rank = reader.inputs[position].rank
-    if reader.op in traits.LAYERS - traits.CONVS:
-        return (rank - 2 if reader.op == "nn.batch_matmul" and position else rank - 1,)
-    is_depthwise = reader.op in traits.CONVS and reader.attrs["groups"] == reader.inputs[0].shape[1] == reader.shape[1]
+    if isinstance(reader, ops.Dense | ops.BatchMatmul):
+        return (rank - 2 if isinstance(reader, ops.BatchMatmul) and position else rank - 1,)
+    is_depthwise = isinstance(reader, ops.Conv) and reader.groups == reader.inputs[0].shape[1] == reader.shape[1]
     return tuple(range(2 if is_depthwise else min(1, rank - 1), rank))
 
 
@@ -42,8 +41,8 @@ class Realizer:
         self._floats: dict[Node, Node] = {}
         self._rounded: dict[tuple[Node, tuple[int, ...] | None], Narrow] = {}
 
-    def run(self) -> Graph:
-        for node in self.graph.nodes:
+    def run(self, graph: Graph) -> Graph:
+        for node in graph.nodes:
             if node not in self.annotations.of_op:
                 self.values[node] = kept = ops.rebuild(node, list(map(self.as_float, node.inputs)))
                 self.kept.add(kept)
@@ -52,7 +51,7 @@ class Realizer:
             except OverflowError as error:
                 culprit = next(x for x in (node, *self.graph.users[node]) if x in self.annotations.of_op)
                 raise MustStayFloat(culprit, str(error)) from None
-        return self.graph.with_outputs(map(self.as_float, self.graph.outputs))
+        return graph.with_outputs(map(self.as_float, graph.outputs))
 
     def _realize(self, node: Node) -> None:
         if annotation := self.annotations.of_op.get(node):
@@ -89,7 +88,7 @@ class Realizer:
             if source.is_const and is_integer_only(self.config):
                 return Wide.of_narrow(round_tensor(source, self.config))
             return self._as_wide(source)
-        if kind is Kind.WEIGHT and position == 1 and geometry.has_weights(node):
+        if kind is Kind.WEIGHT and position == 1 and isinstance(node, ops.Layer):
             return self.calibrator.weights(node, self.operands[node][0].grid)
         if source.is_const:
             return round_tensor(source, self.config)
@@ -121,23 +120,26 @@ class Realizer:
 
     @staticmethod
     def _can_read(reader: Node, tensor: Node, grid: Grid) -> bool:
-        absorbs = geometry.has_matrices(reader)
-        return grid.varies_only_along(geometry.channel_axis(reader) if absorbs else None, tensor.rank)
+        axis = reader.channel_axis if isinstance(reader, ops.Layer) and reader.has_matrices else None
+        return grid.varies_only_along(axis, tensor.rank)
 
     def _round(self, tensor: Node, grid: Grid) -> Narrow:
         """Before the ops that only move it, where it can: they then move a quarter of the bytes."""
-        moves = (
-            tensor.op in traits.MOVEMENT and tensor in self.annotations.of_op and REALIZE[tensor.op] is movement.realize
-        )
-        grids = movement.grids_of_inputs(tensor, grid) if moves else None
-        sources = movement.moved_inputs(tensor) if grids else ()
-        if not grids or (
-            len(sources) == 1 and not self.graph.has_one_use(sources[0]) and tensor.size <= sources[0].size
+        if (
+            isinstance(tensor, ops.Movement)
+            and self._is_better_rounded_first(tensor)
+            and (grids := movement.grids_of_inputs(tensor, grid))
         ):
-            return requantize.narrow(self._as_wide(tensor), grid, self.config)
-        data = [self._round(source, part).data for source, part in zip(sources, grids, strict=True)]
-        others = list(map(self.as_float, tensor.inputs[len(sources) :]))
-        return Narrow(movement.move(tensor, data, others, grid.zero_point), grid)
+            data = [self._round(source, part).data for source, part in zip(tensor.moved, grids, strict=True)]
+            others = list(map(self.as_float, tensor.inputs[len(data) :]))
+            return Narrow(movement.move(tensor, data, others, grid.zero_point), grid)
+        return requantize.narrow(self._as_wide(tensor), grid, self.config)
+
+    def _is_better_rounded_first(self, tensor: ops.Movement) -> bool:
+        if tensor not in self.annotations.of_op or REALIZE[tensor.op] is not movement.realize:
+            return False
+        source, *others = tensor.moved
+        return bool(others) or self.graph.has_one_use(source) or tensor.size > source.size
 
     def _on_run_time_grid(self, tensor: Node, axes: tuple[int, ...]) -> Narrow:
         if (tensor, axes) not in self._rounded:

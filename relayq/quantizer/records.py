@@ -6,22 +6,25 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..io.metadata import InputRecord, OpRecord
-from ..ir import Graph, Node, traits
-from ..ir.infer import is_layer, macs
+from ..ir import Graph, Node, ops
+from ..ir.ops import is_layer
 from ..numerics.values import LayerWeights, Narrow
+from .partition import op_as_users_know_it
 
 
 def _input_record(x: Narrow) -> InputRecord:
-    scale, zero_point = (getattr(part, "name", part) for part in (x.grid.scale, x.grid.zero_point))
-    return InputRecord(scale, zero_point, x.grid.bits, x.grid.dtype, x.axes)  # type: ignore[arg-type]
+    grid = x.grid
+    scale = grid.scale.name if isinstance(grid.scale, Node) else grid.scale
+    zero_point = grid.zero_point.name if isinstance(grid.zero_point, Node) else grid.zero_point
+    return InputRecord(scale, zero_point, grid.bits, grid.dtype, x.axes)
 
 
 def describe(graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, Sequence[Any]]) -> list[OpRecord]:
     """A record for each layer, and for each other op that stays float."""
     records = []
     for node in graph.nodes:
-        op = node.op_name + "_transpose" * node.attrs.get("transposed", False)
-        count = macs(node) if node.op in traits.LAYERS else 0
+        op = op_as_users_know_it(node)
+        count = node.macs if isinstance(node, ops.Layer) else 0
         if node in reasons:
             records.append(OpRecord(node.name, op, node.dtype if node.is_tensor else "float", reasons[node], count))
         elif is_layer(node) and node in operands:

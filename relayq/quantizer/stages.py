@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..io import metadata
 from ..ir import Graph, Node
+from ..ir.passes import Pass, run_passes
 from .annotate import annotate
 from .calibration.calibrator import Calibrator
 from .realize import MustStayFloat, Realizer
@@ -29,7 +30,7 @@ def realize(calibrator: Calibrator, reasons: Mapping[Node, str]) -> Quantized:
     while True:
         realizer = Realizer(graph, annotate(graph, reasons, config), calibrator, config)
         try:
-            result = realizer.run()
+            result = run_passes("quantize", [Pass("realize", realizer.run)], graph)
         except MustStayFloat as refusal:
             reasons = {**reasons, refusal.node: refusal.reason}
         else:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..errors import VerificationError
-from ..ir import Node, intervals
-from ..ir.infer import broadcast_shape
+from ..ir import Node, intervals, ops
+from ..ir.dims import broadcast
 from ..numerics.values import Grid, Narrow, Wide
 from ..rules.registry import Annotation, Kind
 
@@ -47,7 +47,7 @@ def result(node: Node, value: object, kind: Kind) -> None:
     wide = Wide.of_narrow(value) if isinstance(value, Narrow) else Wide.of(value) if isinstance(value, Node) else value
     assert isinstance(wide, Wide)
     parts = [wide.offset.shape, *(shape for term in wide.terms for shape in (term.data.shape, term.scale.shape))]
-    shape = broadcast_shape(*parts)
+    shape = broadcast(*parts)
     known = [(a, b) for a, b in zip(shape, node.shape, strict=False) if isinstance(a, int) and isinstance(b, int)]
     if len(shape) != node.rank or any(a != b for a, b in known):
         raise _fault("realize", node, f"returned shape {shape} in place of {node.shape}")
@@ -59,6 +59,6 @@ def arithmetic(node: Node, written: Iterable[Node]) -> None:
         if new.is_const and new.is_float and not np.isfinite(new.value).all():
             raise OverflowError("its scales overflow float32")
         if new.is_tensor and intervals.overflows(new):
-            if new.op == "cast":
+            if isinstance(new, ops.Cast):
                 raise _fault("realize", node, f"narrows {new.inputs[0].dtype} to {new.dtype} without a requantize")
             raise OverflowError(f"its {new.dtype} arithmetic could overflow")

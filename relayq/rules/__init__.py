@@ -12,7 +12,7 @@ docs/rules.md has examples.
 from ..ir import Node
 from ..ir.ops import rebuild
 from ..numerics.values import Narrow, Wide
-from . import arithmetic, layers, movement, nonlinear, pooling  # noqa: F401  They register the built-in rules.
+from . import arithmetic, layers, movement, nonlinear, pooling, qdq  # noqa: F401  They register the built-in rules.
 from .registry import Annotation, Kind, register_annotate, register_partition, register_realize
 
 __all__ = [

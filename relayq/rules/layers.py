@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from ..config import QConfig, is_integer_only
-from ..ir import Array, Node, ops, traits
+from ..ir import Array, Node, ops
+from ..ir.dims import upper_bound
 from ..numerics.requantize import pad_with_zeros
 from ..numerics.values import Grid, LayerWeights, Narrow, Wide
-from .registry import Annotation, Kind, register_annotate, register_partition, register_realize
+from .registry import Annotation, Kind, Operand, register_annotate, register_partition, register_realize
 
 # Float32 can't hold the reciprocals of the scales of weights beyond this.
 _LARGEST_WEIGHT = 1e30
 
 
-@register_partition(traits.LAYERS)
-def partition(node: Node, config: QConfig) -> str | None:
-    data, weight = node.inputs
-    if node.op in traits.CONVS and not weight.is_const:
+@register_partition(ops.Layer.names())
+def partition(node: ops.Layer, config: QConfig) -> str | None:
+    weight = node.inputs[1]
+    if isinstance(node, ops.Conv) and not weight.is_const:
         return "its weights are not constant; pass them in `params`"
     if not weight.is_const and not (config.quantize_attention or is_integer_only(config)):
         return "neither operand is constant; pass weights in `params`, or set quantize_attention"
     if weight.is_const and np.abs(weight.value).max() > _LARGEST_WEIGHT:
         return "its weights are too large to scale"
-    depth: Any = math.prod(weight.dims[1:]) if node.op in traits.CONVS else data.shape[-1]
-    if not isinstance(depth, int):
+    if (depth := upper_bound(node.depth)) is None:
         return "the length of its sums is unknown, so they could overflow"
     # The sum of centered operands, and the correction for zero points beside it.
     product_bits = config.nbit_input + (config.nbit_weight if weight.is_const else config.nbit_input + 2)
@@ -36,8 +35,8 @@ def partition(node: Node, config: QConfig) -> str | None:
     return None
 
 
-@register_annotate(traits.LAYERS)
-def annotate(node: Node, config: QConfig) -> Annotation:
+@register_annotate(ops.Layer.names())
+def annotate(node: ops.Layer, config: QConfig) -> Annotation:
     return Annotation([Kind.INPUT, Kind.WEIGHT if node.inputs[1].is_const else Kind.INPUT], Kind.ACTIVATION)
 
 
@@ -45,15 +44,15 @@ def _zero_point(grid: Grid, dtype: str) -> Node:
     return ops.cast(grid.zero_point, dtype) if isinstance(grid.zero_point, Node) else ops.const(grid.zero_point, dtype)
 
 
-def _weight_sums(layer: Node, weight: Array) -> Node:
+def _weight_sums(layer: ops.Layer, weight: Array) -> Node:
     """The layer's result for an input of ones."""
-    if layer.op == "nn.batch_matmul":
+    if isinstance(layer, ops.BatchMatmul):
         return ops.const(weight.sum(-2, "int64", keepdims=True))
     sums = ops.const(weight.reshape(len(weight), -1).sum(1, "int64"))
-    return ops.along(sums, 1 if layer.op in traits.CONVS else -1, layer.rank)
+    return ops.along(sums, layer.channel_axis, layer.rank)
 
 
-def real_result(layer: Node, sums: Node, grid: Grid, weights: LayerWeights) -> Wide:
+def real_result(layer: ops.Layer, sums: Node, grid: Grid, weights: LayerWeights) -> Wide:
     """The value of float `layer` that the integer `sums` stand for, given the grid of its input."""
     if grid.zero_point != 0:
         of_ones = ops.cast(_weight_sums(layer, weights.data.value), sums.dtype)
@@ -62,12 +61,12 @@ def real_result(layer: Node, sums: Node, grid: Grid, weights: LayerWeights) -> W
     return result.scaled(weights.scale).shifted(weights.bias)
 
 
-def _product_of_inputs(node: Node, a: Narrow, b: Narrow, dtype: str) -> Wide:
+def _product_of_inputs(node: ops.Layer, a: Narrow, b: Narrow, dtype: str) -> Wide:
     """(a - za)(b - zb) = ab - zb * sum(a) - za * sum(b - zb)."""
-    product = ops.make(node.op, a.data, b.data, name=node.name, dtype=dtype)
+    product = replace(node, inputs=(a.data, b.data), out_dtype=dtype).folded()
     b_scale, b_zero, b_sums = b.grid.scale, _zero_point(b.grid, dtype), b.centered(dtype)
-    product = ops.subtract(product, ops.multiply(ops.reduce("sum", ops.cast(a.data, dtype), [-1]), b_zero))
-    product = ops.subtract(product, ops.multiply(ops.reduce("sum", b_sums, [-2]), _zero_point(a.grid, dtype)))
+    product = ops.subtract(product, ops.multiply(ops.reduce(ops.Sum, ops.cast(a.data, dtype), [-1]), b_zero))
+    product = ops.subtract(product, ops.multiply(ops.reduce(ops.Sum, b_sums, [-2]), _zero_point(a.grid, dtype)))
     result = Wide.of(product, a.grid.scale)
     if not isinstance(b_scale, Node):
         return result.scaled(b_scale)
@@ -75,12 +74,12 @@ def _product_of_inputs(node: Node, a: Narrow, b: Narrow, dtype: str) -> Wide:
     return Wide.of(term.data, b_scale).scaled(term.scale)
 
 
-@register_realize(traits.LAYERS)
-def realize(node: Node, operands: list[Any], config: QConfig) -> Wide:
+@register_realize(ops.Layer.names())
+def realize(node: ops.Layer, operands: list[Operand], config: QConfig) -> Wide:
     x, weights = operands
     if isinstance(weights, Narrow):
         return _product_of_inputs(node, x, weights, config.dtype_activation)
-    data, attrs = x.data, {**node.attrs, "dtype": config.dtype_activation}
-    if node.op in traits.CONVS and x.grid.zero_point != 0:
-        data, attrs["padding"] = pad_with_zeros(x, attrs["padding"]), (0,) * len(attrs["padding"])
-    return real_result(node, ops.make(node.op, data, weights.data, name=node.name, **attrs), x.grid, weights)
+    sums = replace(node, inputs=(x.data, weights.data), out_dtype=config.dtype_activation)
+    if isinstance(sums, ops.Conv) and x.grid.zero_point != 0:
+        sums = replace(sums, inputs=(pad_with_zeros(x, sums.padding), weights.data), padding=(0,) * len(sums.padding))
+    return real_result(node, sums.folded(), x.grid, weights)

@@ -6,25 +6,23 @@ and rounds once less. An integer-only model looks them up.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..config import QConfig, is_integer_only
 from ..ir import Node, ops
-from ..ir.reference import evaluate_node
+from ..ir.dims import upper_bound
 from ..numerics.requantize import to_float
 from ..numerics.values import Narrow, Wide
-from .registry import Annotation, Kind, register_annotate, register_partition, register_realize
+from .registry import Annotation, Kind, Operand, register_annotate, register_partition, register_realize
 
 _FUNCTIONS = ("sigmoid", "tanh", "erf", "nn.leaky_relu", "abs")
 _TABLE_PEAK = 1 << 15
 
 
 @register_partition("nn.softmax")
-def partition_softmax(node: Node, config: QConfig) -> str | None:
-    length = node.shape[node.attrs["axis"]]
-    if is_integer_only(config) and isinstance(length, int) and length < _TABLE_PEAK:
+def partition_softmax(node: ops.Softmax, config: QConfig) -> str | None:
+    length = upper_bound(node.shape[node.axis])
+    if is_integer_only(config) and length is not None and length < _TABLE_PEAK:
         return None
     return "softmax keeps float precision"
 
@@ -40,20 +38,21 @@ def _look_up(values: np.ndarray, positions: Node) -> Wide:
 
 
 @register_realize(_FUNCTIONS)
-def realize(node: Node, operands: list[Any], config: QConfig) -> Wide:
+def realize(node: ops.Elementwise, operands: list[Operand], config: QConfig) -> Wide:
     [x] = operands
     if not isinstance(x, Narrow):
         return Wide.of(ops.rebuild(node, [to_float(x)]))
-    grid: Any = x.grid
-    points = (np.arange(grid.steps + 1) + grid.low - grid.zero_point) * grid.scale.item()
-    return _look_up(evaluate_node(node, [points]), ops.subtract(ops.cast(x.data, "int32"), grid.low))
+    grid = x.grid
+    assert isinstance(grid.zero_point, int)
+    points = (np.arange(grid.steps + 1) + grid.low - grid.zero_point) * grid.static_scale.item()
+    return _look_up(node.evaluate([points]), ops.subtract(ops.cast(x.data, "int32"), grid.low))
 
 
 @register_realize("nn.softmax")
-def realize_softmax(node: Node, operands: list[Any], config: QConfig) -> Wide:
-    [x], axes = operands, [node.attrs["axis"]]
+def realize_softmax(node: ops.Softmax, operands: list[Operand], config: QConfig) -> Wide:
+    [x], axes = operands, [node.axis]
     data = ops.cast(x.data, "int32")
     table = np.exp(-np.arange(x.grid.steps + 1) * x.grid.scale.item())
-    [weights] = _look_up(table, ops.subtract(ops.reduce("max", data, axes), data)).terms
-    total = ops.binary("maximum", ops.reduce("sum", weights.data, axes), _TABLE_PEAK)
+    [weights] = _look_up(table, ops.subtract(ops.reduce(ops.Max, data, axes), data)).terms
+    total = ops.binary(ops.Maximum, ops.reduce(ops.Sum, weights.data, axes), _TABLE_PEAK)
     return Wide.of(ops.divide(ops.multiply(weights.data, _TABLE_PEAK), total), 1 / _TABLE_PEAK)

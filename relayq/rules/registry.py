@@ -5,10 +5,10 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from ..aliases import Untyped
 from ..config import QConfig
-from ..ir import Node
 from ..numerics.values import Value
 
 
@@ -25,9 +25,12 @@ class Annotation:
     output: Kind
 
 
-PartitionRule = Callable[[Node, QConfig], str | None]
-AnnotateRule = Callable[[Node, QConfig], Annotation]
-RealizeRule = Callable[[Node, list[Any], QConfig], Value]
+Operand = Untyped  # of the class that the rule's annotation asks for
+Ops = str | Iterable[str]
+# A rule may declare the record of the ops that it is registered for, in place of Node.
+PartitionRule = Callable[[Untyped, QConfig], str | None]
+AnnotateRule = Callable[[Untyped, QConfig], Annotation]
+RealizeRule = Callable[[Untyped, list[Operand], QConfig], Value]
 
 PARTITION: dict[str, PartitionRule] = {}
 ANNOTATE: dict[str, AnnotateRule] = {}
@@ -36,7 +39,7 @@ Rule = TypeVar("Rule")
 Realizing = TypeVar("Realizing", bound=RealizeRule)
 
 
-def _registrar(table: dict[str, Any], op: str | Iterable[str]) -> Callable[[Rule], Rule]:
+def _registrar(table: dict[str, Untyped], op: Ops) -> Callable[[Rule], Rule]:
     if callable(op):
         raise TypeError('Name the op when you register a rule, as in `@register_annotate("nn.lrn")`.')
 
@@ -47,16 +50,16 @@ def _registrar(table: dict[str, Any], op: str | Iterable[str]) -> Callable[[Rule
     return register
 
 
-def register_partition(op: str | Iterable[str]) -> Callable[[PartitionRule], PartitionRule]:
+def register_partition(op: Ops) -> Callable[[PartitionRule], PartitionRule]:
     """Decorate the function that says why a node of `op` must stay float. It replaces an earlier one."""
     return _registrar(PARTITION, op)
 
 
-def register_annotate(op: str | Iterable[str]) -> Callable[[AnnotateRule], AnnotateRule]:
+def register_annotate(op: Ops) -> Callable[[AnnotateRule], AnnotateRule]:
     """Decorate the function that gives the kinds that `op` takes and gives. It replaces an earlier one."""
     return _registrar(ANNOTATE, op)
 
 
-def register_realize(op: str | Iterable[str]) -> Callable[[Realizing], Realizing]:
+def register_realize(op: Ops) -> Callable[[Realizing], Realizing]:
     """Decorate the function that computes `op` on quantized operands. It replaces an earlier one."""
     return _registrar(REALIZE, op)

@@ -10,14 +10,10 @@ import numpy as np
 
 from ..arrays import to_numpy
 from ..errors import QuantizationError
-from ..ir import Array, Graph, Node, traits
-from ..ir.core import topological
+from ..ir import Array, Graph, Node, ops
+from ..ir.graph import topological
 from ..ir.intervals import interval
-from ..ir.reference import evaluate_node
-
-# NumPy's results for these may differ from a kernel's in the last bit, and so at the end of a table.
-_INEXACT = {"exp", "log", "rsqrt", "erf", "tanh", "sigmoid", "power"}
-_CHEAP = (traits.ELEMENTWISE - _INEXACT) | (traits.MOVEMENT - traits.POOLS) | traits.REDUCTIONS | {"const", "if"}
+from ..ir.reference import evaluate_nodes
 
 
 @dataclass(frozen=True)
@@ -37,8 +33,8 @@ class _Lookup:
     def a_step_earlier(self) -> _Lookup | None:
         """The same demand of what `indices` is made from, which is quicker to check, and is what the user gave."""
         node = self.indices
-        is_wide_cast = node.op == "cast" and node.dtype.endswith(("32", "64"))
-        if is_wide_cast or node.op in ("reshape", "transpose", "broadcast_to"):
+        is_wide_cast = isinstance(node, ops.Cast) and node.dtype.endswith(("32", "64"))
+        if is_wide_cast or isinstance(node, ops.Reshape | ops.Transpose | ops.BroadcastTo):
             return _Lookup(self.take, node.inputs[0], self.least, self.size)
         if self.least == 0 and _counts_from_the_end(node, self.size):
             return _Lookup(self.take, node.inputs[2], -self.size, self.size)
@@ -51,19 +47,28 @@ class _Lookup:
         return [value for value in values.ravel().tolist() if not self.least - 1 < value < self.size]
 
 
+def _is_cheap(node: Node) -> bool:
+    """And exact: an op that differs from its kernel in the last bit could do so at the end of a table."""
+    if isinstance(node, ops.Elementwise):
+        return node.is_exact
+    return isinstance(node, ops.Movement | ops.Reduction | ops.Constant | ops.If) and not isinstance(node, ops.Pool)
+
+
 def _counts_from_the_end(node: Node, size: int) -> bool:
     """Whether it is `where(x < 0, x + size, x)`, which is how importers allow negative indices."""
 
-    def is_step(step: Node, op: str, number: int) -> bool:
-        if step.op != op or step.inputs[0] is not node.inputs[2]:
+    def is_step(step: Node, op: type[Node], number: int) -> bool:
+        if not isinstance(step, op) or step.inputs[0] is not node.inputs[2]:
             return False
         return step.inputs[1].is_const and bool(np.all(step.inputs[1].value == number))
 
-    return node.op == "where" and is_step(node.inputs[0], "less", 0) and is_step(node.inputs[1], "add", size)
+    return (
+        isinstance(node, ops.Where) and is_step(node.inputs[0], ops.Less, 0) and is_step(node.inputs[1], ops.Add, size)
+    )
 
 
-def _lookup(take: Node) -> _Lookup | None:
-    if not isinstance(size := take.inputs[0].shape[take.attrs["axis"]], int):
+def _lookup(take: ops.Take) -> _Lookup | None:
+    if not isinstance(size := take.inputs[0].shape[take.axis], int):
         return None
     lookup = _Lookup(take, take.inputs[1], 0, size)
     while not lookup.always_holds:
@@ -79,9 +84,13 @@ class IndexChecks:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._cheap = graph, {x for x in graph.inputs if x.is_tensor}
         for node in graph.nodes:
-            if node.op in _CHEAP and self._cheap.issuperset(node.inputs):
+            if _is_cheap(node) and self._cheap.issuperset(node.inputs):
                 self._cheap.add(node)
-        takes = [x for x in graph.nodes if x.op == "take" and x.inputs[1] in self._cheap and not x.inputs[1].is_const]
+        takes = [
+            x
+            for x in graph.nodes
+            if isinstance(x, ops.Take) and x.inputs[1] in self._cheap and not x.inputs[1].is_const
+        ]
         self._lookups = list(filter(None, map(_lookup, takes)))
         self._steps = topological(lookup.indices for lookup in self._lookups)
 
@@ -93,20 +102,15 @@ class IndexChecks:
             if (outliers := lookup.outliers(values[lookup.indices])) and self._is_reached(lookup.take, inputs):
                 raise _out_of_range(lookup, outliers[0])
 
-    def _evaluate(self, steps: Sequence[Node], inputs: Sequence[Any]) -> dict[Node, Array]:
-        values: dict[Node, Array] = {}
-        for node in steps:
-            if node.op == "var":
-                values[node] = to_numpy(inputs[self._graph.inputs.index(node)], node.name)
-            else:
-                values[node] = node.value if node.is_const else evaluate_node(node, [values[x] for x in node.inputs])
-        return values
+    def _evaluate(self, steps: Sequence[Node], inputs: Sequence[object]) -> dict[Node, Array]:
+        given = {x: to_numpy(value, x.name) for x, value in zip(self._graph.inputs, inputs, strict=True) if x in steps}
+        return evaluate_nodes(steps, given)
 
     def _is_reached(self, take: Node, inputs: Sequence[Any]) -> bool:
         """For certain. An `if` may keep bad indices from a branch, and only a cheap condition shows that here."""
         needed = set(self._graph.outputs)
         for node in filter(needed.__contains__, reversed(self._graph.nodes)):
-            if node.op != "if":
+            if not isinstance(node, ops.If):
                 needed.update(node.inputs)
                 continue
             condition, then, otherwise = node.inputs
@@ -119,8 +123,8 @@ class IndexChecks:
 
 
 def _out_of_range(lookup: _Lookup, value: float) -> QuantizationError:
-    names = " and ".join(repr(node.name) for node in topological([lookup.indices]) if node.op == "var")
-    origin = f"Input {names} has" if lookup.indices.op == "var" else f"From input {names}, the model computes"
+    names = " and ".join(repr(node.name) for node in topological([lookup.indices]) if isinstance(node, ops.Var))
+    origin = f"Input {names} has" if isinstance(lookup.indices, ops.Var) else f"From input {names}, the model computes"
     return QuantizationError(
         f"{origin} the index {value}, but the table that it looks up has {lookup.size} entries, so it must be from "
         f"{lookup.least} to {lookup.size - 1}. Use the model's own tokenizer or ids; to clamp them, clip them first."

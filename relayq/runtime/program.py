@@ -28,4 +28,5 @@ class Program:
     constants: Array
     arena_size: int
     steps: tuple[StepInfo, ...]
+    sections: tuple[tuple[int, int], ...]  # the offset and size of each large tensor in `constants`
     library: bytes = b""  # the shared library that `module` was loaded from, if it was

@@ -16,7 +16,7 @@ def sensitive_module(name="third"):
     """Its third layer takes small differences of large values."""
     net = nets.Net()
     x = net.dense(nets.relu(net.dense(net.input(32, 16), name="first")), name="second")
-    offset, weights = ops.multiply(ops.reduce("sum", net.inputs[0], [1]), 30), net.weights(16, 16).value
+    offset, weights = ops.multiply(ops.reduce(ops.Sum, net.inputs[0], [1]), 30), net.weights(16, 16).value
     x = ops.dense(ops.add(x, offset), ops.const(weights - weights.mean(1, keepdims=True))).named(name)
     return net.module(net.dense(nets.relu(x), name="fourth"))
 

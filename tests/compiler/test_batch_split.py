@@ -22,15 +22,15 @@ APART = {
     "equal rows of a constant": lambda x: ops.add(x, ops.const(ROWS[[0, 0, 0, 0]])),
     "a reshape that merges axes": lambda x: ops.reshape(x, (8, 2)),
     "a product with weights": lambda x: ops.matmul(x, ops.const(ROWS)),
-    "a mean of each row": lambda x: ops.subtract(x, ops.reduce("mean", x, [1], keepdims=True)),
+    "a mean of each row": lambda x: ops.subtract(x, ops.reduce(ops.Mean, x, [1], keepdims=True)),
 }
 MIXED = {
     "unequal rows of a constant": lambda x: ops.add(x, ops.const(ROWS)),
     "a reshape that splits the batch": lambda x: ops.reshape(x, (2, 8)),
     "a product of the batch with itself": lambda x: ops.matmul(x, x),
     "weights on the left": lambda x: ops.matmul(ops.const(ROWS), x),
-    "a mean of each column": lambda x: ops.reduce("mean", x, [0], keepdims=False),
-    "a row's mean, added to a column": lambda x: ops.add(x, ops.reduce("mean", x, [1], keepdims=False)),
+    "a mean of each column": lambda x: ops.reduce(ops.Mean, x, [0], keepdims=False),
+    "a row's mean, added to a column": lambda x: ops.add(x, ops.reduce(ops.Mean, x, [1], keepdims=False)),
     "softmax over the batch": lambda x: ops.make("nn.softmax", x, axis=0),
     "a transpose": ops.swap_last_axes,
     "a longer batch": lambda x: ops.concatenate([x, x], 0),

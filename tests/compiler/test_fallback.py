@@ -5,7 +5,7 @@ import pytest
 import relayq
 from relayq.compiler import placement
 from relayq.errors import Unsupported
-from relayq.ir.core import Symbol
+from relayq.ir.dims import Symbol
 from tests import nets
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from relayq.compiler.fusion import ANCHORS, fuse
-from relayq.ir import Graph, ops, traits
+from relayq.compiler.fusion import fuse, is_anchor
+from relayq.ir import Graph, ops
 from tests import nets, plans
 from tests.nets import relu
 
@@ -24,10 +24,10 @@ CASES = {
     "a diamond": (lambda: [ops.multiply(y := layer(X), ops.make("tanh", y))], ["multiply nn.dense tanh"]),
     "one layer to a kernel": (lambda: [ops.add(layer(X), layer(X))], ["add nn.dense", "nn.dense"]),
     "a layer reads memory": (lambda: [layer(relu(X))], ["nn.dense", "nn.relu"]),
-    "around a reduction": (lambda: [relu(ops.reduce("sum", ops.make("exp", X), [1]))], ["exp nn.relu sum"]),
-    "a layer before a reduction": (lambda: [ops.reduce("sum", layer(X), [1])], ["nn.dense", "sum"]),
+    "around a reduction": (lambda: [relu(ops.reduce(ops.Sum, ops.make("exp", X), [1]))], ["exp nn.relu sum"]),
+    "a layer before a reduction": (lambda: [ops.reduce(ops.Sum, layer(X), [1])], ["nn.dense", "sum"]),
     "an output on the way": (lambda: [y := relu(layer(X)), ops.make("tanh", y)], ["nn.dense nn.relu", "tanh"]),
-    "what is broadcast": (lambda: [ops.add(X, relu(ops.reduce("max", X, [1])))], ["add", "max nn.relu"]),
+    "what is broadcast": (lambda: [ops.add(X, relu(ops.reduce(ops.Max, X, [1])))], ["add", "max nn.relu"]),
     "a costly op with two readers": (lambda: shared(ops.make("exp", X)), ["exp", "nn.dense", "nn.relu", "tanh"]),
     "bytes with two readers": (
         lambda: shared(ops.multiply(ops.cast(BYTES, "float32"), 2)),
@@ -51,7 +51,7 @@ def test_each_op_is_computed_from_tensors_that_are_stored():
     for seed in range(300):
         graph, _ = plans.random_graph(seed)
         kernels = fuse(graph)
-        computed = {node for node in graph.nodes if node.op in traits.ELEMENTWISE | ANCHORS}
+        computed = {node for node in graph.nodes if isinstance(node, ops.Elementwise) or is_anchor(node)}
         assert set().union(*map(members, kernels.values())) == computed, seed
         anchors = [kernel.anchor for kernel in kernels.values() if kernel.anchor]
         assert len(anchors) == len(set(anchors)), seed

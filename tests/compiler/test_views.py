@@ -6,8 +6,8 @@ import pytest
 from relayq.compiler import placement
 from relayq.compiler.views import View, coalesce
 from relayq.io.dialects import dialect
-from relayq.ir import Graph, ops, traits
-from relayq.ir.reference import evaluate, evaluate_node
+from relayq.ir import Graph, ops
+from relayq.ir.reference import evaluate
 from tests import nets, plans
 
 X = ops.var("x", (4, 1, 6, 4), "int32")
@@ -21,7 +21,7 @@ def test_chains_of_shape_ops():
             before, source = plans.elements(view, memory), ops.var("x", view.shape, "int32")
             if (node := plans.random_shape_op(source, rng)) is source:
                 continue
-            expected = evaluate_node(node, [before])
+            expected = node.evaluate([before])
             if (view := view.through(node)) is None:
                 assert not np.may_share_memory(expected, memory), f"NumPy needs no copy, with seed {seed}"
                 refusals += 1
@@ -56,7 +56,7 @@ def test_plans_compute_their_graphs():
             np.testing.assert_array_equal(actual, expected, f"seed {seed}", strict=True)
         for kernel in (step.kernel for step in plan.steps if isinstance(step, placement.Compute)):
             if kernel.anchor:
-                operands = kernel.anchor.inputs if kernel.anchor.op in traits.LAYERS else ()
+                operands = kernel.anchor.inputs if isinstance(kernel.anchor, ops.Layer) else ()
                 assert all(plan.views[x].has_contiguous_rows for x in (kernel.result, *operands)), seed
 
 

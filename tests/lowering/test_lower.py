@@ -29,7 +29,7 @@ def with_a_sort():
     first = net.dense(x := net.input(4, 16))
     ordered = dialect.call(lambda x: dialect.ops.sort(x, axis=1), [first])
     last = ops.add(net.dense(ordered), first)
-    return nets.quantized(net.module(last, ops.binary("greater", last, 0), x))
+    return nets.quantized(net.module(last, ops.binary(ops.Greater, last, 0), x))
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)

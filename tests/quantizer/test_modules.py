@@ -81,7 +81,7 @@ def test_symbolic_dimensions(make, calibrated):
 def test_both_branches_of_an_if_are_quantized(calibrated):
     net = Net()
     x = net.input(2, 8)
-    is_positive = ops.binary("greater", ops.reduce("sum", x, [0, 1], keepdims=False), 0)
+    is_positive = ops.binary(ops.Greater, ops.reduce(ops.Sum, x, [0, 1], keepdims=False), 0)
     mod = net.module(ops.make("if", is_positive, net.dense(x), relu(net.dense(x))))
     qmod = nets.quantized(mod, calibrated)
     assert not nets.float_layers(qmod)

@@ -5,30 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...compat.code import Code
-from ...ir import Graph, traits
-from ...ir.infer import macs
+from ...ir import Graph, ops
 from ..batch_split import one_sample
 from ..entry import Call, Entry, Functions
 from ..loops import ceil_div
-from ..passes import plan_for
+from ..passes import Needs, plan_for
 from ..placement import CallPrimFunc, Step
 from ..steps import KernelSet
-from . import elementwise
-from .depthwise import write_depthwise
-from .gemm import write_gemm
+from . import depthwise, elementwise, gemm, reduction  # noqa: F401  They register their kernels.
 from .machine import Machine
-from .reduction import write_reduction
-from .writer import Writer
+from .writer import ANCHORED, Writer
 
-_KERNELS = KernelSet(
-    write_gemm,
-    write_depthwise,
-    write_reduction,
-    elementwise.write_take,
-    elementwise.write_elementwise,
-    elementwise.write_copy,
-    elementwise.write_fill,
-)
+_KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_copy, elementwise.write_fill)
 
 # With fewer in one sample, fetching the weights once for the whole batch matters more than the activations do.
 _USES_PER_WEIGHT = 100
@@ -42,11 +30,11 @@ def _sample_for_each_thread(graph: Graph, machine: Machine) -> tuple[Graph, int]
     if not (graph.inputs and all(node.is_tensor and node.is_static for node in graph.nodes)):
         return None
     batch = (*graph.inputs[0].dims, 1)[0]
-    layers = [node for node in graph.nodes if node.op in traits.LAYERS and node.inputs[1].is_const]
+    layers = [node for node in graph.nodes if isinstance(node, ops.Layer) and node.inputs[1].is_const]
     smallest = _ELASTIC_BATCH if machine.is_elastic else 2
     if batch < max(smallest, _EVEN_LOAD * machine.threads * ceil_div(batch, machine.threads)):
         return None
-    if sum(map(macs, layers)) <= _USES_PER_WEIGHT * batch * sum(layer.inputs[1].size for layer in layers):
+    if sum(layer.macs for layer in layers) <= _USES_PER_WEIGHT * batch * sum(layer.inputs[1].size for layer in layers):
         return None
     return (sample, batch) if (sample := one_sample(graph, batch)) else None
 
@@ -57,12 +45,12 @@ def write_graph(graph: Graph, machine: Machine, prefix: str) -> tuple[Entry, Cod
         graph, batch = split
         workers = min(batch, max(machine.threads, _ELASTIC_WORKERS)) if machine.is_elastic else machine.threads
         machine = replace(machine, threads=1, is_elastic=False)
-    plan = plan_for(graph, machine.target, machine.lanes, machine.integer.data_dtype)
+    plan = plan_for(graph, Needs(machine.target, machine.lanes, machine.integer.data_dtype, ANCHORED.has))
     kernels, unlowered = Functions(f"{prefix}_kernel"), Functions(f"{prefix}_op")
 
     def call(step: Step) -> Call:
         if isinstance(step, CallPrimFunc):
-            name = unlowered.add(step.node.attrs["function"])
+            name = unlowered.add(step.node.function)
             return Call(step.tensors, lambda b, pointers: b.call_with_tensors(name, step.tensors_at(pointers)))
         _KERNELS.write(writer := Writer(machine, plan.views), step)
         name = kernels.add(writer.b.kernel())

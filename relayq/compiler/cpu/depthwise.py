@@ -9,16 +9,15 @@ import numpy as np
 
 from ...compat import tir
 from ...compat.tir import Expr
-from ...ir import Array, Node, traits
+from ...ir import Array, ops
 from ..expressions import identity
 from ..fusion import Kernel
 from ..loops import ceil_div, dot, epilogue_views
-from ..operands import positions_view, tap_strides
-from ..signedness import is_byte_layer
+from ..operands import is_per_channel, positions_view, tap_strides
 from ..views import contiguous_strides
 from . import access
 from .isa import MicroKernel
-from .writer import Space, Writer, tile_start
+from .writer import ANCHORED, Space, Writer, tile_start
 
 _LONGEST_UNROLLED_ROW = 7
 
@@ -35,11 +34,12 @@ def _rows_together(weights: Array, depth: int) -> Array:
     return np.moveaxis(padded.reshape(*outer, -1, depth, columns, channels), -3, -1)
 
 
-def write_depthwise(writer: Writer, kernel: Kernel, node: Node) -> None:
+@ANCHORED.writes(ops.Window, when=is_per_channel)
+def write_depthwise(writer: Writer, kernel: Kernel, node: ops.Window) -> None:
     b, machine, data = writer.b, writer.machine, writer.views[node.inputs[0]]
-    is_conv = node.op in traits.CONVS
+    is_conv = isinstance(node, ops.Conv)
     # A window has rows, if only one.
-    taps = [1, *(node.inputs[1].dims[2:] if is_conv else node.attrs["pool_size"])]
+    taps = [1, *node.taps]
     data_strides = [0, *tap_strides(node, data)]
     views = {**epilogue_views(writer, kernel), "data": positions_view(node, data, data.strides[-1])}
     space = Space(writer, node.dims, views, separate=2)
@@ -59,7 +59,7 @@ def write_depthwise(writer: Writer, kernel: Kernel, node: Node) -> None:
         channel_stride, weight_strides = weights.strides[0], (0, *weights.strides[2:])
         if node.inputs[1].is_const:
             packed = np.moveaxis(node.inputs[1].value[:, 0], 0, -1)[None]
-            if is_byte_layer(node):
+            if isinstance(node, ops.Conv) and node.multiplies_bytes:
                 micro = machine.integer if lanes == machine.lanes else micro
                 packed = micro.widen_weights(_rows_together(packed, micro.lane_depth))
             weight_buffer = writer.constant(packed)
@@ -69,12 +69,12 @@ def write_depthwise(writer: Writer, kernel: Kernel, node: Node) -> None:
 
     def combine(total: Expr, values: Sequence[Expr], tap: Sequence[Expr], channel: Expr) -> Expr:
         if not is_conv:
-            return tir.tir.Max(values[0], total) if node.op in traits.MAX_POOLS else total + values[0]
+            return tir.tir.Max(values[0], total) if isinstance(node, ops.MaxPool) else total + values[0]
         position = dot(tap, weight_strides) + channel * channel_stride
         weight = access.load(weight_buffer, position, [lane * channel_stride for lane in range(lanes)])
         return micro.multiply_add_lanes(total, values, weight)
 
-    start = identity("max" if node.op in traits.MAX_POOLS else "sum", node.dtype)
+    start = identity("max" if isinstance(node, ops.MaxPool) else "sum", node.dtype)
     counts = [*outer, ceil_div(columns, width), ceil_div(channels, lanes * vectors)]
     with writer.grid(counts, node.size * (math.prod(taps) + 8) / lanes) as (*at, column_tile, channel_tile):
         column = b.let(tile_start(column_tile, width, columns))
@@ -101,6 +101,6 @@ def write_depthwise(writer: Writer, kernel: Kernel, node: Node) -> None:
                 b.store(totals, slot, combine(tir.load(totals, slot), values, tap, first), 1)
         with b.loop(width, "unrolled") as step:
             total = tir.shuffle([tir.load(totals, step * vectors + v) for v in range(vectors)], range(lanes * vectors))
-            if node.op in traits.AVG_POOLS:
+            if isinstance(node, ops.AvgPool):
                 total = tir.tir.Div(total, tir.like(math.prod(taps), total))
             space.finish(kernel, [*at, column + step, channel], {last: lanes * vectors}, total)

@@ -10,14 +10,14 @@ from typing import Any
 
 from ...compat import tir
 from ...compat.tir import Expr
-from ...ir import Node
+from ...ir import ops
 from ..expressions import clamp
 from ..fusion import Kernel
 from ..loops import ceil_div, epilogue_views, memory_order
 from ..operands import take_views
 from ..views import View
 from .access import floor_power_of_two
-from .writer import Lanes, Space, Writer, tile_start
+from .writer import ANCHORED, Lanes, Space, Writer, tile_start
 
 _SHORT_ROW = 8
 
@@ -64,9 +64,10 @@ def write_fill(writer: Writer, value: float, targets: Sequence[View]) -> None:
             space.store("target", at, lanes, tir.constant(value, target.dtype, math.prod(lanes.values())))
 
 
-def write_take(writer: Writer, kernel: Kernel, node: Node) -> None:
+@ANCHORED.writes(ops.Take)
+def write_take(writer: Writer, kernel: Kernel, node: ops.Take) -> None:
     data, indices = (writer.views[source] for source in node.inputs)
-    axis, views = node.attrs["axis"], {**epilogue_views(writer, kernel), **take_views(node, data, indices)}
+    axis, views = node.axis, {**epilogue_views(writer, kernel), **take_views(node, data, indices)}
     space = _space(writer, writer.views[kernel.result], views)
 
     def gathered(at: Sequence[Expr], lanes: Lanes) -> Expr:

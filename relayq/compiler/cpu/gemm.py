@@ -10,39 +10,38 @@ import numpy as np
 
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Node
+from ...ir import ops
 from ..fusion import Kernel
 from ..loops import ceil_div, dot, epilogue_views, unravel
-from ..operands import Product, batch_and_positions, is_packable
-from ..signedness import is_byte_layer
+from ..operands import Product, batch_and_positions
 from ..views import contiguous_strides
 from . import access, winograd
 from .isa import MicroKernel, Weights
 from .packing import ExtraSteps, pack_weights
 from .tiling import Problem, choose_tiling
-from .writer import Space, Writer, tile_start
+from .writer import ANCHORED, Space, Writer, tile_start
 
 _CACHE_LINE = 64
 _LONGEST_UNROLLED_RUN = 8
 
 
 class _Gemm:
-    def __init__(self, writer: Writer, kernel: Kernel, node: Node) -> None:
+    def __init__(self, writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
         self.writer, self.b, self.kernel, self.node = writer, writer.b, kernel, node
         machine, (data, weights) = writer.machine, (writer.views[source] for source in node.inputs)
-        self.is_packed = is_packable(node)
+        self.is_packed = node.has_matrices
         self.operands = operands = Product.of(node, data, weights)
         self.channels = node.dims[-1] // operands.groups
         widest = machine.lanes_for(node.dtype)
         lanes = widest if self.is_packed else access.floor_power_of_two(min(self.channels, widest))
-        self.micro = micro = machine.integer if is_byte_layer(node) else MicroKernel(lanes)
+        self.micro = micro = machine.integer if node.multiplies_bytes else MicroKernel(lanes)
         views = {**epilogue_views(writer, kernel), "data": operands.data, "weights": operands.weights}
         self.space = space = Space(writer, node.dims, views, separate=1)
 
         self.batch, self.positions = batch_and_positions(space)
         self.run_steps = ceil_div(operands.length, micro.depth)
         self.steps = math.prod(operands.taps) * self.run_steps
-        self.weight_dtype = micro.weight_dtype if is_byte_layer(node) else weights.dtype
+        self.weight_dtype = micro.weight_dtype if node.multiplies_bytes else weights.dtype
         self.weight_size = np.dtype(self.weight_dtype).itemsize
         problem = Problem(
             self.positions or [1],
@@ -166,7 +165,8 @@ class _Gemm:
                     self.space.finish(self.kernel, [*corner, at[-1] + piece.start], {len(at) - 1: len(piece)}, value)
 
 
-def write_gemm(writer: Writer, kernel: Kernel, node: Node) -> None:
+@ANCHORED.writes(ops.Layer)
+def write_gemm(writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
     if schedule := winograd.choose_schedule(node, writer.machine):
         winograd.write_winograd(writer, kernel, node, schedule)
     else:

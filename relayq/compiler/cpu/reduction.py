@@ -6,18 +6,19 @@ from collections.abc import Sequence
 
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Node
+from ...ir import ops
 from ..expressions import COMBINE, identity
 from ..fusion import Kernel
 from ..loops import ceil_div, epilogue_views
 from .access import floor_power_of_two, power_of_two_pieces
-from .writer import Lanes, Space, Writer, tile_start
+from .writer import ANCHORED, Lanes, Space, Writer, tile_start
 
 
-def write_reduction(writer: Writer, kernel: Kernel, node: Node) -> None:
+@ANCHORED.writes(ops.Reduction)
+def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None:
     b, [source] = writer.b, node.inputs
     # A softmax gets its NaN from the sum, so its maximum can drop them.
-    combine = tir.tir.Max if node.attrs.get("in_softmax") else COMBINE[node.op]
+    combine = tir.tir.Max if isinstance(node, ops.Max) and node.in_softmax else COMBINE[node.op]
     views = {**epilogue_views(writer, kernel), **{x: writer.views[x] for x in kernel.operands(source)}}
     space = Space(writer, source.dims, views)
     extents, last = space.extents, len(space.extents) - 1

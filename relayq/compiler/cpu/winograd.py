@@ -11,10 +11,9 @@ import numpy as np
 
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Node
+from ...ir import Node, ops
 from ..fusion import Kernel
 from ..loops import ceil_div, dot, epilogue_views, unravel
-from ..signedness import is_byte_layer
 from .machine import Machine
 from .winograd_forms import FORMS, Form, Transform
 from .writer import Space, Writer, tile_start
@@ -39,17 +38,14 @@ def _tile_counts(node: Node, form: Form) -> list[int]:
     return [node.dims[0], *(ceil_div(extent, form.outputs) for extent in node.dims[1:3])]
 
 
-def choose_schedule(node: Node, machine: Machine) -> Schedule | None:
+def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
     """None where the direct kernel is faster, or the only one."""
     weights, block, micro = node.inputs[1], _VECTORS * machine.lanes, machine.integer
-    if not ((word_cycles := micro.word_cycles) and is_byte_layer(node) and weights.dims[2:] == (3, 3)):
+    word_cycles = micro.word_cycles
+    if not (word_cycles and isinstance(node, ops.Conv) and node.multiplies_bytes and node.taps == (3, 3)):
         return None
     outputs, inputs = weights.dims[:2]
-    if (
-        {*node.attrs["strides"], *node.attrs["dilation"], node.attrs["groups"]} != {1}
-        or min(outputs, inputs) < block
-        or inputs % 2
-    ):
+    if {*node.strides, *node.dilation, node.groups} != {1} or min(outputs, inputs) < block or inputs % 2:
         return None
 
     def cycles(schedule: Schedule) -> float:

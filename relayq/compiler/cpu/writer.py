@@ -14,6 +14,7 @@ from ...ir import Node
 from ..expressions import as_bool, evaluate, from_bool
 from ..fusion import Kernel
 from ..loops import IndexSpace, KernelWriter, ceil_div, unravel
+from ..steps import AnchorKernels
 from ..views import View
 from . import access
 from .expressions import spell
@@ -62,6 +63,9 @@ class Writer(KernelWriter):
                 yield task, [stack.enter_context(self.b.workspace(dtype, size)) for dtype, size in scratch.items()]
             else:
                 yield task, [self.scratch(size, dtype) for dtype, size in scratch.items()]
+
+
+ANCHORED = AnchorKernels[Writer]()
 
 
 class Space(IndexSpace):

@@ -7,13 +7,13 @@ from typing import Any
 
 from ...compat import tir
 from ...compat.tir import Expr
-from ...ir import Node
+from ...ir import ops
 from ..expressions import clamp
 from ..fusion import Kernel
 from ..loops import epilogue_views, memory_order
 from ..operands import take_views
 from ..views import View
-from .writer import Space, Writer, widest_access
+from .writer import ANCHORED, Space, Writer, widest_access
 
 
 def _space(writer: Writer, target: View, views: Mapping[Any, View]) -> Space:
@@ -40,9 +40,10 @@ def write_fill(writer: Writer, value: float, targets: Sequence[View]) -> None:
             space.store("target", at, count, lambda lane: filling)
 
 
-def write_take(writer: Writer, kernel: Kernel, node: Node) -> None:
+@ANCHORED.writes(ops.Take)
+def write_take(writer: Writer, kernel: Kernel, node: ops.Take) -> None:
     data, indices = (writer.views[source] for source in node.inputs)
-    axis, views = node.attrs["axis"], {**epilogue_views(writer, kernel), **take_views(node, data, indices)}
+    axis, views = node.axis, {**epilogue_views(writer, kernel), **take_views(node, data, indices)}
     space, stride = _space(writer, writer.views[kernel.result], views), data.strides[axis]
     with space.runs(1 if space.strides["indices"][-1] else 4) as (at, count):
         index: Expr = clamp(tir.cast(space.load("indices", at, 1)(0), "int64"), 0, data.shape[axis] - 1)

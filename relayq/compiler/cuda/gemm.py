@@ -12,12 +12,12 @@ from ...compat.tir import Buffer, Expr
 from ...ir import Node, ops
 from ..fusion import Kernel
 from ..loops import ceil_div, epilogue_views, unravel
-from ..operands import Product, batch_and_positions, is_packable
+from ..operands import Product, batch_and_positions
 from ..views import View
 from .machine import Gpu
 from .staging import Matrix, Stage
 from .warps import LANE_CHANNELS, SLAB, WARP_CHANNELS, Dp4a, MultiplyAdd, Slabs, TensorCores
-from .writer import Space, Writer, at_most
+from .writer import ANCHORED, Space, Writer, at_most
 
 _SHARED_BYTES = 48 << 10
 _BYTES_PER_CYCLE = 32  # from the second-level cache into one processor
@@ -70,12 +70,12 @@ def _packed(weights: Node, step: int) -> View:
 
 
 class _Gemm:
-    def __init__(self, writer: Writer, kernel: Kernel, node: Node) -> None:
+    def __init__(self, writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
         self.writer, self.b, self.kernel, self.node = writer, writer.b, kernel, node
         self.micro = micro = _micro_kernel(node, writer.device)
         self.product = product = Product.of(node, *(writer.views[source] for source in node.inputs))
         weights, self.weight_walk = product.weights, ([*product.taps, product.length], product.weight_strides)
-        if is_packable(node):
+        if node.has_matrices:
             packed = _packed(node.inputs[1], SLAB * micro.depth)
             weights = replace(packed, shape=packed.shape[:1], strides=packed.strides[:1])
             self.weight_walk = [packed.shape[1]], [1]
@@ -153,5 +153,6 @@ class _Gemm:
                 self.space.finish(self.kernel, self._at(row, channel), count, lambda lane: tir.load(sums, slot + lane))
 
 
-def write_gemm(writer: Writer, kernel: Kernel, node: Node) -> None:
+@ANCHORED.writes(ops.Layer)
+def write_gemm(writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
     _Gemm(writer, kernel, node).write()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from ...compat import tir
-from ...ir import Node
+from ...ir import ops
 from ..expressions import COMBINE, identity
 from ..fusion import Kernel
 from ..loops import ceil_div, epilogue_views, unravel
-from .writer import THREADS, Space, Writer, at_most
+from .writer import ANCHORED, THREADS, Space, Writer, at_most
 
 _WARP = 32
 _THREADS_PER_PROCESSOR = 1024
@@ -22,7 +22,8 @@ def _team_size(writer: Writer, results: int, runs: int, along_rows: bool) -> int
     return 1 << (min(wanted, runs, most).bit_length() - 1)
 
 
-def write_reduction(writer: Writer, kernel: Kernel, node: Node) -> None:
+@ANCHORED.writes(ops.Reduction)
+def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None:
     b, [source], combine = writer.b, node.inputs, COMBINE[node.op]
     views = {**epilogue_views(writer, kernel), **{x: writer.views[x] for x in kernel.operands(source)}}
     space = Space(writer, source.dims, views)

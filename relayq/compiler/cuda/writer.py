@@ -14,6 +14,7 @@ from ...ir import Node
 from ..expressions import as_bool, evaluate, from_bool
 from ..fusion import Kernel
 from ..loops import IndexSpace, KernelWriter, ceil_div, stored_dtype, unravel
+from ..steps import AnchorKernels
 from ..views import View
 from .machine import Gpu
 
@@ -76,6 +77,9 @@ class Writer(KernelWriter):
         with self.b.loop(count // width, "unrolled") as piece:
             value = tir.load(source, aligned(start + piece * width, width), width)
             self.b.store(target, aligned(to + piece * width, width), value)
+
+
+ANCHORED = AnchorKernels[Writer]()
 
 
 class Space(IndexSpace):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ...io.dialects import dialect
@@ -22,5 +21,5 @@ def lowered_graphs(mod: Any, names: Sequence[str], lowering: Lowering, params: A
 
 def with_graphs(mod: Any, graphs: list[Graph], lowering: Lowering) -> Any:
     for graph in graphs:
-        mod = dialect.write(replace(graph, origin=replace(graph.origin, module=mod)))
+        mod = dialect.write(graph.within(mod))
     return lowering.link(mod).with_attr(LOWERED_FOR, platform(lowering.backend.target))

@@ -11,7 +11,8 @@ from typing import Any
 
 from ...compat.code import Code
 from ...errors import warn_once
-from ...ir import Graph, Node, TensorType, TupleType, ops, storage, traits
+from ...io.quantized import recover_types
+from ...ir import Graph, Node, TensorType, TupleType, ops, storage
 from ..backend import Backend
 from .regions import replace_regions
 
@@ -33,11 +34,12 @@ class Operator:
 
 def _symbol(region: Graph, backend: Backend) -> str:
     """By content, since the operators of several models may be linked into one library."""
-    description, constants = storage.describe(region)
-    digest = hashlib.sha256(json.dumps([description, str(backend.target)]).encode())
-    for value in constants.values():
-        digest.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
-    return f"relayq_{digest.hexdigest()[:16]}"
+
+    def digest_of(constant: Node) -> str:
+        return f"{constant.type} {hashlib.sha256(constant.value.tobytes()).hexdigest()}"
+
+    content = json.dumps([storage.describe(region, digest_of), str(backend.target)])
+    return f"relayq_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 
 
 class Lowering(ABC):
@@ -56,8 +58,8 @@ class Lowering(ABC):
         return mod
 
     def of_graph(self, graph: Graph) -> Graph:
-        lowered = replace_regions(graph, self._results)
-        if left := [node for node in lowered.nodes if node.op in traits.LAYERS and not node.is_float]:
+        lowered = replace_regions(recover_types(graph), self._results)
+        if left := [node for node in lowered.nodes if isinstance(node, ops.Layer) and not node.is_float]:
             warn_once(
                 f"Layers such as {left[0].name or left[0].op!r} have shapes that are known only at run time, so they "
                 "get TVM's kernels, which are exact but slow. Fix the input shapes, or use `relayq.build`."
@@ -74,4 +76,4 @@ class Lowering(ABC):
             self.operators[symbol] = self._write(region, symbol)
         operator = self.operators[symbol]
         call = self.call(operator, [*operands, operator.constants])
-        return [ops.make("tuple_getitem", call, index=index) for index in range(len(region.outputs))]
+        return [ops.get_item(call, index) for index in range(len(region.outputs))]

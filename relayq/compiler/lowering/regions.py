@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ...ir import Graph, Node, ops, traits
+from ...ir import Graph, Node, ops
 from ..decompose import lacks_kernels
-from ..views import VIEW_OPS
 
 # Below this, a region without a layer is likely to compute a shape, and isn't worth a call.
 _FEWEST_ELEMENTS = 1024
@@ -19,7 +18,9 @@ class _Region:
 
     @property
     def is_worth_a_call(self) -> bool:
-        return any(x.op in traits.LAYERS or (x.op not in VIEW_OPS and x.size >= _FEWEST_ELEMENTS) for x in self.nodes)
+        return any(
+            isinstance(x, ops.Layer) or (not isinstance(x, ops.View) and x.size >= _FEWEST_ELEMENTS) for x in self.nodes
+        )
 
     @property
     def sources(self) -> list[Node]:
@@ -44,9 +45,9 @@ def _regions(graph: Graph) -> list[_Region]:
         waits[node] = 0
         for source in node.inputs:
             waits[node] |= waits[source]
-        if node.op in ("var", "const"):
+        if node.is_leaf:
             continue
-        is_known = node.op in traits.CANONICAL or (node.op == "if" and waits[node] == waits[node.inputs[0]])
+        is_known = isinstance(node, ops.Op) and (not isinstance(node, ops.If) or waits[node] == waits[node.inputs[0]])
         if is_known and not any(map(lacks_kernels, (node, *node.inputs))):
             members.setdefault(waits[node], []).append(node)
         else:

@@ -12,7 +12,7 @@ from ...io import metadata
 from ...io.dialects import dialect
 from ...io.dialects.interface import LOWERED_FOR
 from ...io.dialects.relax.writer import MARK
-from ...ir import Foreign, Node
+from ...ir import Node, ops
 from .modules import lowered_graphs, with_graphs
 from .operators import Lowering, Operator
 from .targets import backend_as_tvm_reads, check_platform, is_lowered_unasked
@@ -28,7 +28,7 @@ class DialectLowering(Lowering):
             binding = relax.VarBinding(callee := relax.Var("operator", function.ty), function)
             return relax.SeqExpr([relax.BindingBlock([binding])], relax.call_dps_packed(callee, list(args), results))
 
-        return Node("opaque", tuple(operands), {"foreign": Foreign("call_dps_packed", write)}, operator.type)
+        return ops.Opaque(tuple(operands), callee="call_dps_packed", write=write, declared=operator.type)
 
     def link(self, mod: Any) -> Any:
         attrs = dict(mod.attrs or {})

@@ -13,7 +13,8 @@ from ...errors import QuantizationError, warn_once
 from ...io import metadata
 from ...io.dialects.interface import COMPILER, LOWER_PASS
 from ...io.dialects.relay import mark, read_expression, writer
-from ...ir import Foreign, Node, traits
+from ...ir import Node, ops
+from ...ir.types import BYTE_DTYPES
 from .operators import Lowering, Operator
 from .targets import backend_as_tvm_reads, check_platform, is_lowered_unasked, platform
 
@@ -28,8 +29,11 @@ class DialectLowering(Lowering):
         # Relay never runs an external function's body, and only takes the result's type from it.
         function = relay.Function(params, relay.Tuple([relay.zeros(x.shape, x.dtype) for x in operator.results]))
         attrs = {"Primitive": 1, "Compiler": COMPILER, "global_symbol": operator.symbol, COMPILER: carried}
-        foreign = Foreign("call", lambda args: mark.marked(relay.Call(function.with_attr(attrs), args)))
-        return Node("opaque", tuple(operands), {"foreign": foreign}, operator.type)
+
+        def write(args: Sequence[Any]) -> Any:
+            return mark.marked(relay.Call(function.with_attr(attrs), args))
+
+        return ops.Opaque(tuple(operands), callee="call", write=write, declared=operator.type)
 
 
 def _module_in_progress() -> Any:
@@ -101,7 +105,7 @@ def legalize_marked(attrs: Any, args: Sequence[Any], types: Sequence[Any]) -> An
 
 def legalize_layer(op: str, attrs: Any, args: Sequence[Any], types: Sequence[Any]) -> Any:
     """A module of format version 1 has no mark, and has the 8-bit layers that saturate. Each is taken alone."""
-    is_narrow = all(x.dtype in traits.NARROW_DTYPES for x in types[:2])
+    is_narrow = all(x.dtype in BYTE_DTYPES for x in types[:2])
     if not (is_narrow and is_lowered_unasked(tvm.target.Target.current(allow_none=True))):
         return None
     if not metadata.is_quantized(_module_in_progress()):

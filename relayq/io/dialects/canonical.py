@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import Node, TensorType, TupleType, composites, ops, traits
-from ...ir.core import Type, is_static
-from .folding import fold
+from ...ir import Node, TensorType, TupleType, composites, ops
+from ...ir.node import UnsupportedForm
+from ...ir.types import Type, is_static
+from .folding import Attrs, fold
 from .reading import Value
 
 
@@ -33,7 +34,7 @@ class Call:
     @property
     def result(self) -> Node:
         """A stand-in for the result, to ask about its type."""
-        return Node("var", (), {}, self.type)
+        return ops.Var((), declared=self.type)
 
 
 Converter = Callable[[Call], Value | None]
@@ -56,9 +57,10 @@ def converts(names: Iterable[str], static: bool = False) -> Callable[[Converter]
 def canonicalize(call: Call) -> Value | None:
     if call.result.is_tensor and (constant := fold(call.op, call.args, call.attrs, call.result.dtype)):
         return constant
-    if call.op not in _CONVERTERS or call.type is None or not all(arg.is_tensor for arg in call.args):
+    convert = _CONVERTERS.get(call.op) or (_by_its_record if call.op in ops.OPS else None)
+    if convert is None or call.type is None or not all(arg.is_tensor for arg in call.args):
         return None
-    value = _CONVERTERS[call.op](call)
+    value = convert(call)
     if isinstance(value, Node) and not value.name and not value.is_const and value not in call.args:
         return _with_name(value, call)
     return value
@@ -67,26 +69,37 @@ def canonicalize(call: Call) -> Value | None:
 def _with_name(value: Node, call: Call) -> Node:
     """Name the result, or the layer inside it where the call needed changes of layout around one."""
     inner = value
-    while inner.op in ("transpose", "reshape", "strided_slice", "nn.pad") and inner.inputs[0] not in call.args:
+    while (
+        isinstance(inner, ops.Transpose | ops.Reshape | ops.StridedSlice | ops.Pad) and inner.inputs[0] not in call.args
+    ):
         inner = inner.inputs[0]
-    is_layer = any(kind in call.op for kind in traits.LAYER_WORDS)
-    if inner is value or not is_layer or inner.op not in traits.LAYERS:
+    is_layer = any(kind in call.op for kind in ops.LAYER_WORDS)
+    if inner is value or not is_layer or not isinstance(inner, ops.Layer):
         return value.named(call.name)
     return ops.rebuild(value, [_with_name(value.inputs[0], call)])
 
 
-@converts(traits.UNARY | traits.ARITHMETIC | traits.PREDICATES | {"nn.relu", "where"})
+def _by_its_record(call: Call) -> Value | None:
+    """For an op whose fields are the dialect's own attributes."""
+    try:
+        return ops.make(
+            call.op, *call.args, name="", **{key: call.attrs[key] for key in ops.OPS[call.op].attribute_names()}
+        )
+    except UnsupportedForm:
+        return None
+
+
+@converts(name for name in ops.Elementwise.names() if not ops.OPS[name].attribute_names())
 def _elementwise(call: Call) -> Value | None:
-    operands = call.args[1:] if call.op == "where" else call.args
+    op = ops.OPS[call.op]
+    operands = call.args[1:] if op is ops.Where else call.args
     if len({arg.dtype for arg in operands}) > 1:
         return None
-    if call.op == "where":
-        return ops.make("where", ops.cast(call.data, "bool"), *operands)
-    if call.op in (traits.UNARY - {"negative", "abs", "logical_not"}) | {"power"} and not call.data.is_float:
+    if op is ops.Where:
+        return op.of(ops.cast(call.data, "bool"), *operands)
+    if issubclass(op, ops.FloatFunction) and not call.data.is_float:
         return None
-    if call.op.startswith("logical_") and call.data.dtype != "bool":
-        return None
-    return ops.make(call.op, *call.args)
+    return None if issubclass(op, ops.Logical) and call.data.dtype != "bool" else op.of(*call.args)
 
 
 @converts(["clip"])
@@ -95,13 +108,13 @@ def _clip(call: Call) -> Value | None:
     if not all(isinstance(bound, int | float) for bound in (low, high)):
         return None
     limits: Any = np.finfo(call.data.dtype) if call.data.is_float else np.iinfo(call.data.dtype)
-    bounded = {"maximum": low > float(limits.min), "minimum": high < float(limits.max)}
+    bounded = {ops.Maximum: low > float(limits.min), ops.Minimum: high < float(limits.max)}
     if all(bounded.values()):
         # Where they cross, ONNX, PyTorch and NumPy give the upper bound, and TVM's kernel the lower.
         return ops.clip(call.data, min(low, high), high)
     if call.data.is_float and (low, high) == (limits.min, limits.max):
         # One such limit is how importers spell no bound. Both together are there to remove infinities.
-        return ops.binary("minimum", ops.binary("maximum", call.data, low), high)
+        return ops.binary(ops.Minimum, ops.binary(ops.Maximum, call.data, low), high)
     for (op, applies), bound in zip(bounded.items(), (low, high), strict=True):
         if applies:
             return ops.binary(op, call.data, bound)
@@ -114,18 +127,17 @@ def _simple(names: str, convert: Converter, static: bool = False) -> None:
 
 _simple("copy annotation.stop_fusion", lambda call: call.data)
 _simple("cast cast_like", lambda call: ops.cast(call.data, call.result.dtype))
-_simple("nn.leaky_relu", lambda call: ops.make("nn.leaky_relu", call.data, alpha=call.attrs["alpha"]))
 _simple("nn.gelu", lambda call: composites.gelu(call.data))
 _simple("nn.gelu_tanh", lambda call: composites.gelu_tanh(call.data))
-_simple("nn.silu", lambda call: ops.multiply(call.data, ops.make("sigmoid", call.data)))
+_simple("nn.silu", lambda call: ops.multiply(call.data, ops.Sigmoid.of(call.data)))
 _simple("nn.relu6", lambda call: ops.clip(call.data, 0, 6))
 _simple("square", lambda call: ops.multiply(call.data, call.data))
 _simple("nn.prelu", lambda call: composites.prelu(call.data, call.args[1], call.attrs["axis"]))
 _simple("nn.bias_add", lambda call: ops.add(call.data, ops.along(call.args[1], call.attrs["axis"], call.data.rank)))
-_simple("nn.softmax", lambda call: ops.make("nn.softmax", call.data, axis=call.attrs["axis"] % call.data.rank))
+_simple("nn.softmax", lambda call: ops.softmax(call.data, call.attrs["axis"]))
 _simple("concatenate", lambda call: ops.concatenate(call.args, call.attrs["axis"] or 0))
 _simple("transpose", lambda call: ops.transpose(call.data, call.attrs["axes"] or range(call.data.rank)[::-1]))
-_simple("shape_of", lambda call: ops.const(call.data.shape, call.result.dtype), static=True)
+_simple("shape_of", lambda call: ops.const(call.data.dims, call.result.dtype), static=True)
 _simple("zeros zeros_like", lambda call: ops.const(np.zeros(call.result.dims, call.result.dtype)), static=True)
 _simple("ones ones_like", lambda call: ops.const(np.ones(call.result.dims, call.result.dtype)), static=True)
 _simple("broadcast_to broadcast_to_like", lambda call: ops.broadcast_to(call.data, call.result.dims), static=True)
@@ -145,7 +157,7 @@ _simple(
 
 @converts(["nn.dropout"])
 def _dropout(call: Call) -> Value:
-    return call.data, ops.cast(ops.binary("equal", call.data, call.data), call.data.dtype)
+    return call.data, ops.cast(ops.binary(ops.Equal, call.data, call.data), call.data.dtype)
 
 
 def _affine_pair(call: Call) -> tuple[Node, Node]:
@@ -171,10 +183,10 @@ def _batch_norm(call: Call) -> Value | None:
 def _layer_norm(call: Call) -> Value | None:
     if [axis % call.data.rank for axis in call.attrs.get("axes") or [call.attrs["axis"]]] != [call.data.rank - 1]:
         return None
-    return ops.make("nn.layer_norm", call.data, *_affine_pair(call), epsilon=call.attrs["epsilon"])
+    return ops.LayerNorm((call.data, *_affine_pair(call)), epsilon=call.attrs["epsilon"]).folded()
 
 
-@converts(traits.REDUCTIONS | {"variance"})
+@converts(ops.Reduction.names() | {"variance"})
 def _reduction(call: Call) -> Value | None:
     x, given = call.data, call.attrs["axis"]
     if given == () or x.rank == 0 or call.attrs.get("unbiased") or (call.op == "mean" and not x.is_float):
@@ -183,9 +195,9 @@ def _reduction(call: Call) -> Value | None:
     if given is not None and call.attrs.get("exclude"):
         axes = set(range(x.rank)) - axes
     if call.op != "variance":
-        return ops.reduce(call.op, x, sorted(axes), bool(call.attrs["keepdims"]))
-    mean = call.args[1] if len(call.args) > 1 else ops.reduce("mean", x, sorted(axes))
-    return composites.variance(x, mean, sorted(axes), bool(call.attrs["keepdims"]))
+        return ops.reduce(ops.REDUCTIONS[call.op], x, sorted(axes), bool(call.attrs["keepdims"]))
+    mean = call.args[1] if len(call.args) > 1 else ops.reduce(ops.Mean, x, sorted(axes))
+    return ops.variance(x, mean, sorted(axes), bool(call.attrs["keepdims"]))
 
 
 @converts(["nn.dense", "nn.matmul", "nn.batch_matmul", "matmul"])
@@ -225,7 +237,7 @@ def _has_static_plane(x: Node) -> bool:
     return all(isinstance(dim, int) for dim in x.shape[1:])
 
 
-@converts(traits.CONVS | {f"{conv}_transpose" for conv in traits.CONVS})
+@converts(ops.Conv.names() | {f"{conv}_transpose" for conv in ops.Conv.names()})
 def _conv(call: Call) -> Value | None:
     attrs, transposed = call.attrs, call.op.endswith("transpose")
 
@@ -248,9 +260,9 @@ def _conv(call: Call) -> Value | None:
     return channels_first(call, compute)
 
 
-@converts(traits.POOLS)
+@converts(ops.Pool.names())
 def _pool(call: Call) -> Value | None:
-    attrs, kind = call.attrs, "max" if call.op in traits.MAX_POOLS else "avg"
+    attrs, kind = call.attrs, "max" if call.op in ops.MaxPool.names() else "avg"
     counts_padding = kind == "max" or bool(attrs["count_include_pad"]) or not any(attrs["padding"])
 
     def compute(x: Node, spatial: str) -> Node | None:
@@ -277,7 +289,7 @@ def _adaptive_pool(call: Call) -> Value | None:
         if kind == "avg" and not x.is_float:
             return None
         if all(count == 1 for count in counts):
-            return ops.reduce("max" if kind == "max" else "mean", x, range(2, x.rank))
+            return ops.reduce(ops.Max if kind == "max" else ops.Mean, x, range(2, x.rank))
         if not _has_static_plane(x) or any(dim % count for dim, count in zip(x.dims[2:], counts, strict=True)):
             return None
         size = [dim // count for dim, count in zip(x.dims[2:], counts, strict=True)]
@@ -360,6 +372,9 @@ def _take(call: Call) -> Value | None:
     return ops.take(x, indices, axis) if attrs["mode"] in ("clip", "fast") and not indices.is_float else None
 
 
+_NUMPYS_MODES: Attrs = {"replicate": "edge", "circular": "wrap"}
+
+
 @converts(["nn.pad", "nn.mirror_pad"])
 def _pad(call: Call) -> Value | None:
     x, widths = call.data, call.attrs["pad_width"]
@@ -370,7 +385,7 @@ def _pad(call: Call) -> Value | None:
         return ops.pad(x, widths, call.args[1].value.item()) if call.args[1].is_const else None
     if any(any(pair) and not isinstance(dim, int) for pair, dim in zip(widths, x.shape, strict=True)):
         return None
-    return composites.pad_with_own_values(x, widths, {"replicate": "edge", "circular": "wrap"}.get(mode, mode))
+    return composites.pad_with_own_values(x, widths, _NUMPYS_MODES.get(mode, mode))
 
 
 @converts(["layout_transform"])

@@ -9,10 +9,15 @@ from typing import Any
 from ...compat import tvm
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node
+from ...ir.ops import Opaque
 
 COMPILER = "relayq"  # as Relay's external functions name it
 LOWERED_FOR = "relayq_lowered_for"  # the attribute of a module from `lower`
 LOWER_PASS = "relayq.Lower"  # in a PassContext's `disabled_pass`, keeps relayq's kernels out of TVM's build
+
+
+# An opaque node on operands whose shapes may be better known. Only TVM can say what its own shape then is.
+Refiner = Callable[[Opaque, list[Node]], Node]
 
 
 class Dialect(ABC):
@@ -73,18 +78,23 @@ class Dialect(ABC):
     def import_onnx(self, model: Any, opset: int) -> Any:
         """Run TVM's importer, and keep the names of inputs and layers."""
 
+    def with_input_shapes(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
+        """Where the dialect's ops don't state their shapes, even fixed ones can change before a module is read."""
+        return mod
+
     @abstractmethod
-    def specialize(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
-        """A copy of `mod` whose entry point has these input shapes, and what follows from them folded."""
+    def refiner(self, graph: Graph, shapes: Mapping[str, Sequence[int]], may_run: bool) -> Refiner:
+        """For `graph` with these input shapes. With `may_run`, TVM computes opaque ops on constants."""
 
     @abstractmethod
     def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
         """The node for `build(*expressions)`, a call of one op that may have no canonical form."""
 
     @abstractmethod
-    def lower(self, node: Node, graph: Graph, target: Any) -> Node:
-        """Have TVM lower an opaque node one step: to simpler ops, or to `prim_func` nodes, whose `function` takes
-        the inputs and then the outputs. Raises Unsupported if the op needs TVM's virtual machine."""
+    def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
+        """Have TVM lower an opaque node one step: to simpler ops, or to calls of its kernels.
+
+        Raises Unsupported if the op needs TVM's virtual machine."""
 
     @abstractmethod
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from ...arrays import to_numpy
-from ...compat import tvm
+from ...compat import Expr, tvm
 from ...errors import QuantizationError
-from ...ir import Graph, Node, TensorType, TupleType, ops
-from ...ir.core import Structure
+from ...ir import Graph, Node, Symbol, TensorType, TupleType, dims, ops
+from ...ir.graph import Origin, Structure, unflatten
+from ...ir.traits import selects_elements
+from ...ir.types import Type
 
 # Tuples exist only while reading: the graph refers to their fields directly.
 Value: TypeAlias = Node | tuple["Value", ...]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a graph was read from."""
-
-    module: Any
-    function: str
 
 
 def plain(value: Any) -> Any:
@@ -51,7 +45,33 @@ def structure_of(value: Value, start: int = 0) -> Structure:
 def unpacked(node: Node) -> Value:
     if not isinstance(node.type, TupleType):
         return node
-    return tuple(unpacked(ops.make("tuple_getitem", node, index=index)) for index in range(len(node.type.fields)))
+    return tuple(unpacked(ops.get_item(node, index)) for index in range(len(node.type.fields)))
+
+
+def packed(value: Value) -> Node:
+    return value if isinstance(value, Node) else ops.Tuple(tuple(map(packed, value)))
+
+
+def on_flat_operands(
+    rebuild: Callable[[list[Expr]], Expr], args: Sequence[Value], make_tuple: Callable[[list[Expr]], Expr]
+) -> Callable[[Sequence[Expr]], Expr]:
+    """`rebuild`, which takes operands that nest as `args` do, for an opaque node, whose operands don't nest."""
+    structure = structure_of(tuple(args))
+    assert isinstance(structure, tuple)
+    return lambda flat: rebuild([unflatten(part, flat, make_tuple) for part in structure])
+
+
+def with_known_bounds(type_: Type, op: str, inputs: Sequence[Node]) -> Type:
+    """The type of an opaque op's result, with a bound on each dimension that depends on data, if one is known."""
+    if isinstance(type_, TupleType):
+        return TupleType(tuple(with_known_bounds(field, op, inputs) for field in type_.fields))
+    if type_ is None or not (selects_elements(op) and inputs[0].is_tensor):
+        return type_
+    most = dims.upper_bound(dims.product(inputs[0].shape))
+    shape = (
+        Symbol(most=most) if isinstance(x, Symbol) and x.name.startswith(dims.ANONYMOUS) else x for x in type_.shape
+    )
+    return replace(type_, shape=tuple(shape))
 
 
 def choose(condition: Node, then: Value, otherwise: Value) -> Value | None:
@@ -60,7 +80,7 @@ def choose(condition: Node, then: Value, otherwise: Value) -> Value | None:
         return then if condition.value.item() else otherwise
     if isinstance(then, Node) and isinstance(otherwise, Node):
         alike = then.is_tensor and otherwise.is_tensor and (then.rank, then.dtype) == (otherwise.rank, otherwise.dtype)
-        return ops.make("if", condition, then, otherwise) if alike else None
+        return ops.If.of(condition, then, otherwise) if alike else None
     if isinstance(then, Node) or isinstance(otherwise, Node):
         return None
     fields = [choose(condition, *pair) for pair in zip(then, otherwise, strict=True)]

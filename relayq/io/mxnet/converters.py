@@ -71,7 +71,7 @@ def _binary(op: str, swapped: bool, call: Call) -> Node:
     a, b = call.data, call.args[1] if len(call.args) > 1 else ops.const(call.get("scalar", 1), call.data.dtype)
     a, b = map(_in_float, (a, b)) if op == "power" else (a, b)
     # MXNet's comparisons give numbers.
-    return ops.cast(ops.binary(op, *((b, a) if swapped else (a, b))), call.data.dtype)
+    return ops.cast(ops.binary(ops.OPS[op], *((b, a) if swapped else (a, b))), call.data.dtype)
 
 
 for _op, _spellings in {
@@ -92,7 +92,7 @@ _SIMPLE: dict[str, Converter] = {
     "exp log sqrt rsqrt erf tanh sigmoid floor ceil": lambda call: ops.cast(
         ops.make(call.op, _in_float(call.data)), call.data.dtype
     ),
-    "relu": lambda call: ops.make("nn.relu", call.data),
+    "relu": lambda call: ops.Relu.of(call.data),
     "square": lambda call: ops.multiply(call.data, call.data),
     "hard_sigmoid": lambda call: ops.clip(
         ops.add(ops.multiply(call.data, call.get("alpha", 0.2)), call.get("beta", 0.5)), 0, 1
@@ -127,7 +127,7 @@ def _clip(call: Call) -> Node:
     x, low, high = call.data, call.get("a_min"), call.get("a_max")
     if low <= high:
         return ops.clip(x, low, high)
-    return ops.make("where", ops.binary("greater", x, high), ops.const(high, x.dtype), ops.const(low, x.dtype))
+    return ops.Where.of(ops.binary(ops.Greater, x, high), ops.const(high, x.dtype), ops.const(low, x.dtype))
 
 
 @converts("_arange")
@@ -148,7 +148,7 @@ def _lookup(call: Call) -> Node:
     if mode == "wrap":
         whole = ops.cast(indices, "int64") if indices.is_float else indices
         rest = ops.subtract(whole, ops.multiply(ops.divide(whole, size), size))
-        indices = ops.make("where", ops.binary("less", rest, 0), ops.add(rest, size), rest)
+        indices = ops.Where.of(ops.binary(ops.Less, rest, 0), ops.add(rest, size), rest)
     return ops.take(table, ops.cast(indices if mode == "raise" else ops.clip(indices, 0, size - 1), "int32"), axis)
 
 
@@ -197,9 +197,9 @@ def _norm(call: Call) -> Node:
     (x, gamma, beta), is_instance = call.args, call.op == "InstanceNorm"
     axis = 1 if is_instance else call.get("axis", -1)
     axes = range(2, x.rank) if is_instance else [axis]
-    mean = ops.reduce("mean", x, axes)
-    spread = ops.add(composites.variance(x, mean, axes, True), call.get("eps", 1e-3 if is_instance else 1e-5))
-    normal = ops.multiply(ops.subtract(x, mean), ops.make("rsqrt", spread))
+    mean = ops.reduce(ops.Mean, x, axes)
+    spread = ops.add(ops.variance(x, mean, axes, True), call.get("eps", 1e-3 if is_instance else 1e-5))
+    normal = ops.multiply(ops.subtract(x, mean), ops.Rsqrt.of(spread))
     return ops.add(ops.multiply(normal, ops.along(gamma, axis, x.rank)), ops.along(beta, axis, x.rank))
 
 
@@ -207,9 +207,7 @@ def _norm(call: Call) -> Node:
 def _l2_normalize(call: Call) -> Node:
     x, mode = call.data, call.choice("mode", "instance", "channel", "spatial")
     axes = [1] if mode == "channel" else range(1 if mode == "instance" else 2, x.rank)
-    return ops.multiply(
-        x, ops.make("rsqrt", ops.add(ops.reduce("sum", ops.multiply(x, x), axes), call.get("eps", 1e-10)))
-    )
+    return ops.multiply(x, ops.Rsqrt.of(ops.add(ops.reduce(ops.Sum, ops.multiply(x, x), axes), call.get("eps", 1e-10))))
 
 
 @converts("LRN")
@@ -218,7 +216,7 @@ def _local_response_norm(call: Call) -> Node:
     squares = ops.pad(ops.multiply(x, x), [(size // 2,) * 2 if axis == 1 else (0, 0) for axis in range(x.rank)])
     total = functools.reduce(ops.add, (ops.slice_axis(squares, 1, range(k, k + x.dims[1])) for k in range(size)))
     spread = ops.add(ops.multiply(total, call.get("alpha", 1e-4) / size), call.get("knorm", 2))
-    return ops.multiply(x, ops.binary("power", spread, -call.get("beta", 0.75)))
+    return ops.multiply(x, ops.binary(ops.Power, spread, -call.get("beta", 0.75)))
 
 
 @converts("Activation LeakyReLU")
@@ -226,21 +224,21 @@ def _activation(call: Call) -> Node:
     x = call.data
     match call.choice("act_type", "leaky", "relu", "sigmoid", "tanh", "softrelu", "softsign", "prelu", "elu", "gelu"):
         case "relu":
-            return ops.make("nn.relu", x)
+            return ops.Relu.of(x)
         case "leaky":
-            return ops.make("nn.leaky_relu", x, alpha=float(call.get("slope", 0.25)))
+            return ops.LeakyRelu((x,), alpha=float(call.get("slope", 0.25))).folded()
         case "prelu":
             return composites.prelu(x, call.args[1], min(1, x.rank - 1))
         case "gelu":
             return composites.gelu(x)
         case "softsign":
-            return ops.divide(x, ops.add(ops.make("abs", x), 1))
+            return ops.divide(x, ops.add(ops.Abs.of(x), 1))
         case "softrelu":
-            tail = ops.make("exp", ops.make("negative", ops.make("abs", x)))
-            return ops.add(ops.make("nn.relu", x), ops.make("log", ops.add(tail, 1)))
+            tail = ops.Exp.of(ops.Negative.of(ops.Abs.of(x)))
+            return ops.add(ops.Relu.of(x), ops.Log.of(ops.add(tail, 1)))
         case "elu":
-            below = ops.subtract(ops.make("exp", ops.binary("minimum", x, 0)), 1)
-            return ops.add(ops.make("nn.relu", x), ops.multiply(below, call.get("slope", 0.25)))
+            below = ops.subtract(ops.Exp.of(ops.binary(ops.Minimum, x, 0)), 1)
+            return ops.add(ops.Relu.of(x), ops.multiply(below, call.get("slope", 0.25)))
     return ops.make(call.get("act_type"), x)
 
 
@@ -248,21 +246,21 @@ def _activation(call: Call) -> Node:
 def _softmax(call: Call) -> Node:
     call.choice("use_length", False)
     x = ops.multiply(call.data, 1 / call.get("temperature", 1))
-    return ops.cast(ops.make("nn.softmax", x, axis=call.get("axis", -1) % x.rank), call.get("dtype", x.dtype))
+    return ops.cast(ops.softmax(x, call.get("axis", -1) % x.rank), call.get("dtype", x.dtype))
 
 
 @converts("SoftmaxActivation")
 def _softmax_activation(call: Call) -> Node:
     """An "instance" is the last axis alone, whatever MXNet's manual says."""
-    return ops.make("nn.softmax", call.data, axis=1 if call.get("mode") == "channel" else call.data.rank - 1)
+    return ops.softmax(call.data, 1 if call.get("mode") == "channel" else call.data.rank - 1)
 
 
 @converts("SoftmaxOutput")
 def _softmax_output(call: Call) -> Node:
     x = call.data
     if call.get("multi_output") or call.get("preserve_shape"):
-        return ops.make("nn.softmax", x, axis=1 if call.get("multi_output") else x.rank - 1)
-    return ops.reshape(ops.make("nn.softmax", ops.reshape(x, (x.dims[0], -1)), axis=1), x.dims)
+        return ops.softmax(x, 1 if call.get("multi_output") else x.rank - 1)
+    return ops.reshape(ops.softmax(ops.reshape(x, (x.dims[0], -1)), 1), x.dims)
 
 
 @converts("Pooling")
@@ -270,7 +268,7 @@ def _pool(call: Call) -> Node:
     call.choice("layout", "NCHW", "NCW", "NCDHW")
     x, kind = call.data, call.choice("pool_type", "max", "avg")
     if call.get("global_pool"):
-        return ops.reduce("max" if kind == "max" else "mean", x, range(2, x.rank))
+        return ops.reduce(ops.Max if kind == "max" else ops.Mean, x, range(2, x.rank))
     call.choice("pooling_convention", "valid", "full")
     size, strides, padding = map(call.sizes, ("kernel", "stride", "pad"))
     pooled = composites.pool(kind, x, size, strides, padding, None, call.shape[2:], call.get("count_include_pad", True))
@@ -278,14 +276,14 @@ def _pool(call: Call) -> Node:
     last_starts = (np.array(call.shape[2:]) - 1) * window["strides"] - window["padding"][: x.rank - 2]
     if kind == "max" and x.is_float and (last_starts >= x.dims[2:]).any():
         # That window holds only padding, which is finite in MXNet.
-        return ops.binary("maximum", pooled, float(np.finfo(x.dtype).min))
+        return ops.binary(ops.Maximum, pooled, float(np.finfo(x.dtype).min))
     return pooled
 
 
 @converts("_contrib_AdaptiveAvgPooling2D")
 def _adaptive_pool(call: Call) -> Node:
     if call.shape[2:] == (1, 1):
-        return ops.reduce("mean", call.data, [2, 3])
+        return ops.reduce(ops.Mean, call.data, [2, 3])
     return dialect.call(lambda x: dialect.ops.nn.adaptive_avg_pool2d(x, call.shape[2:]), [call.data])
 
 
@@ -306,14 +304,14 @@ def _resize(call: Call) -> Node:
 def _reduction(call: Call) -> Node:
     x, given = call.data, np.ravel(call.get("axis", ())).astype(int) % call.data.rank
     axes = [axis for axis in range(x.rank) if not len(given) or (axis in given) != bool(call.get("exclude"))]
-    return ops.reshape(ops.reduce(call.op, x, axes), call.shape)
+    return ops.reshape(ops.reduce(ops.REDUCTIONS[call.op], x, axes), call.shape)
 
 
 @converts("where")
 def _where(call: Call) -> Node:
     condition, then, otherwise = call.args
     condition = condition if condition.rank == then.rank else ops.along(condition, 0, then.rank)
-    return ops.make("where", ops.cast(condition, "bool"), then, otherwise)
+    return ops.Where.of(ops.cast(condition, "bool"), then, otherwise)
 
 
 @converts("SwapAxis swapaxes")
@@ -327,7 +325,8 @@ def _swap_axes(call: Call) -> Node:
 def _slice(call: Call) -> Node:
     if 0 in call.shape:
         # As from an end of -1 with a step of -1. No canonical slice is empty.
-        empty = {"axes": [*range(call.data.rank)], "begin": [0] * call.data.rank, "end": list(call.shape)}
+        rank = call.data.rank
+        empty = {"axes": [*range(rank)], "begin": [0] * rank, "end": list(call.shape), "strides": [1] * rank}
         return dialect.call(lambda x: dialect.ops.strided_slice(x, **empty), [call.data])
     bounds = [(*call.sizes(key), *[None] * call.data.rank) for key in ("begin", "end", "step")]
     return ops.strided_slice(

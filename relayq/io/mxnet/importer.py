@@ -149,7 +149,9 @@ def from_mxnet(
     nodes, heads = description["nodes"], description["heads"]
     _check_inputs(nodes, shape, values)
     used = {node["name"] for node in nodes}
-    leaves = {name: ops.const(to_numpy(value, name), name=name) for name, value in values.items() if name in used}
+    leaves: dict[str, Node] = {
+        name: ops.const(to_numpy(value, name), name=name) for name, value in values.items() if name in used
+    }
     inputs = [ops.var(name, tuple(map(int, dims)), dtype) for name, dims in shape.items()]
     leaves.update({variable.name: variable for variable in inputs})
 

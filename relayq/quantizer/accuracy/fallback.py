@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 import functools
+import operator
 from collections.abc import Callable
 
 from ...errors import QuantizationError
-from ...ir import Graph, Node
-from ...ir.infer import macs
+from ...ir import Graph, ops
 from ..calibration.calibrator import Calibrator
 from ..stages import Quantized, realize
 from .layers import output_db_by_layer, pair_layers
@@ -16,7 +16,8 @@ from .sqnr import Reference
 
 # Each try compiles the model, so only the likeliest are made.
 _MOST_TRIES = 6
-Layers = frozenset[Node]
+_macs = operator.attrgetter("macs")
+Layers = frozenset[ops.Layer]
 Builder = Callable[[Graph], object]  # of the Model that `metric` takes
 
 
@@ -34,14 +35,14 @@ def _shortfall(candidate: Quantized, reference: Reference, calibrator: Calibrato
     return ""
 
 
-def _cheapened(chosen: Layers, order: list[Node], is_enough: Callable[[Layers], bool]) -> Layers:
+def _cheapened(chosen: Layers, order: list[ops.Layer], is_enough: Callable[[Layers], bool]) -> Layers:
     """Drop the costly layers that aren't needed, then trade the least harmful one for a cheaper one."""
-    for layer in sorted(chosen, key=macs, reverse=True)[:_MOST_TRIES]:
+    for layer in sorted(chosen, key=_macs, reverse=True)[:_MOST_TRIES]:
         if is_enough(chosen - {layer}):
             chosen -= {layer}
     last = max(chosen, key=order.index)
-    cheaper = [layer for layer in order if layer not in chosen and macs(layer) < macs(last)][:_MOST_TRIES]
-    trades = ((chosen - {last}) | {layer} for layer in sorted(cheaper, key=macs))
+    cheaper = [layer for layer in order if layer not in chosen and layer.macs < last.macs][:_MOST_TRIES]
+    trades = ((chosen - {last}) | {layer} for layer in sorted(cheaper, key=_macs))
     return next(filter(is_enough, trades), chosen)
 
 
@@ -59,7 +60,7 @@ def meet_floor(quantized: Quantized, calibrator: Calibrator, reference: Referenc
         return quantized
     pairs = [pair for pair in pair_layers(quantized.original, quantized.graph, quantized.records) if pair.record.inputs]
     db = output_db_by_layer(quantized.original, pairs, reference) if pairs else {}
-    order = sorted(db, key=lambda layer: (db[layer], macs(layer)))
+    order = sorted(db, key=lambda layer: (db[layer], layer.macs))
     count = bisect.bisect(range(len(order)), False, 1, key=lambda count: not shortfall(frozenset(order[:count])))
     if count >= len(order):
         if problem := shortfall(frozenset(order)):

@@ -12,7 +12,7 @@ from ...compiler.jit import probe
 from ...config import QConfig
 from ...errors import QuantizationError
 from ...io.metadata import InputRecord, OpRecord
-from ...ir import Array, Graph, Node, ops, traits
+from ...ir import Array, Graph, Node, ops
 from ...numerics import requantize
 from ...numerics.values import Grid, LayerWeights, Narrow, Wide
 from ...rules import layers
@@ -40,8 +40,8 @@ class Pair:
     """A layer of the float graph, and the same layer of the quantized one."""
 
     record: OpRecord
-    original: Node
-    quantized: Node
+    original: ops.Layer
+    quantized: ops.Layer
 
     @property
     def weights(self) -> list[LayerWeights]:
@@ -56,7 +56,7 @@ class Pair:
 
 
 def pair_layers(original: Graph, quantized: Graph, records: Sequence[OpRecord]) -> list[Pair]:
-    ours, theirs = ({x.name: x for x in graph.nodes if x.op in traits.LAYERS} for graph in (original, quantized))
+    ours, theirs = ({x.name: x for x in graph.nodes if isinstance(x, ops.Layer)} for graph in (original, quantized))
     pairs = []
     for record in records:
         if record.name in theirs:
@@ -91,7 +91,7 @@ def measure(
 ) -> dict[str, LayerError]:
     pairs = pair_layers(original, quantized, records)
     alone = {pair.record.name: pair.alone(pair.original.inputs) for pair in pairs if pair.record.inputs}
-    float_nodes = [
+    float_nodes: list[Node] = [
         *dict.fromkeys(x for pair in pairs for x in (pair.original, pair.original.inputs[0])),
         *alone.values(),
     ]
@@ -116,16 +116,16 @@ def measure(
     return errors
 
 
-def output_db_by_layer(original: Graph, pairs: Sequence[Pair], reference: Reference) -> dict[Node, float]:
+def output_db_by_layer(original: Graph, pairs: Sequence[Pair], reference: Reference) -> dict[ops.Layer, float]:
     """The model's SQNR when just one layer is quantized. One program serves for all: an input selects the layer."""
     selected = ops.var("relayq_selected_layer", (), "int32")
     numbered = {pair.original: (number, pair) for number, pair in enumerate(pairs)}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        if node not in numbered:
+        if not isinstance(node, ops.Layer) or node not in numbered:
             return ops.rebuild(node, inputs)
         number, pair = numbered[node]
-        return ops.make("where", ops.binary("equal", selected, number), pair.alone(inputs), ops.rebuild(node, inputs))
+        return ops.Where.of(ops.binary(ops.Equal, selected, number), pair.alone(inputs), ops.rebuild(node, inputs))
 
     switched = Graph((*original.inputs, selected), tuple(reference.tensors), (), original.origin).rewrite(visit)
     run = probe(switched, switched.outputs).run

@@ -11,7 +11,8 @@ import numpy as np
 from ...compiler.jit import probe
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node
-from ...ir.infer import is_discrete, is_layer
+from ...ir.ops import is_layer
+from ...ir.traits import is_discrete
 from ..calibration.dataset import Feed
 
 

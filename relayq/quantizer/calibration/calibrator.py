@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from ...config import QConfig, is_integer_only
-from ...ir import Array, Graph, Node, traits
+from ...ir import Array, Graph, Node, ops
 from ...numerics.values import Grid, LayerWeights
 from . import geometry
 from .collect import Site
@@ -42,13 +42,15 @@ class Calibrator:
 
     def __init__(self, graph: Graph, statistics: Statistics | None, config: QConfig) -> None:
         self.graph, self.statistics, self.config = graph, statistics, config
-        self._has_attention = any(node.op == "nn.batch_matmul" and not node.inputs[1].is_const for node in graph.nodes)
+        self._has_attention = any(
+            isinstance(node, ops.BatchMatmul) and not node.inputs[1].is_const for node in graph.nodes
+        )
         self._grids: dict[Hashable, Grid | None] = {}
         self._weights: dict[Hashable, LayerWeights] = {}
 
     def _reads_tokens(self, reader: Node) -> bool:
         """A few tokens of a transformer are far larger than the rest, so each needs a range of its own."""
-        is_product = reader.op in traits.LAYERS - traits.CONVS
+        is_product = isinstance(reader, ops.Dense | ops.BatchMatmul)
         wanted = self.config.token_ranges and not is_integer_only(self.config)
         return wanted and is_product and (reader.rank > 2 or self._has_attention)
 
@@ -75,19 +77,18 @@ class Calibrator:
         if needs_histograms(config):
             extent = choose_range(self.statistics._get("histogram", site.name), extent, config)
         axis = site.channel_axis
-        can_absorb = (
-            axis is not None and readers and all(geometry.has_matrices(x) and x in site.layers for x in readers)
-        )
-        shares = channel_shares(ranges, extent, readers, config) if config.equalize and can_absorb else None
+        layers = [layer for layer in geometry.with_matrices(readers) if layer in site.layers]
+        can_absorb = axis is not None and readers and len(layers) == len(readers)
+        shares = channel_shares(ranges, extent, layers, config) if config.equalize and can_absorb else None
         if shares is None or axis is None:
             return grid_over(extent, config)
         return grid_over(extent, config, shares.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
 
-    def weights(self, layer: Node, grid: Grid) -> LayerWeights:
+    def weights(self, layer: ops.Layer, grid: Grid) -> LayerWeights:
         """For an input on `grid`."""
         key = (layer, grid.static_scale.tobytes())
         if key not in self._weights:
-            wanted = self.statistics and needs_moments(self.config) and geometry.has_matrices(layer)
+            wanted = self.statistics and needs_moments(self.config) and layer.has_matrices
             moments = self.statistics._get("moments", layer.name) if self.statistics and wanted else None
             self._weights[key] = round_layer(layer, grid.static_scale, moments, self.config)
         return self._weights[key]

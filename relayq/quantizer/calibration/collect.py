@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...compiler.jit import probe
-from ...ir import Array, Graph, Node, ops, traits
+from ...ir import Array, Graph, Node, ops
 from ...runtime.cores import default_threads
 from . import geometry
 from .dataset import Feed, Spool
@@ -25,18 +25,18 @@ class Site:
 
     tensor: Node
     name: str
-    layers: tuple[Node, ...]
+    layers: tuple[ops.Layer, ...]
 
     @staticmethod
     def of(graph: Graph, tensor: Node) -> Site:
-        readers = [user for user in graph.users[tensor] if user.op in traits.LAYERS]
+        readers = [user for user in graph.users[tensor] if isinstance(user, ops.Layer)]
         # Layers' names come from the user's framework, so they outlast changes in how other ops are folded.
         name = f"{readers[0].name}:{readers[0].inputs.index(tensor)}" if readers else tensor.name
         return Site(tensor, name, tuple(layer for layer in readers if layer.inputs[0] is tensor))
 
     @property
     def channel_axis(self) -> int | None:
-        axes = {geometry.channel_axis(layer) for layer in self.layers if geometry.has_matrices(layer)}
+        axes = {layer.channel_axis for layer in self.layers if layer.has_matrices}
         return axes.pop() if len(axes) == 1 else None
 
     def tap(self) -> Node:
@@ -48,9 +48,11 @@ class _SiteObserver:
     def __init__(self, site: Site, histogram: bool, moments: bool) -> None:
         self.site = site
         self.seen: dict[tuple[str, str], Any] = {}
-        self.channels = 1 if site.channel_axis is None else site.tensor.dims[site.channel_axis]
+        self.channels = (
+            1 if site.channel_axis is None else geometry.input_channels(geometry.with_matrices(site.layers)[0])
+        )
         self.importance = geometry.importance(site.layers, self.channels) if histogram else None
-        self.layers = {layer: MomentsObserver() for layer in site.layers if moments and geometry.has_matrices(layer)}
+        self.layers = {layer: MomentsObserver() for layer in site.layers if moments and layer.has_matrices}
 
     def _add(self, kind: str, observation: Any) -> None:
         key = kind, self.site.name
@@ -67,7 +69,7 @@ class _SiteObserver:
         if self.importance is not None:
             self._add("histogram", Histogram.of(rows, peak, self.importance))
         for layer, observer in self.layers.items():
-            last = data if self.site.channel_axis is not None else np.moveaxis(data, geometry.channel_axis(layer), -1)
+            last = data if self.site.channel_axis is not None else np.moveaxis(data, layer.channel_axis, -1)
             observer.observe(geometry.input_vectors(layer, last, np.random.default_rng(seed)))
 
     def results(self) -> Observations:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...config import QConfig
-from ...ir import Array, Node
+from ...ir import Array, ops
 from .geometry import grouped_weights
 from .observers import Ranges
 from .ranges import Range
@@ -39,7 +39,7 @@ def _shares(usage: Array, strength: float, margin: float) -> Array:
 
 
 class _Reader:
-    def __init__(self, layer: Node, energy: Array, config: QConfig) -> None:
+    def __init__(self, layer: ops.Layer, energy: Array, config: QConfig) -> None:
         weights = grouped_weights(layer)
         self.peaks = np.abs(weights).max(3)
         self.gain = np.einsum("goct,goct->gc", weights, weights, dtype="float64").ravel()
@@ -58,7 +58,7 @@ class _Reader:
         return (self.gain @ input_noise + self.weight_noise * weight_noise) / self.signal
 
 
-def channel_shares(ranges: Ranges, extent: Range, layers: Sequence[Node], config: QConfig) -> Array | None:
+def channel_shares(ranges: Ranges, extent: Range, layers: Sequence[ops.Layer], config: QConfig) -> Array | None:
     """Each channel's scale as a share of the tensor's, or None if one scale serves best."""
     if not ranges.rows.all():
         return None

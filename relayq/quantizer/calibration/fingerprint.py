@@ -12,8 +12,8 @@ from ...arrays import fits
 from ...compiler.jit import probe
 from ...config import current_qconfig
 from ...errors import QuantizationError
-from ...ir import Array, Graph, Node
-from ...ir.infer import is_discrete
+from ...ir import Array, Graph, Node, ops
+from ...ir.traits import is_discrete
 from . import geometry
 from .dataset import Feed
 
@@ -68,8 +68,8 @@ def _agree(a: Sequence[float], b: Sequence[float], tolerance: float = _TOLERANCE
 def _tensors(graph: Graph) -> dict[str, tuple[Node, int]]:
     """What every importer's graph of a model has, with its channel axis: layers' inputs, and outputs."""
     layers = {
-        f"the input of {layer.name!r}": (layer.inputs[0], geometry.channel_axis(layer))
-        for layer in filter(geometry.has_matrices, graph.nodes)
+        f"the input of {layer.name!r}": (layer.inputs[0], layer.channel_axis)
+        for layer in geometry.with_matrices(graph.nodes)
     }
     return layers | {f"output {n}": (x, -1) for n, x in enumerate(graph.outputs) if x.is_float}
 
@@ -87,7 +87,7 @@ def _repeatable(graph: Graph) -> set[Node]:
 
 def _highest_safe_integer(graph: Graph) -> int:
     """TVM's kernels don't check indices, and each column of them may have a limit of its own."""
-    indexing = (x for x in graph.nodes if x.op == "opaque" and any(word in x.op_name for word in _INDEXING))
+    indexing = (x for x in graph.nodes if isinstance(x, ops.Opaque) and any(word in x.op_name for word in _INDEXING))
     operands = (x for node in indexing for x in node.inputs)
     return 1 if any(x.is_tensor and not x.is_float and not x.is_const for x in operands) else _HIGHEST_INTEGER
 

@@ -3,42 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ...ir import Array, Node, traits
+from ...ir import Array, Node, ops
 
 # Correlations are kept within blocks of this many elements. Longer ones cost time, and few samples can't fill them.
 _LONGEST_BLOCK = 1152
 _VECTORS_PER_SAMPLE = 256
 
 
-def has_weights(node: Node) -> bool:
-    return node.op in traits.LAYERS and node.inputs[1].is_const
-
-
-def has_matrices(node: Node) -> bool:
+def with_matrices(nodes: Iterable[Node]) -> list[ops.Layer]:
     """A batched product has other weights for each batch, so its input's statistics don't apply."""
-    return has_weights(node) and node.op != "nn.batch_matmul"
+    return [node for node in nodes if isinstance(node, ops.Layer) and node.has_matrices]
 
 
-def channel_axis(layer: Node) -> int:
-    """Of both its input and its result."""
-    return 1 if layer.op in traits.CONVS else layer.rank - 1
+def _groups(layer: ops.Layer) -> int:
+    return layer.groups if isinstance(layer, ops.Conv) else 1
 
 
-def grouped_weights(layer: Node) -> Array:
+def input_channels(layer: ops.Layer) -> int:
+    return _groups(layer) * layer.inputs[1].dims[1]
+
+
+def grouped_weights(layer: ops.Layer) -> Array:
     """(group, output, input channel, tap)."""
-    weight, groups = layer.inputs[1].value, layer.attrs.get("groups", 1)
+    weight, groups = layer.inputs[1].value, _groups(layer)
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
 def importance(readers: Sequence[Node], channels: int) -> Array:
     """How much an error in each input channel shows in the readers' results; 1 on average."""
     total = np.zeros(channels)
-    for layer in filter(has_matrices, readers):
+    for layer in with_matrices(readers):
         energy = np.square(grouped_weights(layer), dtype="float64").sum((1, 3)).ravel()
         total += energy / (energy.mean() or 1) if len(energy) == channels else 1
     return total / total.mean() if total.any() else np.ones(channels)
@@ -54,16 +53,14 @@ def to_blocks(vectors: Array) -> Array:
     return vectors.reshape(*vectors.shape[:-2], -1, size)
 
 
-def input_vectors(layer: Node, data: Array, rng: np.random.Generator) -> Array:
+def input_vectors(layer: ops.Layer, data: Array, rng: np.random.Generator) -> Array:
     """A random few of the vectors that `layer` multiplies, as (row, block, element). `data` has channels last."""
-    if layer.op in traits.CONVS:
-        attrs, taps = layer.attrs, layer.inputs[1].dims[2:]
-        rank = len(taps)
-        if any(attrs["padding"]):
-            data = np.pad(data, [(0, 0), *zip(attrs["padding"][:rank], attrs["padding"][rank:], strict=True), (0, 0)])
-        spans = [(size - 1) * step + 1 for size, step in zip(taps, attrs["dilation"], strict=True)]
-        windows = sliding_window_view(data, spans, tuple(range(1, 1 + rank)))
-        data = windows[tuple(slice(None, None, step) for step in (1, *attrs["strides"], 1, *attrs["dilation"]))]
+    if isinstance(layer, ops.Conv):
+        rank = len(layer.taps)
+        if any(layer.padding):
+            data = np.pad(data, [(0, 0), *zip(layer.padding[:rank], layer.padding[rank:], strict=True), (0, 0)])
+        windows = sliding_window_view(data, layer.spans, tuple(range(1, 1 + rank)))
+        data = windows[tuple(slice(None, None, step) for step in (1, *layer.strides, 1, *layer.dilation))]
         positions = data.shape[: 1 + rank]
     else:
         data = data.reshape(-1, data.shape[-1])
@@ -71,4 +68,4 @@ def input_vectors(layer: Node, data: Array, rng: np.random.Generator) -> Array:
     # Short vectors have few correlations to estimate.
     count, most = math.prod(positions), min(_VECTORS_PER_SAMPLE, 4 * math.prod(layer.inputs[1].dims[1:]))
     picked = data[np.unravel_index(np.sort(rng.choice(count, min(count, most), replace=False)), positions)]
-    return to_blocks(picked.reshape(len(picked), layer.attrs.get("groups", 1), -1))
+    return to_blocks(picked.reshape(len(picked), _groups(layer), -1))

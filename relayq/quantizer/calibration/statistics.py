@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import QuantizationError
-from ...files import PathLike, read_archive, write_archive
+from ...files import PathLike
+from ...io.archive import is_zip_file, read_archive, write_archive
 from ...ir import Graph
 from .fingerprint import Behaviour
 from .observers import Histogram, Moments, Ranges
@@ -20,11 +21,8 @@ Observations = Mapping[tuple[str, str], Any]
 
 
 def is_statistics_file(path: Path) -> bool:
-    """By its first bytes, so that one that is cut short gets the right error. NumPy's archives are zip files too."""
-    if not path.is_file() or path.suffix.lower() == ".npz":
-        return False
-    with path.open("rb") as file:
-        return file.read(2) == b"PK"
+    """NumPy's archives are zip files too."""
+    return path.is_file() and path.suffix.lower() != ".npz" and is_zip_file(path)
 
 
 class Statistics:

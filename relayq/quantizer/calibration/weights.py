@@ -37,8 +37,8 @@ def _nearest(levels: Array, config: QConfig) -> Array:
 def round_tensor(constant: Node, config: QConfig) -> Narrow:
     """With one scale, for a rule that says nothing about its weights' axes."""
     step = _steps(constant.value, tuple(range(constant.rank)), config).reshape(())
-    data = ops.const(_nearest(constant.value / step, config), config.dtype_weight)
-    return Narrow(data, Grid(step, 0, config.nbit_weight, config.dtype_weight))
+    grid = Grid(step, 0, config.nbit_weight, config.dtype_weight)
+    return Narrow(ops.const(_nearest(constant.value / step, config), grid.dtype, quantization=grid.scheme(0)), grid)
 
 
 def _feedback(covariance: Array, rows: int) -> Array:
@@ -91,12 +91,16 @@ def _round_with_moments(levels: Array, scales: Array, moments: Moments, config: 
     return rounded.reshape(groups, -1, outputs)[:, :length].swapaxes(1, 2), lacking * config.bias_correction
 
 
-def round_layer(layer: Node, input_scale: Array, moments: Moments | None, config: QConfig) -> LayerWeights:
+def round_layer(layer: ops.Layer, input_scale: Array, moments: Moments | None, config: QConfig) -> LayerWeights:
     """`input_scale` is one number, or one for each input channel; it becomes part of the weights."""
     weight = layer.inputs[1]
-    if not geometry.has_matrices(layer):
+    if not layer.has_matrices:
         steps = _steps(weight.value, (-2,), config)
-        data = ops.const(_nearest(weight.value / steps, config), config.dtype_weight)
+        data = ops.const(
+            _nearest(weight.value / steps, config),
+            config.dtype_weight,
+            quantization=layer.weight_scheme(steps, config.nbit_weight),
+        )
         return LayerWeights(data, steps * input_scale.item(), np.zeros(()))
     grouped = geometry.grouped_weights(layer)
     groups, outputs, channels, taps = grouped.shape
@@ -110,6 +114,8 @@ def round_layer(layer: Node, input_scale: Array, moments: Moments | None, config
         rounded, lacking = _round_with_moments(levels, shares, moments, config)
     else:
         rounded, lacking = _nearest(levels, config), np.zeros((groups, outputs))
-    shape = (-1, *[1] * (layer.rank - 1 - geometry.channel_axis(layer)))
-    data = ops.const(rounded.reshape(weight.dims), config.dtype_weight)
+    shape = (-1, *[1] * (layer.rank - 1 - layer.channel_axis))
+    data = ops.const(
+        rounded.reshape(weight.dims), config.dtype_weight, quantization=layer.weight_scheme(steps, config.nbit_weight)
+    )
     return LayerWeights(data, steps.reshape(shape) * input_scale.max(), (lacking * steps[:, :, 0]).reshape(shape))

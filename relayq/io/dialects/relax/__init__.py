@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tvm import relax
 
 from ....compat import TVM_LOCK, own_pass_context, structural_equal, tensor, tvm
-from ....errors import QuantizationError, Unsupported
-from ....ir import Array, Graph, Node, TupleType, ops
+from ....errors import Unsupported
+from ....ir import Array, Graph, Node, TupleType
+from ....ir.ops import Opaque, PrimFuncCall, Tuple, Var
 from ..interface import LOWER_PASS, Dialect, flatten_results
 from ..reading import Value, flatten
 from . import reader, writer
-
-_SHAPE_FOLDING_ROUNDS = 32
+from .refine import NOT_OPS, Refiner
 
 
 def _whole(value: Value) -> Node:
@@ -26,10 +25,6 @@ def _whole(value: Value) -> Node:
 def _all_but(mod: Any, name: str) -> dict[Any, Any]:
     """Every function but that one and its branches."""
     return {var: body for var, body in mod.functions.items() if var.name_hint.partition(writer.BRANCH)[0] != name}
-
-
-def _unknown_shapes(graph: Graph) -> int:
-    return sum(not node.is_static for node in graph.nodes)
 
 
 class RelaxDialect(Dialect):
@@ -67,13 +62,14 @@ class RelaxDialect(Dialect):
         return builder.get()
 
     def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Any:
+        assert graph.origin
         mod, entry = graph.origin.module, graph.origin.function
         others = _all_but(mod, entry)
         writers = [writer.Writer(stage, tvm.IRModule(others), name) for name, stage in stages.items()]
         functions = {own.name: own.function({"global_symbol": own.name}) for own in writers}
         others.update(branch for own in writers for branch in own.branches.items())
         builder = relax.BlockBuilder(tvm.IRModule(others, mod.attrs, mod.global_infos))
-        values = [relax.Var(node.name, node.attrs["declared"]) for node in graph.inputs]
+        values = [relax.Var(x.name, x.dialect_type) for x in graph.inputs if isinstance(x, Var)]
         callees = [builder.add_func(function, name) for name, function in functions.items()]
         with TVM_LOCK, builder.function(entry, values):
             for callee, stage in zip(callees, stages.values(), strict=True):
@@ -87,31 +83,8 @@ class RelaxDialect(Dialect):
 
         return import_onnx(model, opset)
 
-    def specialize(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
-        name = self.entry_point(mod)
-        sizes: dict[Any, int] = {}
-        for param in mod[name].params:
-            declared = getattr(getattr(param.ty, "shape", None), "values", ())
-            for dim, size in zip(declared, shapes.get(param.name, ()), strict=False):
-                if isinstance(dim, tvm.ir.Var) and sizes.setdefault(dim, size) != size:
-                    raise QuantizationError(
-                        f"Dimension {dim.name} is {sizes[dim]} in one input, and {size} in another."
-                    )
-        with own_pass_context():
-            mod = relax.transform.BindSymbolicVars(sizes, name)(mod) if sizes else mod
-            # Folding one computed shape fixes the types that the next is computed from.
-            for _ in range(_SHAPE_FOLDING_ROUNDS):
-                unknown = _unknown_shapes(graph := self.read(mod))
-                if not unknown:
-                    break
-                # Reading folds in NumPy. TVM's pass knows more ops, but is slow, and fails on some symbolic shapes.
-                mod = relax.transform.CanonicalizeBindings()(self.write(graph))
-                if _unknown_shapes(self.read(mod)) >= unknown:
-                    folded = relax.transform.CanonicalizeBindings()(relax.transform.FoldConstant()(mod))
-                    if structural_equal(folded, mod):
-                        break
-                    mod = folded
-        return mod
+    def refiner(self, graph: Graph, shapes: Mapping[str, Sequence[int]], may_run: bool) -> Refiner:
+        return Refiner(graph, shapes, may_run)
 
     def _trace(self, build: Callable[..., Any], inputs: Sequence[Node], mod: Any = None) -> tuple[Any, list[Node]]:
         """A module whose `traced` function calls `build`, and the nodes that its parameters stand for."""
@@ -131,8 +104,8 @@ class RelaxDialect(Dialect):
     def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
         return _whole(self._read_traced(*self._trace(build, inputs)))
 
-    def lower(self, node: Node, graph: Graph, target: Any) -> Node:
-        if node.op_name in ("call", "function", "if") or node.attrs.get("impure"):
+    def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
+        if node.op_name in NOT_OPS or node.is_impure:
             raise Unsupported("a Relax function call or side effect")
         module = graph.origin and graph.origin.module
         mod, passed = self._trace(lambda *args: writer.expression(node, args), node.inputs, module)
@@ -146,15 +119,15 @@ class RelaxDialect(Dialect):
         value = self._read_traced(mod, passed)
 
         def to_prim_func(old: Node, inputs: list[Node]) -> Node:
-            if old.op != "opaque":
-                return ops.rebuild(old, inputs)
-            call = old.attrs["expression"]
+            if not isinstance(old, Opaque):
+                return old.with_inputs(inputs)
+            call = old.expression
             if old.op_name != "call_tir" or len(call.args) > 2 or not old.is_static:
                 raise Unsupported(f"{node.op_name}, which TVM doesn't lower to kernels of static shapes")
-            return replace(old, op="prim_func", inputs=tuple(inputs), attrs={"function": mod[call.args[0]]})
+            return PrimFuncCall(tuple(inputs), function=mod[call.args[0]], declared=old.type, name=old.name)
 
         fields = Graph.of((), flatten(value)).rewrite(to_prim_func, keep=passed).outputs
-        return Node("tuple", fields, {}, node.type) if isinstance(node.type, TupleType) else fields[0]
+        return Tuple(fields) if isinstance(node.type, TupleType) else fields[0]
 
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
         with tvm.transform.PassContext(disabled_pass=[LOWER_PASS]):

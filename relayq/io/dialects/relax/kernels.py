@@ -56,5 +56,7 @@ def recognize(mod: Any, call: Any, args: Sequence[Node], result: Any) -> Node | 
     if not all(isinstance(number, int | float) for number in bound):
         return None
     return (
-        ops.binary(name, *args, *bound) if _is_generated_by(function, getattr(topi, name), *tensors, *bound) else None
+        ops.binary(ops.OPS[name], *args, *bound)
+        if _is_generated_by(function, getattr(topi, name), *tensors, *bound)
+        else None
     )

@@ -8,7 +8,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from ....compat import TVM_LOCK
-from ....ir.traits import LAYER_WORDS
+from ....ir.ops import LAYER_WORDS
 
 
 class _NamingBuilder(relax.BlockBuilder):

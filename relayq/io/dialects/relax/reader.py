@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import relax
 
 from ....compat import dtype_of, tvm
-from ....ir import Foreign, Graph, Node, Symbol, TensorType, TupleType, ops
-from ....ir.core import Type, is_static, unflatten
+from ....ir import Dim, Graph, Node, Symbol, TensorType, TupleType, dims, ops
+from ....ir.graph import Origin
+from ....ir.types import Type, is_static
 from ..canonical import Call, canonicalize
-from ..reading import Origin, Value, bind, check_params, choose, flatten, plain, structure_of, to_graph, unpacked
+from ..reading import (
+    Value,
+    bind,
+    check_params,
+    choose,
+    flatten,
+    on_flat_operands,
+    plain,
+    to_graph,
+    unpacked,
+    with_known_bounds,
+)
 from . import kernels
 
 _RELAY_NAMES = {
@@ -31,15 +44,43 @@ _ARGUMENT_ATTRS = {
 _GENERATED_NAME = re.compile(r"[lg]v[\d_]*")
 
 
-def read_type(type_: Any) -> Type:
+Symbols = dict[Any, Symbol]  # by TVM's variable
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class MatchCast(ops.Opaque):
+    """It defines the symbolic dimensions in `pattern`."""
+
+    pattern: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class KnownShape(ops.Opaque):
+    """A shape as a value."""
+
+    sizes: tuple[int, ...]
+
+
+def known_shape(sizes: Sequence[int]) -> KnownShape:
+    return KnownShape(
+        (), callee="shape", write=lambda _: relax.ShapeExpr(list(sizes)), declared=None, sizes=tuple(sizes)
+    )
+
+
+def dimensions(type_: Any) -> Sequence[Any]:
+    """Those that the type of a tensor or of a shape states."""
+    shape = type_.shape if isinstance(type_, relax.TensorType) else type_
+    return getattr(shape, "values", None) or ()
+
+
+def read_type(type_: Any, symbols: Symbols) -> Type:
     if isinstance(type_, relax.TupleType):
-        return TupleType(tuple(map(read_type, type_.fields)))
+        return TupleType(tuple(read_type(field, symbols) for field in type_.fields))
     if not isinstance(type_, relax.TensorType) or type_.ndim < 0 or not dtype_of(type_):
         return None
     if not isinstance(type_.shape, relax.ShapeExpr):
-        return TensorType((Symbol(),) * type_.ndim, dtype_of(type_))
-    dims = plain(type_.shape.values)
-    return TensorType(tuple(dim if isinstance(dim, int) else Symbol(str(dim)) for dim in dims), dtype_of(type_))
+        return TensorType(tuple(Symbol() for _ in range(type_.ndim)), dtype_of(type_))
+    return TensorType(tuple(dims.from_tvm(dim, symbols) for dim in type_.shape.values), dtype_of(type_))
 
 
 def _is_literal(expr: Any) -> bool:
@@ -51,7 +92,7 @@ def _is_literal(expr: Any) -> bool:
     return not isinstance(expr.ty, relax.TensorType | relax.TupleType)
 
 
-def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any, int]) -> Call:
+def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any, Dim], symbols: Symbols) -> Call:
     op = call.op.name.removeprefix("relax.")
     op = _RELAY_NAMES.get(op, op)
     keys = [key for key in dir(call.attrs) if not key.startswith("_")] if call.attrs is not None else []
@@ -63,19 +104,22 @@ def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any,
     if op == "nn.pad" and tensors[0].is_tensor:
         attrs["pad_width"] = tuple(zip(attrs["pad_width"][::2], attrs["pad_width"][1::2], strict=True))
         tensors.append(ops.const(attrs["pad_value"], tensors[0].dtype))
-    return Call(op, tensors, attrs, read_type(call.ty), name)
+    return Call(op, tensors, attrs, read_type(call.ty, symbols), name)
 
 
 class Reader:
     """Reads one function body."""
 
-    def __init__(self, mod: Any, values: dict[Any, Value], callers: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, mod: Any, values: dict[Any, Value], callers: tuple[str, ...] = (), symbols: Symbols | None = None
+    ) -> None:
         self.mod = mod
         self.values = values
         self.callers = callers
+        self.symbols = symbols or {}
         self.effects: list[Node] = []
         self.matches: list[Node] = []
-        self.sizes: dict[Any, int] = {}  # of the symbolic dimensions that were matched to known ones
+        self.sizes: dict[Any, Dim] = {}  # of the symbolic dimensions that were matched to known ones
 
     def read(self, expr: Any, name: str = "") -> Value:
         if isinstance(expr, relax.Var) and expr in self.values:
@@ -84,6 +128,8 @@ class Reader:
             if expr not in self.values:
                 self.values[expr] = ops.const(expr.value.numpy())
             return self.values[expr]
+        if isinstance(expr, relax.ShapeExpr) and all(isinstance(size, int) for size in plain(expr.values)):
+            return known_shape(plain(expr.values))
         if isinstance(expr, relax.Tuple):
             return tuple(map(self.read, expr.fields))
         if isinstance(expr, relax.TupleGetItem):
@@ -114,15 +160,23 @@ class Reader:
     def _bind(self, binding: Any) -> None:
         name = "" if _GENERATED_NAME.fullmatch(binding.var.name) else binding.var.name
         value = self.read(binding.value, name)
-        if isinstance(binding, relax.MatchCast) and not (is_static(read_type(binding.ty)) and _all_static(value)):
-            pairs = zip(*(plain(getattr(x.ty, "values", None) or ()) for x in (binding, binding.value)), strict=False)
-            self.sizes.update(
-                {dim: size for dim, size in pairs if isinstance(dim, tvm.ir.Var) and isinstance(size, int)}
-            )
+        if isinstance(binding, relax.MatchCast) and not (is_static(read_type(binding.ty, {})) and _all_static(value)):
             [source] = flatten(value)
-            foreign = Foreign("match_cast", lambda args: args[0])
-            attrs = {"foreign": foreign, "match": binding.ty}
-            value = Node("opaque", (source, *self.matches), attrs, read_type(binding.ty), name)
+            given = source.sizes if isinstance(source, KnownShape) else source.shape if source.is_tensor else ()
+            for variable, dim in zip(dimensions(binding.ty), given, strict=False):
+                if isinstance(variable, tvm.ir.Var) and isinstance(source, KnownShape):
+                    self.sizes[variable] = dim
+                elif isinstance(variable, tvm.ir.Var) and isinstance(dim, Symbol):
+                    self.symbols.setdefault(variable, dim)
+            declared = read_type(binding.ty, self.symbols)
+            value = MatchCast(
+                (source, *self.matches),
+                callee="match_cast",
+                write=lambda args: args[0],
+                declared=declared,
+                pattern=binding.ty,
+                name=name,
+            )
             self.matches = [value]
         self.values[binding.var] = value
 
@@ -132,13 +186,15 @@ class Reader:
         args = [self.read(call.args[index]) for index in positions]
         op = "call"
         if isinstance(callee, tvm.ir.Op):
-            relay_call = _relay_call(call, args, name, self.sizes)
+            relay_call = _relay_call(call, args, name, self.sizes, self.symbols)
             op = relay_call.op
             value = self._canonical(call, relay_call)
             if value is not None:
                 return value
-            if op == "tensor_to_shape" and (dims := relay_call.data).is_const:
-                return self._opaque(op, [], lambda _: relax.ShapeExpr(dims.value.tolist()), call, name)
+            if op == "tensor_to_shape" and relay_call.data.is_const:
+                return known_shape(relay_call.data.value.tolist())
+            if op == "shape_of" and relay_call.data.is_static:
+                return known_shape(relay_call.data.dims)
         elif isinstance(callee, relax.GlobalVar) and len(args) == len(call.args) and self._can_inline(callee):
             function = self.mod[callee]
             scope = dict(zip(function.params, args, strict=True))
@@ -158,8 +214,9 @@ class Reader:
             known = kernels.recognize(self.mod, call, relay_call.args, relay_call.type)
             return known and (known.named(relay_call.name) if known not in relay_call.args else known)
         if relay_call.op == "shape_to_tensor":
-            dims = plain(getattr(call.args[0].ty, "values", None)) or (None,)
-            return ops.const(dims, "int64") if all(isinstance(dim, int) for dim in dims) else None
+            shapes = [x.sizes for x in relay_call.args if isinstance(x, KnownShape)]
+            sizes = shapes[0] if shapes else plain(dimensions(call.args[0].ty))
+            return ops.const(sizes, "int64") if sizes and all(isinstance(size, int) for size in sizes) else None
         return canonicalize(relay_call) if relay_call.op != "shape_of" else None
 
     def _stays_literal(self, arg: Any) -> bool:
@@ -177,16 +234,22 @@ class Reader:
         )
 
     def _opaque(self, op: str, args: Sequence[Value], rebuild: Callable[..., Any], expr: Any, name: str) -> Value:
-        structure, type_ = structure_of(tuple(args)), read_type(expr.ty)
-        assert isinstance(structure, tuple)
-        foreign = Foreign(op, lambda flat: rebuild([unflatten(part, flat, relax.Tuple) for part in structure]))
+        inputs = flatten(args)
+        type_ = with_known_bounds(read_type(expr.ty, self.symbols), op, inputs)
         # A match_cast defines symbolic dimensions, so it must be written before an expression that may name them.
-        symbolic = not is_static(type_) or bool(relax.analysis.free_symbolic_vars(expr))
-        after = self.matches if symbolic else []
-        impure = not isinstance(expr, relax.Function) and relax.analysis.contains_impure_call(expr)
-        attrs = {"foreign": foreign, "expression": expr, "impure": impure, "symbolic": symbolic}
-        node = Node("opaque", (*flatten(args), *after, *(self.effects[-1:] if impure else ())), attrs, type_, name)
-        if impure:
+        is_symbolic = not is_static(type_) or bool(relax.analysis.free_symbolic_vars(expr))
+        is_impure = not isinstance(expr, relax.Function) and relax.analysis.contains_impure_call(expr)
+        node = ops.Opaque(
+            (*inputs, *(self.matches if is_symbolic else ()), *(self.effects[-1:] if is_impure else ())),
+            callee=op,
+            write=on_flat_operands(rebuild, args, relax.Tuple),
+            declared=type_,
+            expression=expr,
+            is_impure=is_impure,
+            is_symbolic=is_symbolic,
+            name=name,
+        )
+        if is_impure:
             self.effects.append(node)
         return unpacked(node)
 
@@ -219,7 +282,9 @@ def _params_by_name(function: Any, params: Any, name: str) -> Mapping[str, Any]:
 def read(mod: Any, params: Any, name: str) -> Graph:
     function = mod[name]
     given = _params_by_name(function, params, name)
-    bound = [bind(Node("var", (), {"declared": p.ty}, read_type(p.ty), p.name), given) for p in function.params]
-    reader = Reader(mod, dict(zip(function.params, map(unpacked, bound), strict=True)), (name,))
+    symbols: Symbols = {}
+    declared = (ops.Var((), declared=read_type(p.ty, symbols), dialect_type=p.ty, name=p.name) for p in function.params)
+    bound = [bind(variable, given) for variable in declared]
+    reader = Reader(mod, dict(zip(function.params, map(unpacked, bound), strict=True)), (name,), symbols)
     result = reader.read(function.body)
     return to_graph(bound, result, Origin(mod, name), reader.effects)

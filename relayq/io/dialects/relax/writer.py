@@ -8,73 +8,65 @@ from typing import Any
 from tvm import relax
 
 from ....compat import tensor, tvm
-from ....ir import Dim, Graph, Node, Symbol, ops, traits
-from ....ir.core import topological, unflatten
-from ..writing import has_integer_layers, slice_bounds, window_arguments
+from ....ir import Graph, Node, Symbol, dims, ops
+from ....ir.graph import topological, unflatten
+from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
+from .reader import MatchCast
 
 BRANCH = "_relayq_branch"
 MARK = "relayq"  # the attribute of a function with integer layers
 
 
-def _constructor(op: str) -> Any:
-    return getattr(relax.op.nn, op[3:]) if op.startswith("nn.") else getattr(relax.op, op)
-
-
-def _pad(node: Node, x: Any) -> Any:
-    widths = [width for pair in node.attrs["pad_width"] for width in pair]
-    return relax.op.nn.pad(x, widths, pad_value=float(node.attrs["pad_value"]))
-
-
 def expression(node: Node, args: Sequence[Any]) -> Any:
-    op, attrs = node.op, node.attrs
-    if op in traits.CONVS:
-        return _constructor(op)(*args, groups=attrs["groups"], out_dtype=node.dtype, **window_arguments(node))
-    if op in traits.POOLS:
-        return _constructor(op)(*args, **window_arguments(node))
-    match op:
-        case "const":
+    match node:
+        case ops.Window():
+            return constructor(relax.op, node.op)(*args, **window_arguments(node))
+        case ops.Constant():
             return relax.const(tensor(node.value), node.dtype)
-        case "opaque":
-            return attrs["foreign"].rebuild(args)
-        case "tuple_getitem":
-            return relax.TupleGetItem(*args, attrs["index"])
-        case "nn.dense":
+        case ops.Opaque():
+            return node.write(args)
+        case ops.Tuple():
+            return relax.Tuple(list(args))
+        case ops.TupleGetItem():
+            return relax.TupleGetItem(*args, node.index)
+        case ops.Dense():
             return relax.op.matmul(args[0], relax.op.permute_dims(args[1]), node.dtype)
-        case "nn.batch_matmul":
+        case ops.BatchMatmul():
             return relax.op.matmul(*args, node.dtype)
-        case "cast":
+        case ops.Cast():
             return relax.op.astype(*args, node.dtype)
-        case "clip":
+        case ops.Clip():
             number = float if node.is_float else int
-            return relax.op.clip(*args, number(attrs["a_min"]), number(attrs["a_max"]))
-        case "nn.leaky_relu":
-            return relax.op.nn.leakyrelu(*args, attrs["alpha"])
-        case "reshape":
-            return relax.op.reshape(*args, attrs["newshape"])
-        case "transpose":
-            return relax.op.permute_dims(*args, list(attrs["axes"]))
-        case "strided_slice":
+            return relax.op.clip(*args, number(node.a_min), number(node.a_max))
+        case ops.LeakyRelu():
+            return relax.op.nn.leakyrelu(*args, node.alpha)
+        case ops.Reshape():
+            return relax.op.reshape(*args, node.newshape)
+        case ops.Transpose():
+            return relax.op.permute_dims(*args, list(node.axes))
+        case ops.StridedSlice():
             return relax.op.strided_slice(*args, *slice_bounds(node))
-        case "nn.pad":
-            return _pad(node, *args)
-        case "concatenate":
-            return relax.op.concat(list(args), attrs["axis"])
-        case "take":
-            return relax.op.take(*args, attrs["axis"], mode="clip")
-        case "nn.layer_norm":
-            return relax.op.nn.layer_norm(*args, -1, attrs["epsilon"])
-    return _constructor(op)(*args, **attrs)
+        case ops.Pad():
+            widths = [width for pair in node.pad_width for width in pair]
+            return relax.op.nn.pad(*args, widths, pad_value=float(node.pad_value))
+        case ops.Concatenate():
+            return relax.op.concat(list(args), node.axis)
+        case ops.Take():
+            return relax.op.take(*args, node.axis, mode="clip")
+        case ops.LayerNorm():
+            return relax.op.nn.layer_norm(*args, -1, node.epsilon)
+    return constructor(relax.op, node.op)(*args, **node.attrs)
 
 
 class Writer:
     """Writes one function, giving each branch of an `if` the nodes that only it needs."""
 
     def __init__(self, graph: Graph, mod: Any = None, name: str = "main") -> None:
-        self.graph, self.name = graph, name
+        self.graph, self.name = in_ops_of(relax.op, graph), name
         self.branches: dict[Any, Any] = {}  # the private functions that it calls
         self.builder = relax.BlockBuilder(mod)
-        self.symbols: dict[str, Any] = {}
-        self.pure = not any(node.attrs.get("impure") for node in graph.nodes)
+        self.symbols: dict[Symbol, Any] = {}
+        self.pure = not any(isinstance(node, ops.Opaque) and node.is_impure for node in graph.nodes)
         self.dataflow = self.pure and not any(node.op_name in ("if", "call", "function") for node in graph.nodes)
 
     def function(self, attrs: dict[str, Any]) -> Any:
@@ -87,15 +79,10 @@ class Writer:
         return relax.Function(list(params.values()), body, None, self.pure, tvm.ir.make_node("ir.DictAttrs", **attrs))
 
     def _variable(self, node: Node) -> Any:
-        if "declared" in node.attrs:
-            return relax.Var(node.name, node.attrs["declared"])
-        return relax.Var(node.name, relax.TensorType(list(map(self._dimension, node.shape)), node.dtype))
-
-    def _dimension(self, dim: Dim) -> Any:
-        if isinstance(dim, int):
-            return dim
-        fresh = tvm.ir.Var(dim.name, "int64")
-        return fresh if dim == Symbol() else self.symbols.setdefault(dim.name, fresh)
+        if isinstance(node, ops.Var) and node.dialect_type is not None:
+            return relax.Var(node.name, node.dialect_type)
+        shape = [dims.to_tvm(dim, self.symbols) for dim in node.shape]
+        return relax.Var(node.name, relax.TensorType(shape, node.dtype))
 
     def _scope(self, outputs: Sequence[Node], written: dict[Node, Any], structure: Any = 0) -> Any:
         builder = self.builder
@@ -112,7 +99,7 @@ class Writer:
         nodes = topological(outputs, stop=written.__contains__)
         needed = set(outputs)
         for node in reversed(nodes):
-            if node in needed and node.op == "if":
+            if node in needed and isinstance(node, ops.If):
                 then, otherwise = (set(topological([branch])) for branch in node.inputs[1:])
                 needed |= {node.inputs[0], *(then & otherwise)}
             elif node in needed:
@@ -139,17 +126,17 @@ class Writer:
         return self.builder.normalize(relax.SeqExpr([self.builder._end_block()], value))
 
     def _emit(self, node: Node, written: dict[Node, Any]) -> Any:
-        if node.op == "if":
+        if isinstance(node, ops.If):
             value = relax.If(written[node.inputs[0]], *(self._branch(x, written) for x in node.inputs[1:]))
-        elif node.op == "nn.dense" and node.inputs[1].is_const:
+        elif isinstance(node, ops.Dense) and node.inputs[1].is_const:
             weight = relax.const(tensor(node.inputs[1].value.T), node.inputs[1].dtype)
             value = relax.op.matmul(written[node.inputs[0]], weight, node.dtype)
         else:
             value = expression(node, [written[source] for source in node.inputs])
         if node.is_const:
             return value
-        if "match" in node.attrs:
-            return self.builder.match_cast(value, node.attrs["match"])
+        if isinstance(node, MatchCast):
+            return self.builder.match_cast(value, node.pattern)
         if not node.name:
             return self.builder.emit(value)
         # The builder would rewrite the name to make it an identifier.

@@ -11,8 +11,9 @@ from tvm.relay.backend import te_compiler
 from ....compat import own_pass_context, tensor, tvm
 from ....errors import QuantizationError, Unsupported
 from ....ir import Array, Graph, Node
-from ..interface import LOWER_PASS, Dialect, flatten_results
-from ..reading import flatten, unpacked
+from ....ir.ops import Opaque, PrimFuncCall
+from ..interface import LOWER_PASS, Dialect, Refiner, flatten_results
+from ..reading import Value, flatten, packed, unpacked
 from . import reader, writer
 
 _NOT_OPS = ("call", "let", "function", "globalvar", "match", "if", "constructor", "refcreate", "refread", "refwrite")
@@ -81,6 +82,7 @@ class RelayDialect(Dialect):
         return _typed(_replace(mod, name, writer.write_function(graph, mod[name].attrs)))
 
     def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Any:
+        assert graph.origin
         mod, params = _replace(graph.origin.module, "", None), list(map(writer.variable, graph.inputs))
         for name, stage in stages.items():
             mod[name] = writer.write_function(stage)
@@ -99,7 +101,7 @@ class RelayDialect(Dialect):
             is_dynamic = any(node.op_name.startswith("dyn.") for node in self.read(mod).nodes)
             return relay.transform.DynamicToStatic()(mod) if is_dynamic else mod
 
-    def specialize(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
+    def with_input_shapes(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
         name = self.entry_point(mod)
         function = _typed(mod)[name]
         fixed = {
@@ -108,22 +110,37 @@ class RelayDialect(Dialect):
             if old.name_hint in shapes
         }
         params = [fixed.get(old, old) for old in function.params]
-        mod = _typed(_replace(mod, name, relay.Function(params, relay.bind(function.body, fixed))))
-        # Reading folds shapes and constants in NumPy, which leaves TVM's slow pass little to do.
-        graph = self.read(mod)
-        if all(node.is_static for node in graph.nodes):
-            return mod
-        with own_pass_context(3):
-            return relay.transform.DynamicToStatic()(self.write(graph))
+        return _typed(_replace(mod, name, relay.Function(params, relay.bind(function.body, fixed))))
 
-    def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
+    def _traced(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Value:
         variables = [writer.variable(node, f"input{index}") for index, node in enumerate(inputs)]
         body = build(*variables)
         mod = _typed(self.wrap(relay.Function(variables, body.astuple() if hasattr(body, "astuple") else body)))
-        value = reader.Reader(mod, dict(zip(mod["main"].params, inputs, strict=True))).read(mod["main"].body)
+        return reader.Reader(mod, dict(zip(mod["main"].params, inputs, strict=True))).read(mod["main"].body)
+
+    def _computed(self, node: Opaque, constants: Sequence[Node]) -> Value:
+        mod = _typed(self.wrap(relay.Function([], node.write([writer.expression(x, []) for x in constants]))))
+        with own_pass_context():
+            mod = _typed(relay.transform.FoldConstant()(mod))
+        return reader.Reader(mod, {}).read(mod["main"].body)
+
+    def refiner(self, graph: Graph, shapes: Mapping[str, Sequence[int]], may_run: bool) -> Refiner:
+        def refine(node: Opaque, inputs: list[Node]) -> Node:
+            if node.op_name in _NOT_OPS or not all(x.is_tensor and x.is_static for x in inputs):
+                return node.with_inputs(inputs)
+            if may_run and all(x.is_const for x in inputs):
+                return packed(self._computed(node, inputs))
+            if all(x.is_static for x in (node, *node.inputs)) and not all(x.is_const for x in inputs):
+                return node.with_inputs(inputs)
+            return packed(self._traced(lambda *args: node.write(args), inputs))
+
+        return refine
+
+    def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
+        value = self._traced(build, inputs)
         return value if isinstance(value, Node) else flatten(value)[0].inputs[0]
 
-    def lower(self, node: Node, graph: Graph, target: Any) -> Node:
+    def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
         if node.op_name in _NOT_OPS:
             raise Unsupported(f"a Relay {node.op_name} expression")
         # Ops that Relay fuses may read a scalar argument while they compile, and those that it doesn't can't take one.
@@ -138,7 +155,7 @@ class RelayDialect(Dialect):
                 return self._read_parts(simplified, passed)
             lowered = te_compiler.get().lower(mod["main"].with_attr("Primitive", 1), target)
         function = lowered.funcs[lowered.prim_fn_var]
-        return Node("prim_func", tuple(passed), {"function": function}, node.type, node.name)
+        return PrimFuncCall(tuple(passed), function=function, declared=node.type, name=node.name)
 
     def _read_parts(self, mod: Any, inputs: Sequence[Node]) -> Node:
         """For ops such as instance norm, which Relay has no kernel for and spells with simpler ones."""

@@ -15,7 +15,7 @@ from . import reader, writer
 
 
 def _stand_in(expr: Any) -> Node:
-    return Node("var", (), {}, reader.read_type(infer_type(expr).checked_type))
+    return ops.Var((), declared=reader.read_type(infer_type(expr).checked_type))
 
 
 def _matmul(a: Any, b: Any) -> Any:

@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from tvm import relay
 
 from ....compat import own_pass_context, tvm
-from ....ir import Foreign, Graph, Node, Symbol, TensorType, TupleType, ops, traits
-from ....ir.core import Type, is_static, unflatten
+from ....ir import Graph, Node, Symbol, TensorType, TupleType, ops
+from ....ir.graph import Origin, unflatten
+from ....ir.types import BYTE_DTYPES, Type, is_static
 from ..canonical import Call, canonicalize
-from ..reading import Origin, Value, bind, check_params, choose, flatten, plain, structure_of, to_graph, unpacked
+from ..reading import (
+    Value,
+    bind,
+    check_params,
+    choose,
+    flatten,
+    on_flat_operands,
+    plain,
+    structure_of,
+    to_graph,
+    unpacked,
+    with_known_bounds,
+)
 from . import mark, writer
 
 
-def read_type(type_: Any) -> Type:
+def read_type(type_: Any, name: str = "") -> Type:
+    """Relay's `Any` says nothing of a dimension, so each is a symbol of its own. An input's take its `name`."""
     if isinstance(type_, relay.TensorType):
-        shape = tuple(dim if isinstance(dim, int) else Symbol() for dim in plain(type_.shape))
-        return TensorType(shape, type_.dtype)
+        dims = enumerate(plain(type_.shape))
+        return TensorType(
+            tuple(dim if isinstance(dim, int) else Symbol(f"{name}[{n}]") if name else Symbol() for n, dim in dims),
+            type_.dtype,
+        )
     return TupleType(tuple(map(read_type, type_.fields))) if isinstance(type_, relay.TupleType) else None
 
 
@@ -40,7 +57,7 @@ def _as_bytes(x: Node) -> Node | None:
     if x.is_const:
         narrow = (ops.const(x.value, dtype) for dtype in ("int8", "uint8"))
         return next((constant for constant in narrow if np.array_equal(constant.value, x.value)), None)
-    return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype in traits.NARROW_DTYPES else None
+    return x.inputs[0] if isinstance(x, ops.Cast) and x.inputs[0].dtype in BYTE_DTYPES else None
 
 
 def _narrowed(operands: list[Node]) -> list[Node]:
@@ -120,7 +137,7 @@ class Reader:
             if (fixed := self._with_static_type(call, args)) is not None:
                 return fixed
             fields = {} if attrs is None else {str(key): plain(attrs[key]) for key in attrs.keys()}  # noqa: SIM118
-            operands = _narrowed(flatten(args)) if op.name in traits.LAYERS else flatten(args)
+            operands = _narrowed(flatten(args)) if op.name in ops.Layer.names() else flatten(args)
             value = canonicalize(Call(op.name, operands, fields, read_type(call.checked_type), _name(call)))
             if value is not None:
                 return value
@@ -162,20 +179,18 @@ class Reader:
         return not (external or function.type_params or callee in self.callers)
 
 
-def opaque(op: str, args: Sequence[Value], rebuild: Any, expr: Any) -> Value:
-    structure = structure_of(tuple(args))
-    assert isinstance(structure, tuple)
-    foreign = Foreign(op, lambda flat: rebuild([unflatten(part, flat, relay.Tuple) for part in structure]))
-    return unpacked(
-        Node("opaque", tuple(flatten(args)), {"foreign": foreign}, read_type(expr.checked_type), _name(expr))
-    )
+def opaque(op: str, args: Sequence[Value], rebuild: Callable[[list[Any]], Any], expr: Any) -> Value:
+    inputs, write = tuple(flatten(args)), on_flat_operands(rebuild, args, relay.Tuple)
+    declared = with_known_bounds(read_type(expr.checked_type), op, inputs)
+    return unpacked(ops.Opaque(inputs, callee=op, write=write, declared=declared, name=_name(expr)))
 
 
 def read(mod: Any, params: Any, name: str, kept: Sequence[Any] = ()) -> Graph:
     """`mod` has its types inferred. Calls of the global functions in `kept` stay calls."""
     function, given = mod[name], check_params(params)
     declared = [
-        Node("var", (), {"declared": p.checked_type}, read_type(p.checked_type), p.name_hint) for p in function.params
+        ops.Var((), declared=read_type(p.checked_type, p.name_hint), dialect_type=p.checked_type, name=p.name_hint)
+        for p in function.params
     ]
     bound = [bind(variable, given) for variable in declared]
     values = dict(zip(function.params, map(unpacked, bound), strict=True))

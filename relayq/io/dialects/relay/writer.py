@@ -9,23 +9,20 @@ import numpy as np
 from tvm import relay
 
 from ....compat import tensor, tvm
-from ....ir import Graph, Node, traits
-from ....ir.core import unflatten
-from ....ir.infer import broadcast_shape
-from ..writing import has_integer_layers, slice_bounds, window_arguments
+from ....ir import Graph, Node, ops
+from ....ir.dims import broadcast
+from ....ir.graph import unflatten
+from ....ir.types import BYTE_DTYPES
+from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
 from . import mark
 
 # Relay's x86 schedules for bytes saturate without VNNI, and abort in LLVM 22 with it. Those for 16 bits are exact.
 WIDE = "int16"
 
 
-def _constructor(op: str) -> Any:
-    return getattr(relay.nn, op[3:]) if op.startswith("nn.") else getattr(relay, op)
-
-
 def variable(node: Node, name: str | None = None) -> Any:
-    if "declared" in node.attrs:
-        return relay.Var(name or node.name, node.attrs["declared"])
+    if isinstance(node, ops.Var) and node.dialect_type is not None:
+        return relay.Var(name or node.name, node.dialect_type)
     shape = [dim if isinstance(dim, int) else relay.Any() for dim in node.shape]
     return relay.var(name or node.name, shape=shape, dtype=node.dtype)
 
@@ -39,7 +36,7 @@ def _with_name(call: Any, name: str) -> Any:
 def _operands(layer: Node, args: Sequence[Any], widen: bool) -> list[Any]:
     """Relay's schedules need operands of one width."""
     dtypes = [x.dtype for x in layer.inputs]
-    if traits.NARROW_DTYPES.issuperset(dtypes):
+    if BYTE_DTYPES.issuperset(dtypes):
         return [relay.cast(arg, WIDE) if widen else arg for arg in args]
     common = str(np.result_type(*dtypes))
     return [arg if dtype == common else relay.cast(arg, common) for dtype, arg in zip(dtypes, args, strict=True)]
@@ -60,7 +57,7 @@ def _dense(node: Node, x: Any, weight: Any, widen: bool) -> Any:
 
 def _batch_matmul(node: Node, a: Any, b: Any, widen: bool) -> Any:
     """Relay's has exactly one batch axis, and is fastest with its second operand transposed."""
-    batch = broadcast_shape(*(operand.shape[:-2] for operand in node.inputs))
+    batch = broadcast(*(operand.shape[:-2] for operand in node.inputs))
     stacks = []
     for operand, expr in zip(node.inputs, (a, b), strict=True):
         if node.rank != 3 and operand.shape[:-2] != batch:
@@ -76,51 +73,52 @@ def _batch_matmul(node: Node, a: Any, b: Any, widen: bool) -> Any:
 
 
 def _call(node: Node, args: Sequence[Any]) -> Any:
-    op, attrs = node.op, node.attrs
-    if op in traits.CONVS:
-        weight = node.inputs[1].dims
-        shape = {"channels": weight[0], "kernel_size": weight[2:]}
-        return _constructor(op)(*args, groups=attrs["groups"], out_dtype=node.dtype, **shape, **window_arguments(node))
-    if op in traits.POOLS:
-        return _constructor(op)(*args, **window_arguments(node))
-    match op:
-        case "strided_slice":
+    match node:
+        case ops.Conv():
+            return constructor(relay, node.op)(
+                *args, channels=node.inputs[1].dims[0], kernel_size=node.taps, **window_arguments(node)
+            )
+        case ops.Pool():
+            return constructor(relay, node.op)(*args, **window_arguments(node))
+        case ops.StridedSlice():
             axes, begin, end, strides = slice_bounds(node)
             return relay.strided_slice(*args, begin, end, strides, axes=axes)
-        case "nn.pad":
-            return relay.nn.pad(*args, attrs["pad_width"], relay.const(attrs["pad_value"], node.dtype))
-        case "concatenate":
-            return relay.concatenate(list(args), attrs["axis"])
-        case "take":
-            return relay.take(*args, attrs["axis"], mode="clip")
-    return _constructor(op)(*args, **attrs)
+        case ops.Pad():
+            return relay.nn.pad(*args, node.pad_width, relay.const(node.pad_value, node.dtype))
+        case ops.Concatenate():
+            return relay.concatenate(list(args), node.axis)
+        case ops.Take():
+            return relay.take(*args, node.axis, mode="clip")
+    return constructor(relay, node.op)(*args, **node.attrs)
 
 
 def expression(node: Node, args: Sequence[Any], widen: bool = True) -> Any:
-    if node.op in traits.CONVS:
+    if isinstance(node, ops.Conv):
         args = _operands(node, args, widen)
-    match node.op:
-        case "const":
+    match node:
+        case ops.Constant():
             return relay.Constant(tensor(node.value))
-        case "opaque":
-            return node.attrs["foreign"].rebuild(args)
-        case "tuple_getitem":
-            return relay.TupleGetItem(*args, node.attrs["index"])
-        case "if":
+        case ops.Opaque():
+            return node.write(args)
+        case ops.Tuple():
+            return relay.Tuple(list(args))
+        case ops.TupleGetItem():
+            return relay.TupleGetItem(*args, node.index)
+        case ops.If():
             return relay.If(*args)
-        case "nn.dense":
+        case ops.Dense():
             return _dense(node, args[0], args[1], widen)
-        case "nn.batch_matmul":
+        case ops.BatchMatmul():
             return _batch_matmul(node, args[0], args[1], widen)
     call = _with_name(_call(node, args), node.name)
-    if node.op in traits.ELEMENTWISE and sum(not x.is_static for x in node.inputs) > 1:
+    if isinstance(node, ops.Elementwise) and sum(not x.is_static for x in node.inputs) > 1:
         # Relay can't tell that two Any are equal, and its time to compile a fused run of such ops is exponential.
         return relay.annotation.stop_fusion(call)
     return call
 
 
 def write_body(graph: Graph, inputs: Sequence[Any], widen: bool = True) -> Any:
-    written = dict(zip(graph.inputs, inputs, strict=True))
+    graph, written = in_ops_of(relay, graph), dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         if node not in written:
             written[node] = expression(node, [written[source] for source in node.inputs], widen)

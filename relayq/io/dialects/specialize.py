@@ -1,0 +1,46 @@
+"""Fixes a graph's symbolic input shapes, and everything that follows from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ...errors import QuantizationError
+from ...ir import Graph, Node, Symbol, dims, ops
+from . import dialect
+from .interface import Refiner
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def _check_agreement(inputs: Sequence[Node], shapes: Shapes) -> None:
+    pairs = [pair for x in inputs for pair in zip(x.shape, shapes[x.name], strict=True)]
+    sizes = {dim: size for dim, size in reversed(pairs) if isinstance(dim, Symbol)}
+    for dim, size in pairs:
+        if isinstance(wanted := dims.substitute(dim, sizes), int) and wanted != size:
+            raise QuantizationError(f"Dimension {dim} is {wanted} in one input, and {size} in another.")
+
+
+def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], refine: Refiner) -> Graph:
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        try:
+            return refine(node, inputs) if isinstance(node, ops.Opaque) else node.with_inputs(inputs)
+        except ValueError as error:
+            given = ", ".join(f"{x.name!r} of {x.shape}" for x in fixed.values())
+            raise QuantizationError(
+                f"The model can't take {given}: at {node.name or node.op_name!r}, {error}."
+            ) from None
+
+    return replace(graph.rewrite(visit, replacing=fixed), inputs=tuple(fixed.get(x, x) for x in graph.inputs))
+
+
+def specialize(graph: Graph, shapes: Shapes) -> Graph:
+    """Shapes that depend on data stay symbolic."""
+    given = [x for x in graph.inputs if x.name in shapes and x.is_tensor]
+    _check_agreement(given, shapes)
+    fixed = {x: ops.var(x.name, tuple(shapes[x.name]), x.dtype) for x in given}
+    result = _with_inputs(graph, fixed, dialect.refiner(graph, shapes, may_run=False))
+    if all(node.is_static for node in result.nodes):
+        return result
+    # NumPy folds most computed shapes. TVM knows more ops, but compiles each.
+    return _with_inputs(graph, fixed, dialect.refiner(graph, shapes, may_run=True))

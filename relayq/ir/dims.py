@@ -1,0 +1,166 @@
+"""Dimensions: numbers, or expressions of those that are known only at run time. TVM's arithmetic simplifies them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ..compat import arith
+
+ANONYMOUS = "?"
+_numbers = itertools.count(1)
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
+_COMMUTATIVE = ("+", "*", "max", "min")
+
+
+class Expression:
+    """Arithmetic on these gives simplified results, which are numbers wherever the symbols cancel."""
+
+    def __add__(self, other: Dim) -> Dim:
+        return combine("+", self, other)
+
+    def __sub__(self, other: Dim) -> Dim:
+        return combine("-", self, other)
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return combine("-", other, self)
+
+    def __mul__(self, other: Dim) -> Dim:
+        return combine("*", self, other)
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return combine("//", self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return combine("//", other, self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+@dataclass(frozen=True)
+class Symbol(Expression):
+    """One with no name is unlike any other. A dimension that depends on data is such a symbol."""
+
+    name: str = field(default_factory=lambda: f"{ANONYMOUS}{next(_numbers)}")
+    most: int | None = None
+
+    def __repr__(self) -> str:
+        return self.name if self.most is None else f"{self.name}<={self.most}"
+
+
+@dataclass(frozen=True)
+class Binary(Expression):
+    op: str  # a key of `arith.OPERATORS`
+    left: Dim
+    right: Dim
+
+    def __repr__(self) -> str:
+        if (own := _PRECEDENCE.get(self.op)) is None:
+            return f"{self.op}({self.left}, {self.right})"
+
+        def side(dim: Dim, least: int) -> str:
+            return f"({dim})" if isinstance(dim, Binary) and _PRECEDENCE.get(dim.op, least) < least else str(dim)
+
+        return f"{side(self.left, own)} {self.op} {side(self.right, own + 1)}"
+
+
+Dim: TypeAlias = int | Expression
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def symbols(dim: Dim) -> list[Symbol]:
+    if isinstance(dim, Binary):
+        return list(dict.fromkeys([*symbols(dim.left), *symbols(dim.right)]))
+    return [dim] if isinstance(dim, Symbol) else []
+
+
+def to_tvm(dim: Dim, variables: dict[Symbol, arith.Expr]) -> arith.Expr:
+    """Symbols that `variables` lacks are added to it."""
+    if isinstance(dim, Binary):
+        return arith.node(dim.op, to_tvm(dim.left, variables), to_tvm(dim.right, variables))
+    if isinstance(dim, Symbol):
+        return variables.setdefault(dim, arith.variable(dim.name))
+    return arith.number(dim)
+
+
+def from_tvm(expr: arith.Expr, known: dict[arith.Expr, Symbol]) -> Dim:
+    """Variables that `known` lacks are added to it. TVM's may share a name, and still differ."""
+    match arith.parse(expr):
+        case int(number):
+            return number
+        case str(name):
+            if expr not in known:
+                is_free = not name.startswith(ANONYMOUS) and all(symbol.name != name for symbol in known.values())
+                known[expr] = Symbol(name) if is_free else Symbol()
+            return known[expr]
+        case op, left, right:
+            return _ordered(op, from_tvm(left, known), from_tvm(right, known))
+    return Symbol()
+
+
+def _ordered(op: str, left: Dim, right: Dim) -> Dim:
+    """TVM leaves operands in the order that it met them."""
+
+    def chain(dim: Dim) -> list[Dim]:
+        return [*chain(dim.left), *chain(dim.right)] if isinstance(dim, Binary) and dim.op == op else [dim]
+
+    if op not in _COMMUTATIVE:
+        return Binary(op, left, right)
+    operands = sorted([*chain(left), *chain(right)], key=lambda dim: (isinstance(dim, int), str(dim)))
+    return functools.reduce(functools.partial(Binary, op), operands)
+
+
+def _bounded(dim: Dim) -> tuple[arith.Expr, arith.Bounds]:
+    variables: dict[Symbol, arith.Expr] = {}
+    return to_tvm(dim, variables), {variable: symbol.most for symbol, variable in variables.items()}
+
+
+@functools.lru_cache(4096)
+def combine(op: str, left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return arith.OPERATORS[op].on_numbers(left, right)
+    expr, bounds = _bounded(dim := Binary(op, left, right))
+    return from_tvm(arith.simplify(expr, bounds), dict(zip(bounds, symbols(dim), strict=True)))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def are_equal(a: Dim, b: Dim) -> bool:
+    """For certain, whatever the symbols' values."""
+    return a == b or a - b == 0
+
+
+def upper_bound(dim: Dim) -> int | None:
+    return dim if isinstance(dim, int) else arith.upper_bound(*_bounded(dim))
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, int]) -> Dim:
+    if isinstance(dim, Binary):
+        return combine(dim.op, substitute(dim.left, values), substitute(dim.right, values))
+    return values.get(dim, dim) if isinstance(dim, Symbol) else dim
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result: list[Dim] = []
+    for position in range(-max(map(len, shapes)), 0):
+        dims = [shape[position] for shape in shapes if len(shape) >= -position and shape[position] != 1] or [1]
+        known = {dim for dim in dims if isinstance(dim, int)}
+        if len(known) > 1:
+            raise ValueError(f"shapes {shapes} don't broadcast")
+        # Of two different expressions, either may turn out to be 1.
+        result.append(known.pop() if known else dims[0] if all(are_equal(dims[0], dim) for dim in dims) else Symbol())
+    return tuple(result)
+
+
+def require_equal(a: Dim, b: Dim, what: str) -> None:
+    """As far as they are known."""
+    if isinstance(a, int) and isinstance(b, int) and a != b:
+        raise ValueError(f"{what} differ: {a} and {b}")

@@ -1,0 +1,101 @@
+"""Graphs of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeAlias, TypeVar
+
+from ..compat import Module
+from . import printer
+from .node import Node
+
+T = TypeVar("T")
+
+
+# How a function nests its results: an index into Graph.outputs, or a tuple of such.
+Structure: TypeAlias = int | tuple["Structure", ...]
+
+
+def topological(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """Every node that `roots` need, inputs first. Nodes that satisfy `stop` are left out, unexplored."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen and not stop(node):
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((source, False) for source in reversed(node.inputs))
+    return order
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a graph was read from. Writing it back keeps the module's other functions and attributes."""
+
+    module: Module
+    function: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A function. Outputs that `structure` doesn't mention are kept for their side effects."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    structure: Structure
+    origin: Origin | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return printer.text(self.inputs, self.nodes, self.outputs)
+
+    @staticmethod
+    def of(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+        """A graph that returns its one output, or a flat tuple of several."""
+        return Graph(tuple(inputs), tuple(outputs), 0 if len(outputs) == 1 else tuple(range(len(outputs))))
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return topological((*self.inputs, *self.outputs))
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        """The distinct nodes that read each node."""
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for source in dict.fromkeys(node.inputs):
+                users[source].append(node)
+        return users
+
+    def has_one_use(self, node: Node) -> bool:
+        return len(self.users[node]) + (node in self.outputs) == 1
+
+    def with_outputs(self, outputs: Iterable[Node]) -> Graph:
+        return replace(self, outputs=tuple(outputs))
+
+    def within(self, module: Module) -> Graph:
+        """As the same function of a later version of its module."""
+        return replace(self, origin=self.origin and Origin(module, self.origin.function))
+
+    def rewrite(
+        self,
+        visit: Callable[[Node, list[Node]], Node],
+        keep: Iterable[Node] = (),
+        replacing: Mapping[Node, Node] | None = None,
+    ) -> Graph:
+        """Replace each op, inputs first, by `visit(old node, new inputs)`. `keep` and all that it needs stay."""
+        new = {**{node: node for node in keep}, **(replacing or {})}
+        for node in topological(self.outputs, stop=new.__contains__):
+            new[node] = node if node.is_leaf else visit(node, [new[source] for source in node.inputs])
+        return self.with_outputs(new[output] for output in self.outputs)
+
+
+def unflatten(structure: Structure, values: Sequence[T], make_tuple: Callable[[list[T]], T]) -> T:
+    if isinstance(structure, int):
+        return values[structure]
+    return make_tuple([unflatten(part, values, make_tuple) for part in structure])

@@ -1,0 +1,244 @@
+"""What every node has, and the base of the ops. Each op is one subclass of `Op`, in `ir.ops`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import ClassVar, TypeAlias, TypeVar, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .dims import Shape
+from .quantization import Quantization
+from .types import Array, TensorType, Type, is_static
+
+Interval: TypeAlias = tuple[float, float]
+N = TypeVar("N", bound="Node")
+# As `attrs` and stored graphs spell the fields whose names a node's own properties take.
+ATTRIBUTE_NAMES = {"out_dtype": "dtype", "out_shape": "shape"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One operation, whose type is inferred as it is made. Nodes are immutable, and equal only to themselves."""
+
+    inputs: tuple[Node, ...]
+    _: KW_ONLY
+    name: str = ""
+    type: Type = field(init=False)
+
+    own_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, op: str | Iterable[str] = ()) -> None:
+        cls.own_names = (op,) if isinstance(op, str) else tuple(op) or cls.own_names
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "type", self.infer_type())
+
+    def __repr__(self) -> str:
+        return f"<{self.op_name} {self.name!r}: {self.type}>"
+
+    def infer_type(self) -> Type:
+        raise NotImplementedError
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
+            return self
+        return replace(self, inputs=tuple(inputs)).folded()
+
+    def folded(self) -> Node:
+        """A constant in its place, if it is one."""
+        return self
+
+    def named(self: N, name: str) -> N:
+        object.__setattr__(twin := copy.copy(self), "name", name)
+        return twin
+
+    @property
+    def op(self) -> str:
+        return self.own_names[0]
+
+    @property
+    def op_name(self) -> str:
+        """Relay's name for the op, for opaque nodes too."""
+        return self.op
+
+    @property
+    def attrs(self) -> Mapping[str, object]:
+        """The op's own fields, for code that takes any op. Flags that are off by default, and off, are left out."""
+        own = dataclasses.fields(self)[len(dataclasses.fields(Node)) :]
+        given = [x.name for x in own if x.default is not False or getattr(self, x.name)]
+        return {ATTRIBUTE_NAMES.get(name, name): getattr(self, name) for name in given}
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.type, TensorType)
+
+    @property
+    def is_float(self) -> bool:
+        return self.is_tensor and "float" in self.dtype
+
+    @property
+    def is_const(self) -> bool:
+        return isinstance(self, Constant)
+
+    @property
+    def is_leaf(self) -> bool:
+        return isinstance(self, Var | Constant)
+
+    @property
+    def is_static(self) -> bool:
+        return is_static(self.type)
+
+    @property
+    def shape(self) -> Shape:
+        return cast(TensorType, self.type).shape
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The shape, for code that handles static shapes only."""
+        return cast(tuple[int, ...], self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, with 1 for each symbolic dimension."""
+        return math.prod(dim for dim in self.shape if isinstance(dim, int))
+
+    @property
+    def dtype(self) -> str:
+        return cast(TensorType, self.type).dtype
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.type.quantization if isinstance(self.type, TensorType) else None
+
+    @property
+    def value(self) -> Array:
+        """Of a constant."""
+        return cast(Constant, self).fetch()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Var(Node, op="var"):
+    declared: Type
+    dialect_type: object = None  # as the function that it was read from has it
+
+    def infer_type(self) -> Type:
+        return self.declared
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Constant(Node, op="const"):
+    declared: TensorType
+    fetch: Callable[[], Array]  # a saved model's weights are read only if it is rebuilt
+
+    def infer_type(self) -> Type:
+        return self.declared
+
+    @property
+    def attrs(self) -> Mapping[str, object]:
+        return {"value": self.value}
+
+    def quantized(self, scheme: Quantization | None) -> Constant:
+        return replace(self, declared=replace(self.declared, quantization=scheme))
+
+
+def var(name: str, shape: Shape, dtype: str = "float32") -> Node:
+    return Var((), declared=TensorType(tuple(shape), dtype), name=name)
+
+
+def const(
+    value: ArrayLike, dtype: str | None = None, name: str = "", quantization: Quantization | None = None
+) -> Constant:
+    array = np.asarray(value, dtype)
+    declared = TensorType(array.shape, str(array.dtype), quantization)
+    return Constant((), declared=declared, fetch=functools.partial(np.asarray, array), name=name)
+
+
+class UnsupportedForm(ValueError):
+    """An op's record doesn't cover these operands or attributes. A call that is being read then stays opaque."""
+
+
+OPS: dict[str, type[Op]] = {}  # by Relay's name
+
+
+class Op(Node):
+    """An op that relayq knows: its attributes are its fields, and its traits its base classes.
+
+    It must supply `infer_type` and `reference`. The defaults of the other methods are safe for any op.
+    """
+
+    def __init_subclass__(cls, op: str | Iterable[str] = ()) -> None:
+        super().__init_subclass__(op)
+        OPS.update(dict.fromkeys(cls.own_names if op else (), cls))
+
+    @classmethod
+    def names(cls) -> frozenset[str]:
+        """Of every op of this kind."""
+        return frozenset(name for name, kind in OPS.items() if issubclass(kind, cls))
+
+    @classmethod
+    def attribute_names(cls) -> list[str]:
+        """Those with no default."""
+        own = dataclasses.fields(cls)[len(dataclasses.fields(Node)) :]
+        return [x.name for x in own if x.default is dataclasses.MISSING]
+
+    @classmethod
+    def of(cls, *inputs: Node) -> Node:
+        """For an op with no attributes."""
+        return cls(inputs).folded()
+
+    def reference(self, args: Sequence[Array]) -> ArrayLike:
+        """The result, in NumPy. Integer kernels match this bit for bit.
+
+        Each float op rounds to its own dtype, so nothing is fused into a multiply-add.
+        """
+        raise NotImplementedError
+
+    def evaluate(self, args: Sequence[Array]) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(self.reference(args)).astype(self.dtype, copy=False)
+
+    def folded(self) -> Node:
+        if not all(source.is_const for source in self.inputs):
+            return self
+        # The name of a weight outlives its reshapes, because it may be all that names its layer.
+        return const(self.evaluate([x.value for x in self.inputs]), None, self.inputs[0].name, self.quantization)
+
+    def bounds(self, args: Sequence[Interval]) -> Interval | None:
+        """Of the exact result, given those of the operands. None allows whatever the dtype holds."""
+        return None
+
+    def permuted(self, inputs: Sequence[Node], order: Sequence[int]) -> Node | None:
+        """The same op on data whose axis `i` is the old axis `order[i]`. None if it needs the old order."""
+        return None
+
+    @property
+    def keeps_samples_apart(self) -> bool:
+        """Whether each block along the first axis depends on that block of the first operand alone."""
+        return False
+
+
+class Composite(Op):
+    """An op that simpler ones can spell, for a dialect that lacks it or a device with no kernel for it."""
+
+    def decomposed(self) -> Node:
+        raise NotImplementedError
+
+
+def interval_product(a: Interval, b: Interval) -> Interval:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def interval_union(parts: Sequence[Interval]) -> Interval:
+    return min(low for low, _ in parts), max(high for _, high in parts)

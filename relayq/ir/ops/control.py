@@ -1,0 +1,84 @@
+"""Branches, tuples, and what only TVM understands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ...compat import Expr, PrimFunc
+from ..dims import Symbol, are_equal
+from ..node import Interval, Node, Op, interval_union
+from ..types import Array, TensorType, TupleType, Type
+
+
+class If(Op, op="if"):
+    """Its operands are a condition and both branches' results."""
+
+    def infer_type(self) -> Type:
+        _, then, otherwise = self.inputs
+        pairs = zip(then.shape, otherwise.shape, strict=True)
+        return TensorType(tuple(a if are_equal(a, b) else Symbol() for a, b in pairs), then.dtype)
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return args[1] if args[0].item() else args[2]
+
+    def bounds(self, args: Sequence[Interval]) -> Interval:
+        return interval_union(args[1:])
+
+
+class Tuple(Node, op="tuple"):
+    def infer_type(self) -> Type:
+        return TupleType(tuple(x.type for x in self.inputs))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TupleGetItem(Node, op="tuple_getitem"):
+    index: int
+
+    def infer_type(self) -> Type:
+        fields = self.inputs[0].type
+        return fields.fields[self.index] if isinstance(fields, TupleType) else None
+
+    def folded(self) -> Node:
+        return self.inputs[0].inputs[self.index] if isinstance(self.inputs[0], Tuple) else self
+
+
+def get_item(fields: Node, index: int) -> Node:
+    return TupleGetItem((fields,), index=index).folded()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Opaque(Node, op="opaque"):
+    """An expression that the graph doesn't model, with the means to write it back as it came."""
+
+    callee: str  # Relay's name for its op, or the kind of expression
+    write: Callable[[Sequence[Expr]], Expr]
+    declared: Type
+    expression: Expr = None  # as it was read
+    is_impure: bool = False
+    is_symbolic: bool = False  # whether it names symbolic dimensions of its function
+
+    @property
+    def op_name(self) -> str:
+        return self.callee
+
+    def infer_type(self) -> Type:
+        return self.declared
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
+            return self
+        follows = self.is_tensor and self.inputs[0].is_tensor and self.dtype == self.inputs[0].dtype
+        declared = TensorType(self.shape, inputs[0].dtype) if follows else self.declared
+        return replace(self, inputs=tuple(inputs), declared=declared)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PrimFuncCall(Node, op="prim_func"):
+    """A kernel of TVM's, which takes the inputs and then the outputs."""
+
+    function: PrimFunc
+    declared: Type
+
+    def infer_type(self) -> Type:
+        return self.declared

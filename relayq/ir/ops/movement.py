@@ -1,0 +1,303 @@
+"""Ops that only move or select elements, so that rounding before them equals rounding after them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..dims import Dim, Shape, product, require_equal
+from ..node import Interval, Node, Op, const, interval_union
+from ..quantization import PerAxis, PerTensor, PerToken, Quantization
+from ..types import Array, TensorType, Type
+from .elementwise import common_dtype
+
+AxisPairs = list[tuple[int, int]]
+
+
+def _carried(scale: Array, pairs: AxisPairs, rank: int, new_rank: int) -> Array | None:
+    if scale.size == 1:
+        return scale.reshape(())
+    shape = (1,) * (rank - scale.ndim) + scale.shape
+    axis = next((new for old, new in pairs if shape[old] == scale.size), None)
+    return None if axis is None else scale.reshape([-1 if index == axis else 1 for index in range(new_rank)])
+
+
+class Movement(Op):
+    """Its result is quantized as its data is, as far as the scales can follow."""
+
+    def infer_shape(self) -> Shape:
+        raise NotImplementedError
+
+    def kept_axes(self, shape: Shape) -> AxisPairs:
+        """Those that pass through whole, as (axis of the data, axis of the result, which has `shape`)."""
+        return []
+
+    @property
+    def moved(self) -> Sequence[Node]:
+        """The operands whose elements reach the result."""
+        return self.inputs
+
+    def infer_quantization(self, shape: Shape) -> Quantization | None:
+        data = self.inputs[0]
+        if (given := data.quantization) is None or isinstance(given.granularity, PerTensor):
+            return given
+        pairs = self.kept_axes(shape)
+        if isinstance(given.granularity, PerToken):
+            stays = all(axis in given.granularity.axes or (axis, axis) in pairs for axis in range(data.rank))
+            return given if stays and len(shape) == data.rank else None
+        if not isinstance(given.granularity, PerAxis) or given.scale is None:
+            return None
+        scale = _carried(given.scale, pairs, data.rank, len(shape))
+        return None if scale is None else Quantization.of(scale, given.zero_point, given.bits, len(shape))
+
+    def infer_type(self) -> Type:
+        shape = self.infer_shape()
+        return TensorType(shape, common_dtype(self, self.moved), self.infer_quantization(shape))
+
+    def scale_after(self, scale: Array) -> Array | None:
+        """The result's, if the data has `scale`, which broadcasts against it; None if there is none."""
+        return _carried(scale, self.kept_axes(self.shape), self.inputs[0].rank, self.rank)
+
+    def scales_before(self, scale: Array) -> list[Array] | None:
+        """Those that the moved operands need for the result to have `scale`; None if there are none."""
+        pairs = [(after, before) for before, after in self.kept_axes(self.shape)]
+        carried = _carried(scale, pairs, self.rank, self.inputs[0].rank)
+        return None if carried is None else [carried] * len(self.moved)
+
+    def bounds(self, args: Sequence[Interval]) -> Interval:
+        return interval_union(args[: len(self.moved)])
+
+
+class View(Movement):
+    """Strides can express it, so it need not copy."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Reshape(View, op="reshape"):
+    newshape: tuple[int, ...]  # may hold one -1
+
+    def infer_shape(self) -> Shape:
+        data = self.inputs[0]
+        shape = tuple(product(data.shape) // -math.prod(self.newshape) if dim == -1 else dim for dim in self.newshape)
+        if data.is_static and product(shape) != data.size:
+            raise ValueError(f"can't reshape {data.shape} to {self.newshape}")
+        return shape
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return args[0].reshape(self.newshape)
+
+    def kept_axes(self, shape: Shape) -> AxisPairs:
+        if not self.inputs[0].is_static:
+            return []
+        before, after = ({(product(x[:a]), x[a]): a for a in range(len(x))} for x in (self.inputs[0].shape, shape))
+        return [(axis, after[key]) for key, axis in before.items() if key in after]
+
+    @property
+    def keeps_samples_apart(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Transpose(View, op="transpose"):
+    axes: tuple[int, ...]
+
+    def infer_shape(self) -> Shape:
+        return tuple(self.inputs[0].shape[axis] for axis in self.axes)
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return args[0].transpose(self.axes)
+
+    def kept_axes(self, shape: Shape) -> AxisPairs:
+        return [(before, after) for after, before in enumerate(self.axes)]
+
+    @property
+    def keeps_samples_apart(self) -> bool:
+        return self.axes[0] == 0
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BroadcastTo(View, op="broadcast_to"):
+    out_shape: tuple[int, ...]
+
+    def infer_shape(self) -> Shape:
+        return self.out_shape
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return np.broadcast_to(args[0], self.out_shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class StridedSlice(View, op="strided_slice"):
+    ranges: tuple[range | None, ...]  # the indices that each axis keeps; None for all
+
+    def infer_shape(self) -> Shape:
+        pairs = zip(self.inputs[0].shape, self.ranges, strict=True)
+        return tuple(dim if part is None else len(part) for dim, part in pairs)
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        [x] = args
+        for axis, part in enumerate(self.ranges):
+            x = x if part is None else x.take(part, axis)
+        return x
+
+    def kept_axes(self, shape: Shape) -> AxisPairs:
+        return [(axis, axis) for axis, part in enumerate(self.ranges) if part is None]
+
+    def permuted(self, inputs: Sequence[Node], order: Sequence[int]) -> Node:
+        return replace(self, inputs=tuple(inputs), ranges=tuple(self.ranges[axis] for axis in order))
+
+    @property
+    def keeps_samples_apart(self) -> bool:
+        return self.ranges[0] in (None, range(self.inputs[0].dims[0]))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Pad(Movement, op="nn.pad"):
+    pad_width: tuple[tuple[int, int], ...]
+    pad_value: float
+
+    def infer_shape(self) -> Shape:
+        return tuple(dim + sum(widths) for dim, widths in zip(self.inputs[0].shape, self.pad_width, strict=True))
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return np.pad(args[0], self.pad_width, constant_values=self.pad_value)
+
+    def kept_axes(self, shape: Shape) -> AxisPairs:
+        return [(axis, axis) for axis, widths in enumerate(self.pad_width) if not any(widths)]
+
+    def bounds(self, args: Sequence[Interval]) -> Interval:
+        return interval_union([*args, (self.pad_value, self.pad_value)])
+
+    def permuted(self, inputs: Sequence[Node], order: Sequence[int]) -> Node:
+        return replace(self, inputs=tuple(inputs), pad_width=tuple(self.pad_width[axis] for axis in order))
+
+    @property
+    def keeps_samples_apart(self) -> bool:
+        return not any(self.pad_width[0])
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AlongAxis(Movement):
+    """It replaces one axis, and keeps the rest."""
+
+    axis: int
+
+    def _with_axis(self, *dims: Dim) -> Shape:
+        shape = self.inputs[0].shape
+        return (*shape[: self.axis], *dims, *shape[self.axis + 1 :])
+
+    def kept_axes(self, shape: Shape) -> AxisPairs:
+        return [(axis, axis) for axis in range(len(shape)) if axis != self.axis and len(shape) == self.inputs[0].rank]
+
+    def permuted(self, inputs: Sequence[Node], order: Sequence[int]) -> Node | None:
+        keeps_rank = self.rank == self.inputs[0].rank
+        return replace(self, inputs=tuple(inputs), axis=order.index(self.axis)) if keeps_rank else None
+
+    @property
+    def keeps_samples_apart(self) -> bool:
+        return self.axis > 0
+
+
+class Take(AlongAxis, op="take"):
+    """Indices out of range are clipped."""
+
+    def infer_shape(self) -> Shape:
+        return self._with_axis(*self.inputs[1].shape)
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return args[0].take(args[1], self.axis, mode="clip")
+
+    @property
+    def moved(self) -> Sequence[Node]:
+        return self.inputs[:1]
+
+
+class Concatenate(AlongAxis, op="concatenate"):
+    def infer_shape(self) -> Shape:
+        for x, axis in itertools.product(self.inputs[1:], {*range(self.inputs[0].rank)} - {self.axis}):
+            require_equal(self.inputs[0].shape[axis], x.shape[axis], "the other dimensions of a concatenation")
+        return self._with_axis(sum(x.shape[self.axis] for x in self.inputs))
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return np.concatenate(args, self.axis)
+
+    def infer_quantization(self, shape: Shape) -> Quantization | None:
+        first, *_ = parts = [x.quantization for x in self.inputs]
+        scales = [x.scale for x in parts if x and first and (x.bits, x.zero_point) == (first.bits, first.zero_point)]
+        known = [scale for scale in scales if scale is not None]
+        if first is None or len(known) < len(parts):
+            return None
+        if all(np.array_equal(scale, known[0]) for scale in known) and (same := super().infer_quantization(shape)):
+            return same
+        vary_along_axis = all(x and x.granularity in (PerTensor(), PerAxis(self.axis)) for x in parts)
+        if not (vary_along_axis and isinstance(shape[self.axis], int)):
+            return None
+        runs = [np.broadcast_to(scale.ravel(), x.dims[self.axis]) for scale, x in zip(known, self.inputs, strict=True)]
+        scale = np.concatenate(runs).reshape(-1, *[1] * (len(shape) - 1 - self.axis))
+        return Quantization.of(scale, first.zero_point, first.bits, len(shape))
+
+    def scales_before(self, scale: Array) -> list[Array] | None:
+        if scale.size > 1 and ((1,) * (self.rank - scale.ndim) + scale.shape)[self.axis] == scale.size:
+            return np.split(scale, np.cumsum([x.dims[self.axis] for x in self.inputs[:-1]]), self.axis - self.rank)
+        return super().scales_before(scale)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    """`shape` may hold one -1."""
+    node = Reshape(x.inputs if isinstance(x, Reshape) else (x,), newshape=tuple(shape))
+    if not node.is_static or node.inputs[0].is_const:
+        return node.folded()
+    return node.inputs[0] if node.inputs[0].shape == node.shape else replace(node, newshape=node.dims)
+
+
+def transpose(x: Node, axes: Sequence[int]) -> Node:
+    axes = [axis % x.rank for axis in axes]
+    if isinstance(x, Transpose):
+        axes, x = [x.axes[axis] for axis in axes], x.inputs[0]
+    return x if axes == sorted(axes) else Transpose((x,), axes=tuple(axes)).folded()
+
+
+def swap_last_axes(x: Node) -> Node:
+    return transpose(x, [*range(x.rank - 2), -1, -2])
+
+
+def slice_axis(x: Node, axis: int, part: range) -> Node:
+    return strided_slice(x, [part if index == axis % x.rank else None for index in range(x.rank)])
+
+
+def strided_slice(x: Node, ranges: Sequence[range | None]) -> Node:
+    pairs = zip(ranges, x.shape, strict=True)
+    parts = tuple(None if isinstance(dim, int) and part == range(dim) else part for part, dim in pairs)
+    return x if all(part is None for part in parts) else StridedSlice((x,), ranges=parts).folded()
+
+
+def pad(x: Node, widths: Sequence[Sequence[int]], value: float = 0) -> Node:
+    pairs = tuple((before, after) for before, after in widths)
+    return Pad((x,), pad_width=pairs, pad_value=value).folded() if any(map(any, pairs)) else x
+
+
+def pad_spatial(x: Node, padding: Sequence[int], value: float = 0) -> Node:
+    """Apply a convolution's or pool's `padding` to channels-first data."""
+    rank = x.rank - 2
+    return pad(x, [(0, 0), (0, 0), *zip(padding[:rank], padding[rank:], strict=True)], value)
+
+
+def concatenate(fields: Sequence[Node], axis: int) -> Node:
+    return fields[0] if len(fields) == 1 else Concatenate(tuple(fields), axis=axis % fields[0].rank).folded()
+
+
+def take(x: Node, indices: Node | Array, axis: int) -> Node:
+    return Take((x, indices if isinstance(indices, Node) else const(indices, "int32")), axis=axis % x.rank).folded()
+
+
+def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
+    return x if x.shape == tuple(shape) else BroadcastTo((x,), out_shape=tuple(shape)).folded()
+
+
+def along(vector: Node, axis: int, rank: int) -> Node:
+    """Reshape a vector so that it broadcasts along `axis` of a tensor of `rank`."""
+    return reshape(vector, (-1, *[1] * (rank - 1 - axis % rank)))

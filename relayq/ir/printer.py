@@ -1,0 +1,39 @@
+"""A graph as text, one op to a line."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .node import Node, Op
+from .ops import TupleGetItem
+from .quantization import Quantization
+
+_VALUES_SHOWN = 4
+
+
+def _constant(node: Node) -> str:
+    is_short = node.size <= _VALUES_SHOWN and not node.quantization
+    return f"{node.dtype}({node.value.tolist()})" if is_short else f"const {node.type}"
+
+
+def _attribute(key: str, value: object) -> str:
+    return f"{key}={{{value}}}" if isinstance(value, Quantization) else f"{key}={value}"
+
+
+def text(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> str:
+    labels = {node: f"%{number}" for number, node in enumerate(x for x in nodes if not x.is_const)}
+
+    def label(node: Node) -> str:
+        return labels.get(node) or _constant(node)
+
+    def named(line: str, node: Node) -> str:
+        return f"  {line}: {node.type}" + (f"  # {node.name!r}" if node.name else "")
+
+    def call(node: Node) -> str:
+        attrs = node.attrs if isinstance(node, Op | TupleGetItem) else {}
+        shown = (_attribute(*pair) for pair in attrs.items() if pair[1] is not node.quantization and pair[0] != "dtype")
+        op = f"opaque {node.op_name}" if node.op != node.op_name else node.op
+        return named(f"{label(node)} = {op}({', '.join([*map(label, node.inputs), *shown])})", node)
+
+    lines = [*(named(f"{label(x)} = input", x) for x in inputs), *(call(x) for x in nodes if not x.is_leaf)]
+    return "\n".join(["graph {", *lines, f"  return {', '.join(map(label, outputs))}", "}"])

@@ -1,0 +1,49 @@
+"""What must hold of a graph after every pass. A node's own operands are checked when it is made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .graph import Graph
+from .node import Node, Op, Var
+from .quantization import PerToken
+
+
+def _quantization_faults(node: Node) -> Iterator[str]:
+    if (scheme := node.quantization) is None:
+        return
+    if np.dtype(node.dtype).kind not in "iu" or scheme.bits > (limits := np.iinfo(node.dtype)).bits:
+        yield f"{node} can't store {scheme.bits}-bit integers"
+    elif not limits.min <= (scheme.zero_point or 0) <= limits.max:
+        yield f"{node} can't store its zero point"
+    if scheme.scale is not None:
+        if isinstance(scheme.granularity, PerToken) or scheme.scale.shape != scheme.scale_shape(node.shape):
+            yield f"{node} has scales of shape {scheme.scale.shape}"
+        elif not (scheme.scale >= 0).all():
+            yield f"{node} has a scale that is negative or NaN"
+
+
+def _is_alike(old: Node, new: Node) -> bool:
+    """A pass may learn more about a symbolic dimension."""
+    if not (old.is_tensor and new.is_tensor):
+        return old.is_tensor == new.is_tensor or old.type is None
+    pairs = zip(old.shape, new.shape, strict=False)
+    return (old.dtype, old.rank) == (new.dtype, new.rank) and all(a == b for a, b in pairs if isinstance(a, int))
+
+
+def faults(before: Graph, after: Graph) -> Iterator[str]:
+    """Of the result of a pass."""
+    if after.inputs != before.inputs or len(after.outputs) != len(before.outputs):
+        yield "the inputs, or the number of outputs, changed"
+    for old, new in zip(before.outputs, after.outputs, strict=False):
+        if not _is_alike(old, new):
+            yield f"the output {old} became {new}"
+    inputs = set(after.inputs)
+    for node in after.nodes:
+        if isinstance(node, Var) and node not in inputs:
+            yield f"{node} is read, but is no input"
+        if isinstance(node, Op) and not all(x.is_tensor for x in node.inputs):
+            yield f"{node} has an operand that is no tensor"
+        yield from _quantization_faults(node)
