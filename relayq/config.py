@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextvars
+import fnmatch
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
+from .aliases import Untyped
 from .errors import QuantizationError, suggestion
 
 CHOICES = {
@@ -32,6 +34,25 @@ _BOUNDS = {
     "global_scale": (1e-30, 1e30),
     "percentile": (50, 100),
 }
+
+
+# Those that say how a layer's input is rounded, and all that one layer may have of its own.
+_INPUT_OPTIONS = (
+    "nbit_input",
+    "dtype_input",
+    "calibrate_mode",
+    "global_scale",
+    "percentile",
+    "equalize",
+    "token_ranges",
+)
+PER_LAYER = (
+    *_INPUT_OPTIONS,
+    *("nbit_weight", "dtype_weight", "weight_scale", "weight_rounding", "bias_correction"),
+    *("nbit_activation", "dtype_activation", "quantize_attention"),
+)
+# Pairs of a name or a pattern, and the options' names and values.
+LayerOptions = tuple[tuple[str, tuple[tuple[str, object], ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -62,6 +83,8 @@ class QConfig:
     skip_dense_layer: bool = False
     debug_enabled_ops: tuple[str, ...] | None = None
     quantize_attention: bool = False
+
+    layer_options: LayerOptions = ()
 
     min_sqnr: float | None = None
     metric: Callable[[Any], float] | None = None
@@ -100,9 +123,33 @@ def _scalar(name: str, value: Any, kind: str) -> Any:
     raise QuantizationError(f"Option {name} takes {wanted.get(kind, 'a function')}, but got {value!r}.")
 
 
+def _pairs(value: object, what: str) -> list[tuple[str, object]]:
+    """Of a dict, or as a `QConfig` and the command line hold them."""
+    items = list(value.items()) if isinstance(value, Mapping) else value
+    if isinstance(items, list | tuple) and all(
+        isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], str) for x in items
+    ):
+        return list(items)
+    example = 'layer_options={"conv1": {"nbit_weight": 4}}'
+    raise QuantizationError(f"{what} must be a dict, as in {example}, but got {value!r}.")
+
+
+def _layer_options(value: object) -> LayerOptions:
+    entries = []
+    for pattern, given in _pairs(value, "Option layer_options"):
+        options = _all_checked(dict(_pairs(given, f"The options of {pattern!r}")))
+        for name in options.keys() - set(PER_LAYER):
+            hint = " skip_layers keeps a layer float." if name.startswith("skip") else ""
+            raise QuantizationError(f"Option {name} is for the whole model, so {pattern!r} can't have its own.{hint}")
+        entries.append((pattern, tuple(options.items())))
+    return tuple(entries)
+
+
 def _checked(name: str, value: Any) -> Any:
     if name not in OPTION_TYPES:
         raise QuantizationError(f"There is no option {name!r}.{suggestion(name, OPTION_TYPES)}")
+    if name == "layer_options":
+        return _layer_options(() if value is None else value)
     kind = OPTION_TYPES[name].removesuffix(" | None")
     if value is None and (kind != OPTION_TYPES[name] or kind.startswith("tuple")):
         return getattr(QConfig, name)
@@ -136,15 +183,42 @@ def _check_together(config: QConfig) -> None:
         raise QuantizationError("min_sqnr and metric return layers to float, which an integer-only model can't have.")
 
 
-def qconfig(**options: Any) -> QConfig:
-    """The options for `quantize` inside a `with` block. Those that aren't given take their defaults."""
+def _all_checked(options: Mapping[str, object]) -> dict[str, Untyped]:
     checked = {name: _checked(name, value) for name, value in options.items()}
     if "global_scale" in checked:
         # As in relay.quantize, where that is the default mode.
         checked.setdefault("calibrate_mode", "global_scale")
-    config = replace(QConfig(), **checked)
+    return checked
+
+
+def qconfig(**options: object) -> QConfig:
+    """The options for `quantize` inside a `with` block. Those that aren't given take their defaults."""
+    config = QConfig(**_all_checked(options))
     _check_together(config)
     return config
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def for_layer(config: QConfig, name: str) -> QConfig:
+    """With that layer's own options in place. Of several patterns that match, the last wins."""
+    own: dict[str, Untyped] = {}
+    for pattern, options in config.layer_options:
+        own.update(options if matches(name, [pattern]) else ())
+    if not own:
+        return config
+    try:
+        _check_together(result := replace(config, **own))
+    except QuantizationError as error:
+        raise QuantizationError(f"In the options of {name!r}: {error}") from None
+    return result
+
+
+def input_options(config: QConfig) -> tuple[object, ...]:
+    """Layers for which these are equal can share a rounded input."""
+    return tuple(getattr(config, name) for name in _INPUT_OPTIONS)
 
 
 def current_qconfig() -> QConfig:

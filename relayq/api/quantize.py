@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..config import QConfig, current_qconfig, is_integer_only
+from ..config import QConfig, current_qconfig, for_layer, is_integer_only
 from ..errors import QuantizationError, RelayqWarning, warn_once
 from ..io import metadata
 from ..io.dialects import dialect
@@ -22,7 +22,7 @@ from ..quantizer.calibration.collect import Site, collect
 from ..quantizer.calibration.dataset import Feed, feeds
 from ..quantizer.calibration.fingerprint import Behaviour, weight_hash
 from ..quantizer.calibration.statistics import Statistics
-from ..quantizer.partition import check_skips, partition
+from ..quantizer.partition import check_names, partition
 from ..quantizer.prepare import prepare, refuse_quantized
 from ..quantizer.simulate import simulate
 from ..quantizer.stages import Quantized, realize
@@ -77,18 +77,18 @@ def _statistics(
     if isinstance(dataset, Statistics):
         dataset._check_graph(model, graph)
         return dataset, []
+    configs = [config, *(for_layer(config, node.name) for node in graph.nodes if not node.is_leaf)]
     if dataset is None:
-        if config.calibrate_mode != "global_scale" and (needs_histograms(config) or is_integer_only(config)):
-            option = (
-                f"calibrate_mode={config.calibrate_mode!r}" if needs_histograms(config) else "An integer-only model"
-            )
-            raise QuantizationError(f"{option} needs a dataset: `quantize(mod, params, dataset)`.")
+        for own in configs:
+            if own.calibrate_mode != "global_scale" and (needs_histograms(own) or is_integer_only(own)):
+                option = f"calibrate_mode={own.calibrate_mode!r}" if needs_histograms(own) else "An integer-only model"
+                raise QuantizationError(f"{option} needs a dataset: `quantize(mod, params, dataset)`.")
         return None, []
     # A layer that returns to float changes which of its neighbours are rounded, but not the inputs of layers.
     sites = [Site.of(graph, tensor) for tensor in annotate(graph, reasons, config).readers if not tensor.is_const]
     kept: list[Feed] = []
     source = _keeping_first(feeds(dataset, graph.inputs), kept, _SAMPLES_FOR_FLOORS if has_floor else _SAMPLES_CHECKED)
-    wanted = needs_histograms(config), needs_moments(config)
+    wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
     observations, samples = collect(graph, sites, source, *wanted, config.calibrate_chunk_by)
     return Statistics(model, samples, observations), kept
 
@@ -151,7 +151,7 @@ def quantize(mod: Any, params: Any = None, dataset: Any = None) -> Any:
     assert graph.origin
     mod = graph.origin.module
     others = [] if is_integer_only(config) else _other_functions(mod)
-    check_skips([graph, *others], config)
+    check_names([graph, *others], config)
     reasons = partition(graph, config)
     statistics, samples = _statistics(graph, model, reasons, dataset, config)
     calibrator = Calibrator(graph, statistics, config)

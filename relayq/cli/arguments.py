@@ -14,8 +14,8 @@ from . import commands, demo, values
 
 _MODELS = "an ONNX file, an MXNet NAME-symbol.json, a GluonCV name, or a TVM module from tvm.ir.save_json"
 _DATA = "a folder of images or of NumPy files, an image, or a .npy or .npz file"
-# These take a Python function.
-_NOT_FLAGS = ("metric", "min_metric")
+# The first two need a Python function.
+_NOT_PLAIN_FLAGS = ("metric", "min_metric", "layer_options")
 _NUMBER_LISTS = ("--mean", "--std", "--size", "--shape", "--skip-conv-layers")
 
 
@@ -57,7 +57,16 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("options", "As for relayq.qconfig. Lists are separated by commas.")
+    group.add_argument(
+        "--layer-options",
+        type=values.layer_options,
+        action="append",
+        metavar="LAYER:OPTION=VALUE,...",
+        help="for the layers of one name or pattern; give it once for each",
+    )
     for name, annotation in OPTION_TYPES.items():
+        if name in _NOT_PLAIN_FLAGS:
+            continue
         scalar = next(kind for kind in (bool, int, float, str) if kind.__name__ in annotation)
         how: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if scalar is bool else {"type": scalar}
         if annotation.startswith("tuple"):
@@ -65,10 +74,9 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         elif scalar is not bool:
             how.update({"choices": CHOICES[name]} if name in CHOICES else {"metavar": "N"})
         default = getattr(QConfig, name)
-        if name not in _NOT_FLAGS:
-            group.add_argument(
-                f"--{name.replace('_', '-')}", help="" if default in (None, ()) else f"default {default}", **how
-            )
+        group.add_argument(
+            f"--{name.replace('_', '-')}", help="" if default in (None, ()) else f"default {default}", **how
+        )
 
 
 def parser() -> argparse.ArgumentParser:

@@ -48,7 +48,7 @@ def options(args: argparse.Namespace, config: QConfig, has_samples: bool) -> Non
         as_asked = {"weight_rounding": "nearest", "bias_correction": False, "equalize": False, "token_ranges": True}
         warn(args, [name for name in as_asked if getattr(args, name) != as_asked[name]], "there is no --calibration")
     for name in ("percentile", "global_scale"):
-        if mode != name:
+        if mode != name and all(("calibrate_mode", name) not in own for _, own in config.layer_options):
             warn(args, [name], f"it needs --calibrate-mode {name}")
     if mode == "global_scale":
         warn(args, [name for name in ("equalize", "token_ranges") if getattr(args, name)], "every range is the same")

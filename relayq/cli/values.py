@@ -84,3 +84,19 @@ def rejoined(words: Sequence[str], flags: Collection[str]) -> list[str]:
         else:
             joined.append(word)
     return joined
+
+
+def layer_options(text: str) -> tuple[str, dict[str, object]]:
+    """A layer's own name may hold a colon, and no option does."""
+    pattern, _, listed = text.rpartition(":")
+    pairs = [item.partition("=") for item in _items(re.sub(rf"{_AROUND}*={_AROUND}*", "=", listed))]
+    if not (pattern.strip() and pairs and all(has_value for _, has_value, _ in pairs)):
+        raise ArgumentTypeError(f"{text!r} is not a layer and its options, such as conv1:nbit_weight=4,equalize=false")
+    return pattern.strip(), {name.lstrip("-").replace("-", "_"): _literal(value) for name, _, value in pairs}
+
+
+def _literal(text: str) -> object:
+    try:
+        return ast.literal_eval(text.capitalize())
+    except (ValueError, SyntaxError):
+        return text

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..config import QConfig, is_integer_only
+from ..config import QConfig, for_layer, input_options, is_integer_only
 from ..ir import Graph, Node
 from ..rules.registry import ANNOTATE, Annotation, Kind
 from . import verify
@@ -29,8 +29,11 @@ def annotate(graph: Graph, reasons: Mapping[Node, str], config: QConfig) -> Anno
     of_op = {}
     for node in graph.nodes:
         if computes_floats(node) and node not in reasons:
-            of_op[node] = ANNOTATE[node.op_name](node, config)
+            of_op[node] = ANNOTATE[node.op_name](node, for_layer(config, node.name))
             verify.annotation(node, of_op[node])
+
+    def rounds_as_usual(user: Node) -> bool:
+        return input_options(for_layer(config, user.name)) == input_options(config)
 
     readers: dict[Node, list[Node]] = {}
     shared: set[Node] = set()
@@ -39,7 +42,8 @@ def annotate(graph: Graph, reasons: Mapping[Node, str], config: QConfig) -> Anno
     for tensor in reversed([node for node in graph.nodes if node.is_float]):
         taken = {user: _kinds_taken(user, tensor, of_op) for user in graph.users[tensor]}
         if tensor not in graph.outputs and all(
-            kinds == {Kind.INPUT} or (Kind.FLOAT not in kinds and user in tolerant) for user, kinds in taken.items()
+            (kinds == {Kind.INPUT} or (Kind.FLOAT not in kinds and user in tolerant)) and rounds_as_usual(user)
+            for user, kinds in taken.items()
         ):
             tolerant.add(tensor)
         is_wide = tensor in of_op and of_op[tensor].output is Kind.ACTIVATION

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from ..config import QConfig
+from ..config import QConfig, for_layer, matches
 from ..errors import QuantizationError, suggestion
 from ..ir import Graph, Node, ops
 from ..rules.registry import ANNOTATE, PARTITION, REALIZE
@@ -36,18 +35,15 @@ def _spellings(op: str, may_be_read_from_others: bool = True) -> set[str]:
     return {spelling for name in names for spelling in (name, name.removeprefix("nn."), f"relax.{name}")}
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def check_skips(graphs: Sequence[Graph], config: QConfig) -> None:
-    """A name that matches nothing is a typo, and would leave a layer quantized that the user meant to keep."""
+def check_names(graphs: Sequence[Graph], config: QConfig) -> None:
+    """A name that matches nothing is a typo, and would leave a layer otherwise than the user meant."""
     nodes = [node for graph in graphs for node in graph.nodes if not node.is_leaf]
     names = [node.name for node in nodes]
-    for pattern in config.skip_layers:
-        if not any(_matches(name, [pattern]) for name in names):
+    given = [("skip_layers", x) for x in config.skip_layers] + [("layer_options", x) for x, _ in config.layer_options]
+    for option, pattern in given:
+        if not any(matches(name, [pattern]) for name in names):
             raise QuantizationError(
-                f"skip_layers has {pattern!r}, which matches no layer.{suggestion(pattern, names)} "
+                f"{option} has {pattern!r}, which matches no layer.{suggestion(pattern, names)} "
                 "`relayq.report` lists their names."
             )
     known_ops = {*map(op_as_users_know_it, nodes), *ANNOTATE, *(f"{conv}_transpose" for conv in ops.Conv.names())}
@@ -62,7 +58,7 @@ def check_skips(graphs: Sequence[Graph], config: QConfig) -> None:
 def _option_that_skips(node: Node, conv_number: int | None, config: QConfig) -> str | None:
     spellings = _spellings(op_as_users_know_it(node), not isinstance(node, ops.Opaque))
     applies = {
-        "skip_layers": _matches(node.name, config.skip_layers),
+        "skip_layers": matches(node.name, config.skip_layers),
         "skip_ops": not spellings.isdisjoint(config.skip_ops),
         "skip_conv_layers": conv_number in config.skip_conv_layers,
         "skip_k_conv": conv_number is not None and conv_number < config.skip_k_conv,
@@ -97,6 +93,6 @@ def partition(graph: Graph, config: QConfig) -> dict[Node, str]:
     reasons = {}
     for node in filter(computes_floats, graph.nodes):
         option = _option_that_skips(node, numbers.get(node), config)
-        if reason := (SKIPPED + option if option else _reason(node, config)):
+        if reason := (SKIPPED + option if option else _reason(node, for_layer(config, node.name))):
             reasons[node] = reason
     return reasons

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
-from ..config import QConfig, is_integer_only
+from ..config import QConfig, for_layer, input_options, is_integer_only
 from ..ir import Graph, Node, intervals, ops
 from ..ir.graph import topological
 from ..numerics import requantize
@@ -39,7 +40,8 @@ class Realizer:
         self.kept: set[Node] = set()  # the new nodes that are the float model's own
         self._verified: set[Node] = set()
         self._floats: dict[Node, Node] = {}
-        self._rounded: dict[tuple[Node, tuple[int, ...] | None], Narrow] = {}
+        self._unrounded: dict[Node, Wide] = {}  # of the tensors whose rounding all their readers share
+        self._rounded: dict[Hashable, Narrow] = {}
 
     def run(self, graph: Graph) -> Graph:
         for node in graph.nodes:
@@ -58,12 +60,12 @@ class Realizer:
             self.operands[node] = operands = []
             for position, kind in enumerate(annotation.inputs):
                 operands.append(self._operand(node, position, kind))
-            self.values[node] = REALIZE[node.op_name](node, list(operands), self.config)
+            self.values[node] = REALIZE[node.op_name](node, list(operands), for_layer(self.config, node.name))
             verify.result(node, self.values[node], annotation.output)
             self._verify(node)
         value = self.values[node]
-        if node in self.annotations.shared and (rounded := self._on_static_grid(node)):
-            self.values[node] = rounded
+        if node in self.annotations.shared and (rounded := self._on_static_grid(node, self.config)):
+            self._unrounded[node], self.values[node] = self._as_wide(node), rounded
         elif isinstance(value, Wide) and not value.stored and self._would_be_recomputed(node):
             self.values[node] = requantize.settle(value, self.config)
         if self.values[node] is not value:
@@ -81,18 +83,20 @@ class Realizer:
         self._verified.update(written)
 
     def _operand(self, node: Node, position: int, kind: Kind) -> Any:
-        source = node.inputs[position]
+        source, config = node.inputs[position], for_layer(self.config, node.name)
         if kind is Kind.FLOAT:
             return self.as_float(source)
         if kind is Kind.ACTIVATION:
             if source.is_const and is_integer_only(self.config):
-                return Wide.of_narrow(round_tensor(source, self.config))
+                return Wide.of_narrow(round_tensor(source, config))
             return self._as_wide(source)
         if kind is Kind.WEIGHT and position == 1 and isinstance(node, ops.Layer):
             return self.calibrator.weights(node, self.operands[node][0].grid)
         if source.is_const:
-            return round_tensor(source, self.config)
-        return self._on_static_grid(source) or self._on_run_time_grid(source, _slice_axes(node, position))
+            return round_tensor(source, config)
+        return self._on_static_grid(source, config) or self._on_run_time_grid(
+            source, _slice_axes(node, position), config
+        )
 
     def as_float(self, tensor: Node) -> Node:
         value = self.values[tensor]
@@ -106,34 +110,43 @@ class Realizer:
             Wide.of(value) if isinstance(value, Node) else Wide.of_narrow(value) if isinstance(value, Narrow) else value
         )
 
-    def _on_static_grid(self, tensor: Node) -> Narrow | None:
-        if (tensor, None) not in self._rounded:
-            readers, stored = self.annotations.readers[tensor], self._as_wide(tensor).stored
-            if stored and all(self._can_read(reader, tensor, stored.grid) for reader in readers):
+    def _to_round(self, tensor: Node, is_usual: bool) -> Wide:
+        """A layer with input options of its own must not inherit the usual rounding."""
+        return self._unrounded[tensor] if tensor in self._unrounded and not is_usual else self._as_wide(tensor)
+
+    def _on_static_grid(self, tensor: Node, config: QConfig) -> Narrow | None:
+        """For the readers whose input options are those of `config`."""
+        options = input_options(config)
+        if (tensor, options) not in self._rounded:
+            readers = [
+                x for x in self.annotations.readers[tensor] if input_options(for_layer(self.config, x.name)) == options
+            ]
+            stored, is_usual = self._as_wide(tensor).stored, options == input_options(self.config)
+            if stored and is_usual and all(self._can_read(reader, tensor, stored.grid) for reader in readers):
                 return stored
             grid = self.calibrator.grid(tensor, readers)
             if grid is None:
                 return None
             verify.grid(tensor, grid)
-            self._rounded[tensor, None] = self._round(tensor, grid)
-        return self._rounded[tensor, None]
+            self._rounded[tensor, options] = self._round(tensor, grid, is_usual)
+        return self._rounded[tensor, options]
 
     @staticmethod
     def _can_read(reader: Node, tensor: Node, grid: Grid) -> bool:
         axis = reader.channel_axis if isinstance(reader, ops.Layer) and reader.has_matrices else None
         return grid.varies_only_along(axis, tensor.rank)
 
-    def _round(self, tensor: Node, grid: Grid) -> Narrow:
+    def _round(self, tensor: Node, grid: Grid, is_usual: bool) -> Narrow:
         """Before the ops that only move it, where it can: they then move a quarter of the bytes."""
         if (
             isinstance(tensor, ops.Movement)
             and self._is_better_rounded_first(tensor)
             and (grids := movement.grids_of_inputs(tensor, grid))
         ):
-            data = [self._round(source, part).data for source, part in zip(tensor.moved, grids, strict=True)]
+            data = [self._round(source, part, is_usual).data for source, part in zip(tensor.moved, grids, strict=True)]
             others = list(map(self.as_float, tensor.inputs[len(data) :]))
             return Narrow(movement.move(tensor, data, others, grid.zero_point), grid)
-        return requantize.narrow(self._as_wide(tensor), grid, self.config)
+        return requantize.narrow(self._to_round(tensor, is_usual), grid, self.config)
 
     def _is_better_rounded_first(self, tensor: ops.Movement) -> bool:
         if tensor not in self.annotations.of_op or REALIZE[tensor.op] is not movement.realize:
@@ -141,10 +154,8 @@ class Realizer:
         source, *others = tensor.moved
         return bool(others) or self.graph.has_one_use(source) or tensor.size > source.size
 
-    def _on_run_time_grid(self, tensor: Node, axes: tuple[int, ...]) -> Narrow:
-        if (tensor, axes) not in self._rounded:
+    def _on_run_time_grid(self, tensor: Node, axes: tuple[int, ...], config: QConfig) -> Narrow:
+        if (key := (tensor, axes, config.nbit_input, config.dtype_input)) not in self._rounded:
             name, is_signed = f"{tensor.name}/{len(self._rounded)}", intervals.interval(tensor)[0] < 0
-            self._rounded[tensor, axes] = requantize.narrow_at_run_time(
-                self.as_float(tensor), axes, is_signed, self.config, name
-            )
-        return self._rounded[tensor, axes]
+            self._rounded[key] = requantize.narrow_at_run_time(self.as_float(tensor), axes, is_signed, config, name)
+        return self._rounded[key]

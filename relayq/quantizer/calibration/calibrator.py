@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ...config import QConfig, is_integer_only
+from ...config import QConfig, for_layer, is_integer_only
 from ...ir import Array, Graph, Node, ops
 from ...numerics.values import Grid, LayerWeights
 from . import geometry
@@ -51,18 +51,18 @@ class Calibrator:
     def _reads_tokens(self, reader: Node) -> bool:
         """A few tokens of a transformer are far larger than the rest, so each needs a range of its own."""
         is_product = isinstance(reader, ops.Dense | ops.BatchMatmul)
-        wanted = self.config.token_ranges and not is_integer_only(self.config)
+        wanted = for_layer(self.config, reader.name).token_ranges and not is_integer_only(self.config)
         return wanted and is_product and (reader.rank > 2 or self._has_attention)
 
     def grid(self, tensor: Node, readers: Sequence[Node]) -> Grid | None:
-        """For the ops that read `tensor` as an INPUT. None leaves its range to run time."""
+        """For ops that read `tensor` as an INPUT, with the same input options. None leaves its range to run time."""
         key = (tensor, *readers)
         if key not in self._grids:
             self._grids[key] = self._choose_grid(tensor, readers)
         return self._grids[key]
 
     def _choose_grid(self, tensor: Node, readers: Sequence[Node]) -> Grid | None:
-        config = self.config
+        config = for_layer(self.config, readers[0].name) if readers else self.config
         if config.calibrate_mode == "global_scale":
             half = 1 << (config.nbit_input - 1)
             zero_point = half if config.dtype_input.startswith("u") else 0
@@ -79,7 +79,7 @@ class Calibrator:
         axis = site.channel_axis
         layers = [layer for layer in geometry.with_matrices(readers) if layer in site.layers]
         can_absorb = axis is not None and readers and len(layers) == len(readers)
-        shares = channel_shares(ranges, extent, layers, config) if config.equalize and can_absorb else None
+        shares = channel_shares(ranges, extent, layers, self.config) if config.equalize and can_absorb else None
         if shares is None or axis is None:
             return grid_over(extent, config)
         return grid_over(extent, config, shares.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
@@ -88,7 +88,8 @@ class Calibrator:
         """For an input on `grid`."""
         key = (layer, grid.static_scale.tobytes())
         if key not in self._weights:
-            wanted = self.statistics and needs_moments(self.config) and layer.has_matrices
+            config = for_layer(self.config, layer.name)
+            wanted = self.statistics and needs_moments(config) and layer.has_matrices
             moments = self.statistics._get("moments", layer.name) if self.statistics and wanted else None
-            self._weights[key] = round_layer(layer, grid.static_scale, moments, self.config)
+            self._weights[key] = round_layer(layer, grid.static_scale, moments, config)
         return self._weights[key]

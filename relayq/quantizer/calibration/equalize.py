@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...config import QConfig
+from ...config import QConfig, for_layer
 from ...ir import Array, ops
 from .geometry import grouped_weights
 from .observers import Ranges
@@ -62,7 +62,8 @@ def channel_shares(ranges: Ranges, extent: Range, layers: Sequence[ops.Layer], c
     """Each channel's scale as a share of the tensor's, or None if one scale serves best."""
     if not ranges.rows.all():
         return None
-    readers = [_Reader(layer, ranges.squares / ranges.rows.sum(), config) for layer in layers]
+    readers = [_Reader(layer, ranges.squares / ranges.rows.sum(), for_layer(config, layer.name)) for layer in layers]
+    steps = (1 << for_layer(config, layers[0].name).nbit_input) - 1
     halves = np.minimum(_usage(ranges.low, ranges.high, extent), 1)
     span, reach = extent[1] - extent[0], max(map(abs, extent))
 
@@ -70,7 +71,7 @@ def channel_shares(ranges: Ranges, extent: Range, layers: Sequence[ops.Layer], c
         shares = _shares(halves.max(0), *choice)
         excess = [np.maximum(halves[1 - half] - _shares(halves[half], *choice), 0) * reach for half in (0, 1)]
         clipping = _CLIPPED_TOGETHER * (excess[0] ** 2 + excess[1] ** 2) / ranges.rows.sum()
-        rounding = (shares * span / ((1 << config.nbit_input) - 1)) ** 2 / 12
+        rounding = (shares * span / steps) ** 2 / 12
         return sum(reader.noise(shares, rounding + clipping) for reader in readers)
 
     best = min([(0.0, 1.0), *itertools.product(_STRENGTHS, _MARGINS)], key=noise)
