@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from .compat import tensor_view
+from .aliases import Untyped
+from .compat import Tensor, tensor_view
 from .errors import QuantizationError, suggestion
 from .ir import Array, Node
 
 _DLPACK_CUDA = 2
 
 
-def to_numpy(value: Any, description: str) -> Array:
+def to_numpy(value: Untyped, description: str) -> Array:
     """Accepts NumPy, TVM, PyTorch, TensorFlow, JAX and MXNet tensors, and nested lists of numbers."""
     if hasattr(value, "detach") and hasattr(value, "cpu"):
         value = value.detach().cpu()
@@ -42,11 +42,11 @@ def to_input_dtype(array: Array, variable: Node, description: str) -> Array:
     return converted
 
 
-def is_on_gpu(value: Any) -> bool:
+def is_on_gpu(value: Untyped) -> bool:
     return hasattr(value, "__dlpack_device__") and int(value.__dlpack_device__()[0]) == _DLPACK_CUDA
 
 
-def shared_from_gpu(value: Any, variable: Node, description: str) -> Any:
+def shared_from_gpu(value: Untyped, variable: Node, description: str) -> Tensor:
     """A TVM tensor on the same memory."""
     try:
         shared = tensor_view(value.detach() if hasattr(value, "detach") else value)
@@ -64,13 +64,13 @@ def fits(shape: tuple[int, ...], variable: Node) -> bool:
     return len(shape) == variable.rank and all(size == dim or not isinstance(dim, int) for size, dim in pairs)
 
 
-def _are_alike(a: Any, b: Any) -> bool:
+def _are_alike(a: Untyped, b: Untyped) -> bool:
     """Batches of the same kind of sample, so that neither is the other's labels."""
     first, second = np.shape(a), np.shape(b)
     return tuple(first[len(first) > 1 :]) == tuple(second[len(second) > 1 :]) and len(first) == len(second)
 
 
-def by_input(sample: Any, inputs: Sequence[Node], description: str) -> list[Any]:
+def by_input(sample: Untyped, inputs: Sequence[Node], description: str) -> list[Untyped]:
     """One value for each input. Labels beside them, as further keys or as a tuple's last field, are ignored."""
     names = [variable.name for variable in inputs]
     if isinstance(sample, Mapping):
@@ -100,7 +100,7 @@ def by_input(sample: Any, inputs: Sequence[Node], description: str) -> list[Any]
     return fields[: len(names)]
 
 
-def wrong_shape(array: Any, variable: Node, description: str) -> QuantizationError:
+def wrong_shape(array: Untyped, variable: Node, description: str) -> QuantizationError:
     shape = tuple(array.shape)
     is_permuted = (
         variable.is_static and sorted(shape[-3:]) == sorted(variable.dims[-3:]) and shape[-3:] != variable.dims[-3:]

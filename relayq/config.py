@@ -8,7 +8,6 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 import numpy as np
 
@@ -87,7 +86,7 @@ class QConfig:
     layer_options: LayerOptions = ()
 
     min_sqnr: float | None = None
-    metric: Callable[[Any], float] | None = None
+    metric: Callable[[Untyped], float] | None = None
     min_metric: float | None = None
 
     integer_only: bool = False
@@ -109,7 +108,7 @@ _scopes: contextvars.ContextVar[tuple[QConfig, ...]] = contextvars.ContextVar("q
 OPTION_TYPES = {field.name: str(field.type) for field in fields(QConfig)}
 
 
-def _scalar(name: str, value: Any, kind: str) -> Any:
+def _scalar(name: str, value: object, kind: str) -> object:
     is_flag = isinstance(value, bool | np.bool_)
     if kind == "bool" and (is_flag or (isinstance(value, int) and value in (0, 1))):
         return bool(value)
@@ -145,7 +144,7 @@ def _layer_options(value: object) -> LayerOptions:
     return tuple(entries)
 
 
-def _checked(name: str, value: Any) -> Any:
+def _checked(name: str, value: Untyped) -> object:
     if name not in OPTION_TYPES:
         raise QuantizationError(f"There is no option {name!r}.{suggestion(name, OPTION_TYPES)}")
     if name == "layer_options":

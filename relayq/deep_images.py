@@ -7,12 +7,16 @@ import re
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
+from .aliases import Untyped
 from .errors import QuantizationError, require
 from .ir import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # TIFF's tags.
 _BITS, _PHOTOMETRIC, _PLANAR = 258, 262, 284
@@ -42,7 +46,7 @@ class DeepImage:
                 return white
         return None
 
-    def in_8_bit_range(self, path: Path, usual_scale: int) -> Any:
+    def in_8_bit_range(self, path: Path, usual_scale: int) -> Image | DeepImage:
         """With white at 255. An image that was made from an 8-bit one becomes that again."""
         if (white := self._white()) is None:
             twelve, sixteen = (f"{level * usual_scale / 255:g}" for level in (4095, _FULL))
@@ -77,7 +81,7 @@ def _of(array: Array, stated_white: int | None = None) -> DeepImage:
     return DeepImage(pixels, whites, stated_white is not None)
 
 
-def _raw_mode(image: Any) -> str:
+def _raw_mode(image: Untyped) -> str:
     args = image.tile[0][3] if image.tile else ""
     return str(args[0] if isinstance(args, tuple) and args else args)
 
@@ -91,7 +95,7 @@ def _decoded(path: Path, raw_mode: str) -> Array:
     return np.asarray(require("PIL.ImageOps").exif_transpose(image), "uint16")
 
 
-def _netpbm(image: Any, file: IO[bytes]) -> DeepImage | None:
+def _netpbm(image: Untyped, file: IO[bytes]) -> DeepImage | None:
     """Pillow would rescale these."""
     decoder, _, offset, args = image.tile[0]
     white = (_FULL if image.mode == "I" else 255) if decoder == "raw" else args[1]
@@ -119,7 +123,7 @@ def read_tiff(path: Path) -> DeepImage:
     return _of(np.moveaxis(array, 0, -1) if page.axes.startswith("S") else array)
 
 
-def read(image: Any, file: IO[bytes], path: Path) -> DeepImage | None:
+def read(image: Untyped, file: IO[bytes], path: Path) -> DeepImage | None:
     """`image` is `file`, opened by Pillow but not yet loaded. None if it has only 8 bits."""
     tags, raw_mode = getattr(image, "tag_v2", {}), _raw_mode(image)
     bits = max(tags.get(_BITS, (0,)))

@@ -5,7 +5,8 @@ import functools
 import importlib
 import warnings
 from collections.abc import Iterable
-from typing import Any
+
+from .aliases import Untyped
 
 
 class QuantizationError(ValueError):
@@ -24,7 +25,7 @@ class Unsupported(Exception):
     """relayq has no kernel for this. The message is a noun phrase, to follow "The model has"."""
 
 
-def require(module: str, package: str = "") -> Any:
+def require(module: str, package: str = "") -> Untyped:
     """Relay's users install relayq without its dependencies."""
     try:
         return importlib.import_module(module)

@@ -6,18 +6,23 @@ import itertools
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .deep_images import DeepImage
 from .errors import QuantizationError, require
-from .images import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, open_image
+from .images import IMAGENET_MEAN, IMAGENET_STD, USUAL_CROP, Preprocessing, open_image
 from .ir import Array
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
+    from PIL.Image import Image
 
 __all__ = ["calibration_photos", "class_names", "held_out_photos", "resnet", "small_model"]
 
 RESNET18 = "timm/resnet18.a1_in1k"
-PREPROCESSING = Preprocessing(224, 224, 3, False, 0.875, 255, IMAGENET_MEAN, IMAGENET_STD, False)
+PREPROCESSING = Preprocessing(224, 224, 3, False, USUAL_CROP, 255, IMAGENET_MEAN, IMAGENET_STD, False)
 # Photos that scikit-image ships. Its `skimage.data` has the credit and licence of each.
 _FOR_CALIBRATION = (
     "astronaut.png",
@@ -53,8 +58,10 @@ def class_names() -> list[str]:
     return [names.get(str(number), f"class {number}").split(",")[0] for number in range(1000)]
 
 
-def _photo(name: str) -> Any:
-    return open_image(Path(require("skimage", "scikit-image").__file__).parent / "data" / name)
+def _photo(name: str) -> Image:
+    photo = open_image(Path(require("skimage", "scikit-image").__file__).parent / "data" / name)
+    assert not isinstance(photo, DeepImage)
+    return photo
 
 
 def calibration_photos() -> list[Array]:
@@ -76,9 +83,9 @@ class _ResNet:
 
     def __init__(self, weights: Mapping[str, Array]) -> None:
         self.weights, self.onnx = weights, require("onnx")
-        self.nodes: list[Any] = []
+        self.nodes: list[NodeProto] = []
 
-    def op(self, kind: str, *inputs: str, name: str = "", **attrs: Any) -> str:
+    def op(self, kind: str, *inputs: str, name: str = "", **attrs: object) -> str:
         name = name or f"{kind.lower()}{len(self.nodes)}"
         self.nodes.append(self.onnx.helper.make_node(kind, inputs, [f"{name}.out"], name, **attrs))
         return f"{name}.out"
@@ -104,7 +111,7 @@ class _ResNet:
             x = self.conv(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
         return self.op("Relu", self.op("Add", y, x))
 
-    def model(self, batch: int | str) -> Any:
+    def model(self, batch: int | str) -> ModelProto:
         x = self.op("Relu", self.conv("data", "conv1", "bn1", 2))
         x = self.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
         for stage, number in itertools.product(range(1, 5), range(_MOST_BLOCKS)):
@@ -123,7 +130,7 @@ class _ResNet:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def resnet(weights: Path | None = None, batch: int | str = 1) -> Any:
+def resnet(weights: Path | None = None, batch: int | str = 1) -> ModelProto:
     """An ONNX model of the timm ResNet in a safetensors file, by default the pretrained ResNet-18."""
     path, safetensors = weights or download(RESNET18, "model.safetensors"), require("safetensors")
     path.stat()
@@ -133,7 +140,7 @@ def resnet(weights: Path | None = None, batch: int | str = 1) -> Any:
         raise QuantizationError(f"{path} doesn't hold the weights of a timm ResNet, or is cut short.") from None
 
 
-def small_model(text: str, **weights: Array) -> Any:
+def small_model(text: str, **weights: Array) -> ModelProto:
     """An ONNX model from a graph in ONNX's text syntax. Each node takes the name of its result."""
     onnx = require("onnx")
     model = require("onnx.parser").parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')

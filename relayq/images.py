@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
@@ -18,7 +18,11 @@ from .deep_images import DeepImage
 from .errors import QuantizationError, RelayqWarning, require
 from .ir import Array
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"})
+USUAL_CROP = 0.875
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -35,7 +39,7 @@ def find_files(folder: Path) -> list[Path]:
     return found
 
 
-def _read(path: Path, file: IO[bytes]) -> Any:
+def _read(path: Path, file: IO[bytes]) -> Image | DeepImage:
     pil = require("PIL.Image", "pillow")
     try:
         image = pil.open(file)
@@ -52,7 +56,7 @@ def _read(path: Path, file: IO[bytes]) -> Any:
     return pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
-def open_image(path: Path) -> Any:
+def open_image(path: Path) -> Image | DeepImage:
     """Upright, and with white behind what is transparent. Pillow's RGB for 8 bits, and a DeepImage for more."""
     too_large = require("PIL.Image", "pillow").DecompressionBombError
     with path.open("rb") as file:
@@ -84,7 +88,7 @@ class Preprocessing:
         layout = "NHWC" if self.channels_last else "NCHW"
         return f"{colours}, {fit}, (pixel / {self.scale:g} - mean {mean}) / std {std}, {layout}"
 
-    def __call__(self, image: Any) -> Array:
+    def __call__(self, image: Image | DeepImage) -> Array:
         """A batch of one."""
         width, height = image.size
         zoom = self.crop * min(width / self.width, height / self.height)
@@ -95,7 +99,7 @@ class Preprocessing:
             pixels = image.resized(size, box, self.channels)
         else:
             image = image.resize(size, require("PIL.Image").Resampling.BILINEAR, box)
-            pixels = np.atleast_3d(image.convert("L") if self.channels == 1 else image)
+            pixels = np.atleast_3d(np.asarray(image.convert("L") if self.channels == 1 else image))
         pixels = pixels[..., :: -1 if self.bgr else 1]
         values = ((pixels / self.scale - np.array(self.mean)) / np.array(self.std)).astype("float32")
         return np.ascontiguousarray(values if self.channels_last else values.transpose(2, 0, 1))[None]

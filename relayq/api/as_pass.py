@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..compat import tvm
+from ..compat import Module, TvmObject, tvm
 from ..config import current_qconfig, is_in_scope
 from .quantize import quantize
 
 
-def quantize_pass(params: Any = None, dataset: Any = None) -> Any:
+def quantize_pass(params: object = None, dataset: object = None) -> TvmObject:
     """A module pass that does `quantize(mod, params, dataset)`, for `tvm.transform.Sequential`.
 
     It takes its options from the `qconfig` around it when it runs, or else from the one around it now.
     """
     made_with = current_qconfig()
 
-    def transform(mod: Any, context: Any) -> Any:
+    def transform(mod: Module, context: TvmObject) -> Module:
         with current_qconfig() if is_in_scope() else made_with:
             return quantize(mod, params, dataset)
 

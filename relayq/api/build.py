@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from ..compat import Module, Target
 from ..compiler.backend import backend_for
 from ..io import metadata
 from ..io.dialects import dialect
@@ -14,7 +13,7 @@ from ..quantizer.accuracy.report import Report
 from .model import Model
 
 
-def build(mod: Any, target: Any = "llvm", params: Any = None, threads: int | None = None) -> Model:
+def build(mod: Module, target: Target = "llvm", params: object = None, threads: int | None = None) -> Model:
     """Compile a quantized or float module with relayq's kernels.
 
     `target` is a TVM target or a string; plain "llvm" means this CPU. `threads` is the most that a run uses; by

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-from ..compat import HAS_RELAY, tvm
+from ..compat import HAS_RELAY, TvmObject, tvm
 from ..errors import QuantizationError
 from ..io.dialects.interface import COMPILER, LOWER_PASS
 from ..ir import ops
@@ -25,9 +24,9 @@ def _relay_lowering() -> ModuleType:
     return relay
 
 
-def _after_lowering(make_pipeline: Callable[..., Any]) -> Callable[..., Any]:
+def _after_lowering(make_pipeline: Callable[..., TvmObject]) -> Callable[..., TvmObject]:
     @functools.wraps(make_pipeline)
-    def make(*args: object, **options: object) -> Any:
+    def make(*args: object, **options: object) -> TvmObject:
         lower = tvm.transform.module_pass(_relax_lowering().lower_if_quantized, opt_level=0, name=LOWER_PASS)
         return tvm.transform.Sequential([lower, make_pipeline(*args, **options)])
 

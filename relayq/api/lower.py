@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..compat import HAS_RELAY
+from ..compat import HAS_RELAY, Module, Target
 from ..compiler.lowering.modules import lowered_graphs, with_graphs
 from ..compiler.lowering.targets import backend_as_tvm_reads
 from ..io.dialects import dialect
@@ -15,7 +13,7 @@ else:
     from ..compiler.lowering import relax as _side  # type: ignore[no-redef]
 
 
-def lower(mod: Any, target: Any = "llvm", params: Any = None) -> Any:
+def lower(mod: Module, target: Target = "llvm", params: object = None) -> Module:
     """A new module, which `relay.build` or `tvm.compile` turns into relayq's kernels. Give both the same target.
 
     `mod` is quantized or float. As in TVM, plain "llvm" means any CPU of this architecture; `-mcpu=native` means

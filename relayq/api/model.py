@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..arrays import by_input, fits, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
+from ..compat import Target, Tensor
 from ..errors import QuantizationError, RelayqWarning
 from ..files import PathLike
 from ..io import model_file
@@ -54,7 +55,7 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model of {self.inputs} for {self._device.options}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (model_file.to_bytes(self._saved()),)
 
     def _saved(self) -> model_file.Saved:
@@ -66,7 +67,7 @@ class Model:
             message = f"The model has {build.cause}, so it runs on TVM's virtual machine, without relayq's kernels."
             warnings.warn(message, RelayqWarning, stacklevel=4)
 
-    def _given_or_made_up(self, feed: Any) -> list[Any]:
+    def _given_or_made_up(self, feed: object) -> list[Tensor]:
         if feed is not None:
             return self._arrays(feed)
         if not all(x.is_static for x in self._inputs):
@@ -77,7 +78,7 @@ class Model:
             for x in self._inputs
         ]
 
-    def _arrays(self, feed: Any, may_share: bool = False) -> list[Any]:
+    def _arrays(self, feed: object, may_share: bool = False) -> list[Tensor]:
         if feed is None and self._inputs:
             names = ", ".join(repr(x.name) for x in self._inputs)
             raise QuantizationError(f"The feed is None. Give a dict with the model's inputs: {names}.")
@@ -94,14 +95,14 @@ class Model:
             arrays.append(array)
         return arrays
 
-    def _build(self, arrays: list[Any], are_made_up: bool = False) -> Build:
+    def _build(self, arrays: list[Tensor], are_made_up: bool = False) -> Build:
         build = self._fixed or self._per_shape.build_for(arrays)
         self._warn_if_slow(build)
         if not are_made_up:
             build.index_checks.check(arrays)
         return build
 
-    def run(self, feed: Any, remote: Any = None) -> list[Array]:
+    def run(self, feed: object, remote: object = None) -> list[Array]:
         """The outputs, in order and with tuples flattened, for a dict of inputs by name.
 
         `remote` is a session from `tvm.rpc`, or "host:port" for one that lasts for this call.
@@ -109,12 +110,12 @@ class Model:
         arrays = self._arrays(feed, may_share=remote is None)
         return self._build(arrays).executable(remote).run(arrays)
 
-    def run_dlpack(self, feed: Any) -> list[Any]:
+    def run_dlpack(self, feed: object) -> list[Tensor]:
         """Like `run`, but the outputs stay on the model's device, for any `from_dlpack` to take without a copy."""
         arrays = self._arrays(feed, may_share=True)
         return self._build(arrays).local.run_dlpack(arrays)
 
-    def benchmark(self, feed: Any = None, runs: int = 50, remote: Any = None) -> timing.Timing:
+    def benchmark(self, feed: object = None, runs: int = 50, remote: object = None) -> timing.Timing:
         """Time a run, on `feed` or on made-up inputs. Copies to and from a GPU or a remote device are left out."""
         _check_runs(runs)
         arrays = self._given_or_made_up(feed)
@@ -122,7 +123,7 @@ class Model:
         executable.run(arrays)
         return timing.summarize(lambda: executable.time_run(arrays), runs)
 
-    def profile(self, feed: Any = None, runs: int = 20, remote: Any = None) -> timing.Profile:
+    def profile(self, feed: object = None, runs: int = 20, remote: object = None) -> timing.Profile:
         """The time and rate of each kernel, and on this machine's CPU its share of the measured peak."""
         _check_runs(runs)
         arrays = self._given_or_made_up(feed)
@@ -133,7 +134,7 @@ class Model:
         executable.run(arrays)
         return timing.profile(executable, self._backend.peak_macs_per_second if remote is None else None, runs)
 
-    def source(self, feed: Any = None) -> str:
+    def source(self, feed: object = None) -> str:
         """The generated assembly or CUDA C. A model with symbolic dimensions needs a `feed` to fix them."""
         build = self._build(self._given_or_made_up(feed), are_made_up=feed is None)
         program = build.compiled("show its source")
@@ -144,7 +145,7 @@ class Model:
         model_file.save(path, self._saved())
 
 
-def _backend_for(target: Any, threads: int | None) -> Backend:
+def _backend_for(target: Target, threads: int | None) -> Backend:
     from ..compiler.backend import backend_for
 
     return backend_for(target, threads)
@@ -160,7 +161,7 @@ def _check_runs(runs: int) -> None:
         raise QuantizationError(f"`runs` must be a whole number of 1 or more, but it is {runs!r}.")
 
 
-def load(path: PathLike, rebuild_for: Any = None, threads: int | None = None, mmap: bool = False) -> Model:
+def load(path: PathLike, rebuild_for: Target = None, threads: int | None = None, mmap: bool = False) -> Model:
     """Open a file from `Model.save`. It holds native code, so load only files that you trust.
 
     With `rebuild_for`, a target as for `build`, that code is ignored and the model is compiled again.

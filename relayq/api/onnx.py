@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
+from ..compat import Module
+from ..files import PathLike
 from ..io.onnx.importer import import_onnx
+from ..ir import Array
 from ..quantizer import qdq
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
-def from_onnx(model: Any, shape: Mapping[str, Sequence[int]] | None = None) -> tuple[Any, dict[str, Any]]:
+
+def from_onnx(
+    model: PathLike | ModelProto, shape: Mapping[str, Sequence[int]] | None = None
+) -> tuple[Module, dict[str, Array]]:
     """Import an ONNX file or `onnx.ModelProto` as `(mod, params)` in the installed TVM's dialect.
 
     `shape` fixes the shapes of inputs, by name; dimensions that it leaves open stay symbolic.

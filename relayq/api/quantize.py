@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
+from ..compat import Module
 from ..config import QConfig, current_qconfig, for_layer, is_integer_only
 from ..errors import QuantizationError, RelayqWarning, warn_once
 from ..io import metadata
@@ -18,9 +18,9 @@ from ..quantizer.accuracy import fallback, layers
 from ..quantizer.accuracy.sqnr import NoSignal, Reference
 from ..quantizer.annotate import annotate
 from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments
-from ..quantizer.calibration.collect import Site, collect
+from ..quantizer.calibration.collect import ObservedTensor, collect
 from ..quantizer.calibration.dataset import Feed, feeds
-from ..quantizer.calibration.fingerprint import Behaviour, weight_hash
+from ..quantizer.calibration.fingerprint import Fingerprint, weight_hash
 from ..quantizer.calibration.statistics import Statistics
 from ..quantizer.partition import check_names, partition
 from ..quantizer.prepare import prepare, refuse_quantized
@@ -32,7 +32,7 @@ _POOR_DB = 15.0
 _SAMPLES_CHECKED, _SAMPLES_FOR_FLOORS = 4, 16
 
 
-def read_float(mod: Any, params: Any) -> tuple[Graph, str]:
+def read_float(mod: Module, params: object) -> tuple[Graph, str]:
     """The prepared graph of the entry point, and the hash of the model's weights."""
     mod = dialect.as_module(mod)
     if metadata.is_quantized(mod):
@@ -44,7 +44,7 @@ def read_float(mod: Any, params: Any) -> tuple[Graph, str]:
     return prepare(graph), weight_hash(graph)
 
 
-def calibrate(mod: Any, params: Any = None, dataset: Any = None) -> Statistics:
+def calibrate(mod: Module, params: object = None, dataset: object = None) -> Statistics:
     """Measure a float model on `dataset` once, for `quantize` to use with any options.
 
     This observes every tensor, so it takes longer than the calibration inside `quantize`.
@@ -52,11 +52,11 @@ def calibrate(mod: Any, params: Any = None, dataset: Any = None) -> Statistics:
     if dataset is None:
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
     graph, model = read_float(mod, params)
-    sites = [Site.of(graph, x) for x in graph.nodes if x.is_float and x.dtype == "float32" and not x.is_const]
+    sites = [ObservedTensor.of(graph, x) for x in graph.nodes if x.is_float and x.dtype == "float32" and not x.is_const]
     first: list[Feed] = []
     source = _keeping_first(feeds(dataset, graph.inputs), first, 1)
     observations, samples = collect(graph, sites, source, True, True, current_qconfig().calibrate_chunk_by)
-    return Statistics(model, samples, observations, behaviours=[Behaviour.of(graph, first[0])])
+    return Statistics(model, samples, observations, behaviours=[Fingerprint.of(graph, first[0])])
 
 
 def _keeping_first(source: Iterable[Feed], kept: list[Feed], count: int) -> Iterator[Feed]:
@@ -68,7 +68,7 @@ def _keeping_first(source: Iterable[Feed], kept: list[Feed], count: int) -> Iter
 
 
 def _statistics(
-    graph: Graph, model: str, reasons: dict[Node, str], dataset: Any, config: QConfig
+    graph: Graph, model: str, reasons: dict[Node, str], dataset: object, config: QConfig
 ) -> tuple[Statistics | None, list[Feed]]:
     """What the calibrate stage needs, and a few feeds to check the result on."""
     has_floor = config.min_sqnr is not None or config.metric is not None
@@ -85,7 +85,9 @@ def _statistics(
                 raise QuantizationError(f"{option} needs a dataset: `quantize(mod, params, dataset)`.")
         return None, []
     # A layer that returns to float changes which of its neighbours are rounded, but not the inputs of layers.
-    sites = [Site.of(graph, tensor) for tensor in annotate(graph, reasons, config).readers if not tensor.is_const]
+    sites = [
+        ObservedTensor.of(graph, tensor) for tensor in annotate(graph, reasons, config).readers if not tensor.is_const
+    ]
     kept: list[Feed] = []
     source = _keeping_first(feeds(dataset, graph.inputs), kept, _SAMPLES_FOR_FLOORS if has_floor else _SAMPLES_CHECKED)
     wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
@@ -119,14 +121,14 @@ def _warn_if_unchanged(records: Sequence[metadata.OpRecord]) -> None:
         warnings.warn(message, RelayqWarning, stacklevel=3)
 
 
-def _other_functions(mod: Any) -> list[Graph]:
+def _other_functions(mod: Module) -> list[Graph]:
     """Those with layers. Calls to most are inlined, but they stay in the module, where a user may call them."""
     names = [name for name in dialect.function_names(mod) if name != dialect.entry_point(mod)]
     graphs = [dialect.read(mod, None, name) for name in names if dialect.is_plain_function(mod[name])]
     return [prepare(graph) for graph in graphs if any(map(is_layer, graph.nodes))]
 
 
-def _write(quantized: Quantized, mod: Any, config: QConfig, may_split: bool) -> Any:
+def _write(quantized: Quantized, mod: Module, config: QConfig, may_split: bool) -> Module:
     """`mod`, with the quantized function in place of its original."""
     graph = simulate(quantized) if config.do_simulation else quantized.graph
     graph = graph.within(mod)
@@ -135,7 +137,7 @@ def _write(quantized: Quantized, mod: Any, config: QConfig, may_split: bool) -> 
     return dialect.write(graph)
 
 
-def quantize(mod: Any, params: Any = None, dataset: Any = None) -> Any:
+def quantize(mod: Module, params: object = None, dataset: object = None) -> Module:
     """Quantize a float model, with the options of the enclosing `qconfig`.
 
     `mod` is a Relay or Relax IRModule or Function, and `params` maps its parameters' names to their values.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
+from ..aliases import Json
+from ..compat import Module
 from ..compiler.jit import probe
 from ..errors import QuantizationError
 from ..io import metadata
@@ -48,7 +49,7 @@ def _times(graph: Graph, feed: Feed) -> dict[str, float]:
     return {step.name: step.ms for step in profile.steps if step.macs}
 
 
-def _measured(report: Report, qmod: Any, original: Graph, dataset: Any) -> Report:
+def _measured(report: Report, qmod: Module, original: Graph, dataset: object) -> Report:
     quantized = simplify.absorb_reshapes(read_typed(qmod))
     if len({(tuple(x.name for x in graph.inputs), len(graph.outputs)) for graph in (original, quantized)}) > 1:
         raise QuantizationError(
@@ -67,13 +68,13 @@ def _measured(report: Report, qmod: Any, original: Graph, dataset: Any) -> Repor
     return Report(tuple(map(filled, report.layers)), finite_db(worst_db(outputs.noises)))
 
 
-def stored_report(notes: Any, description: str) -> Report:
+def stored_report(notes: Json, description: str) -> Report:
     if "report" not in notes:
         raise QuantizationError(f"{description} was not quantized by relayq, so it has no report.")
     return Report._from_dict(notes["report"])
 
 
-def report(qmod: Any, mod: Any = None, params: Any = None, dataset: Any = None) -> Report:
+def report(qmod: Module, mod: Module = None, params: object = None, dataset: object = None) -> Report:
     """What became of each layer of `qmod`, a result of `quantize` or a Model built from one.
 
     Given the float `mod`, its `params` and a `dataset`, it also measures each layer's error, and its time on this CPU.

@@ -6,9 +6,10 @@ import argparse
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import __version__
+from ..aliases import Untyped
 from ..config import CHOICES, OPTION_TYPES, QConfig
 from . import commands, demo, values
 
@@ -20,7 +21,7 @@ _NUMBER_LISTS = ("--mean", "--std", "--size", "--shape", "--skip-conv-layers")
 
 
 class _Parser(argparse.ArgumentParser):
-    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Untyped = None, namespace: Untyped = None) -> Untyped:
         return super().parse_args(values.rejoined(sys.argv[1:] if args is None else args, _NUMBER_LISTS), namespace)
 
     def error(self, message: str) -> NoReturn:
@@ -68,7 +69,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         if name in _NOT_PLAIN_FLAGS:
             continue
         scalar = next(kind for kind in (bool, int, float, str) if kind.__name__ in annotation)
-        how: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if scalar is bool else {"type": scalar}
+        how: dict[str, Untyped] = {"action": argparse.BooleanOptionalAction} if scalar is bool else {"type": scalar}
         if annotation.startswith("tuple"):
             how = {"type": values.integers if scalar is int else values.names, "action": "extend", "metavar": "A,B"}
         elif scalar is not bool:

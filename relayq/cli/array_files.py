@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ SUFFIXES = (".npy", ".npz")
 Sample = dict[str, Array]
 
 
-def _numbers_in(archive: Any, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+def _numbers_in(archive: np.lib.npyio.NpzFile, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
     """Leaves out text, and Python objects, which only unpickling would read."""
     for name in names:
         try:
@@ -32,7 +31,9 @@ def _numbers_in(archive: Any, names: Sequence[str]) -> Iterator[tuple[str, Array
                 yield name, array
 
 
-def _members(archive: Any, inputs: Sequence[Node], path: Path) -> Mapping[str, Any] | tuple[Array, ...]:
+def _members(
+    archive: np.lib.npyio.NpzFile, inputs: Sequence[Node], path: Path
+) -> Mapping[str, Array] | tuple[Array, ...]:
     wanted = [x.name for x in inputs]
     is_named = set(wanted) <= set(archive.files)
     found = dict(_numbers_in(archive, wanted if is_named else archive.files))

@@ -7,15 +7,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ..aliases import Json, Untyped
 from ..api.build import build
 from ..api.model import Model, load
 from ..api.quantize import quantize as quantize_module
 from ..api.report import report as measure
 from ..api.report import stored_report
+from ..compat import Module
 from ..config import OPTION_TYPES, current_qconfig, qconfig
 from ..errors import QuantizationError
 from ..files import check_writable, replacing
@@ -34,7 +35,7 @@ MOST_SAMPLES = 256
 _SAMPLES_IN_REPORT, _CLASSES_SHOWN = 8, 5
 
 
-def _data(path: Path, inputs: Any, args: argparse.Namespace, stored: Any = None) -> Data:
+def _data(path: Path, inputs: Sequence[Node], args: argparse.Namespace, stored: Json = None) -> Data:
     data = Data(path, inputs, args, stored)
     unused.image_flags(args, inputs, data)
     if data.ignored:
@@ -46,13 +47,13 @@ def _data(path: Path, inputs: Any, args: argparse.Namespace, stored: Any = None)
     return data
 
 
-def _refuse_overwriting(output: Path, *sources: Any) -> None:
+def _refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
     check_writable(output)
     if output.exists() and any(source and Path(source).exists() and output.samefile(source) for source in sources):
         raise QuantizationError(f"{output} is one of the inputs. Write to another file.")
 
 
-def _quantized(mod: Any, params: Any, args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+def _quantized(mod: Module, params: object, args: argparse.Namespace) -> tuple[Module, Json]:
     """The module, and what to note beside it."""
     inputs = dialect.read(mod, params).inputs
     if metadata.is_quantized(mod):
@@ -155,7 +156,7 @@ def _summary(output: Array, rows: int) -> str:
 
 
 def _save_outputs(path: Path, results: dict[str, list[Array]]) -> None:
-    columns: dict[str, Any] = {}
+    columns: dict[str, Untyped] = {}
     for number, column in enumerate(zip(*results.values(), strict=True)):
         if len(shapes := {x.shape for x in column}) > 1:
             raise QuantizationError(

@@ -7,15 +7,20 @@ import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .. import images
+from ..aliases import Json
+from ..deep_images import DeepImage
 from ..errors import QuantizationError, RelayqWarning
 from ..ir import Node
 from ..quantizer.calibration.dataset import feeds
 from . import array_files
 from .array_files import ArrayFile, Sample
 from .preprocessing import ImageInput
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 T = TypeVar("T")
 
@@ -28,7 +33,7 @@ def _spread(items: Sequence[T], most: int) -> Sequence[T]:
 class Data:
     """Can be read again and again, and holds one file in memory at a time."""
 
-    def __init__(self, path: Path, inputs: Sequence[Node], args: argparse.Namespace, stored: Any = None) -> None:
+    def __init__(self, path: Path, inputs: Sequence[Node], args: argparse.Namespace, stored: Json = None) -> None:
         path.stat()
         everything = images.find_files(path) if path.is_dir() else [path]
         photos, arrays = (
@@ -45,7 +50,7 @@ class Data:
         self._damaged: set[Path] = set()
         self._counts: dict[Path, int] = dict.fromkeys(photos, 1)
 
-    def _image(self, path: Path) -> Any:
+    def _image(self, path: Path) -> Image | DeepImage | None:
         try:
             return images.open_image(path)
         except (QuantizationError, OSError) as error:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 import numpy as np
 
 from .. import examples
+from ..aliases import Json
 from ..api.build import build
 from ..api.onnx import from_onnx
 from ..api.quantize import quantize
@@ -37,7 +37,7 @@ def demo(args: argparse.Namespace) -> None:
         qmod = quantize(mod, params, progress(examples.calibration_photos(), "Calibrating"))
 
     photos, names = examples.held_out_photos(), examples.class_names()
-    results: dict[str, Any] = {}
+    results: Json = {}
     logits = []
     for precision, module in {"float": mod, "int8": qmod}.items():
         say(f"Building and timing {precision}")

@@ -10,11 +10,10 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..api.onnx import from_onnx
 from ..arrays import fits
-from ..compat import load_json, load_params
+from ..compat import Module, load_json, load_params
 from ..errors import QuantizationError, require, suggestion
 from ..io.archive import is_zip_file
 from ..io.dialects import dialect
@@ -80,7 +79,7 @@ def saved_inputs(inputs: Sequence[Node], args: argparse.Namespace) -> Sequence[N
     return [ops.var(x.name, tuple(shapes[x.name]), x.dtype) if x.name in shapes else x for x in inputs]
 
 
-def _gluoncv(args: argparse.Namespace) -> Any:
+def _gluoncv(args: argparse.Namespace) -> tuple[Module, object]:
     import_mxnet()
     zoo, name = require("gluoncv").model_zoo, args.model
     if name not in zoo.get_model_list():
@@ -111,7 +110,7 @@ def _gluoncv(args: argparse.Namespace) -> Any:
     return from_mxnet(block, _shapes({"data": [None, 3, *(args.size or (side, side))]}, args))
 
 
-def _mxnet(path: Path, text: str, args: argparse.Namespace) -> Any:
+def _mxnet(path: Path, text: str, args: argparse.Namespace) -> tuple[Module, object]:
     mx = import_mxnet()
     checkpoints = sorted(path.parent.glob(f"{path.stem.removesuffix('-symbol')}-[0-9][0-9][0-9][0-9].params"))
     weights = args.params or (checkpoints[-1] if checkpoints else path.with_suffix(".params"))
@@ -125,7 +124,7 @@ def _mxnet(path: Path, text: str, args: argparse.Namespace) -> Any:
     return from_mxnet(symbol, _shapes({name: [None, 3, None, None] for name in free}, args), arg_params=values)
 
 
-def _tvm_module(path: Path, text: str, args: argparse.Namespace) -> Any:
+def _tvm_module(path: Path, text: str, args: argparse.Namespace) -> tuple[Module, object]:
     try:
         mod = dialect.as_module(load_json(text))
     except (RuntimeError, TypeError, ValueError, KeyError):
@@ -138,17 +137,17 @@ def _tvm_module(path: Path, text: str, args: argparse.Namespace) -> Any:
     return mod, params
 
 
-def _from_json(path: Path, args: argparse.Namespace) -> Any:
+def _from_json(path: Path, args: argparse.Namespace) -> tuple[Module, object]:
     content = path.read_bytes()
     try:
         text = content.decode(json.detect_encoding(content))
-        described = json.loads(text)
+        described = json.loads(text)  # which also finds damage, before TVM's vaguer error
     except ValueError:
         raise QuantizationError(f"{path} is not a model: its JSON is damaged or cut short.") from None
     return (_mxnet if isinstance(described, dict) and "arg_nodes" in described else _tvm_module)(path, text, args)
 
 
-def read_module(args: argparse.Namespace) -> tuple[Any, Any]:
+def read_module(args: argparse.Namespace) -> tuple[Module, object]:
     """`(mod, params)`, with every input's shape fixed."""
     path = Path(args.model)
     if is_saved_model(args.model):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from ..aliases import Json
 from ..errors import require
 
 T = TypeVar("T")
@@ -22,5 +23,5 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
     )
 
 
-def show(as_json: bool, fields: Any, text: str) -> None:
+def show(as_json: bool, fields: Json, text: str) -> None:
     print(json.dumps(fields, indent=1) if as_json else text, flush=True)

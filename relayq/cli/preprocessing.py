@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import argparse
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .. import images
+from ..aliases import Json
 from ..deep_images import DeepImage
 from ..errors import QuantizationError, RelayqWarning
 from ..images import Preprocessing
 from ..ir import Array, Node
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 IMAGE_FLAGS = ("crop", "scale", "mean", "std", "bgr")
 # People divide by either for 8 bits.
@@ -29,7 +33,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, RelayqWarning, stacklevel=1)
 
 
-def _check(chosen: Mapping[str, Any], channels: int) -> None:
+def _check(chosen: Json, channels: int) -> None:
     for flag in ("mean", "std"):
         if len(chosen[flag]) not in (1, channels):
             raise QuantizationError(
@@ -46,8 +50,8 @@ def _check(chosen: Mapping[str, Any], channels: int) -> None:
         _warn("--bgr has no effect: the model takes grey images.")
 
 
-def _preprocessing(inputs: Sequence[Node], args: argparse.Namespace, stored: Mapping[str, Any]) -> Preprocessing:
-    shape: Any = inputs[0].shape if len(inputs) == 1 else ()
+def _preprocessing(inputs: Sequence[Node], args: argparse.Namespace, stored: Json) -> Preprocessing:
+    shape = inputs[0].dims if len(inputs) == 1 else ()
     if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3}:
         takes = ", ".join(f"{x.name} {x.shape}" for x in inputs)
         raise QuantizationError(
@@ -65,9 +69,9 @@ def _preprocessing(inputs: Sequence[Node], args: argparse.Namespace, stored: Map
         raise QuantizationError("The model takes images of any size. Give one, as in --size 224.")
     is_plain = channels == 1 or not inputs[0].is_float
     mean, std = ((0.0,), (1.0,)) if is_plain else (images.IMAGENET_MEAN, images.IMAGENET_STD)
-    assumed = {"crop": 0.875, "scale": _usual_scale(inputs[0]), "mean": mean, "std": std, "bgr": False}
+    assumed = {"crop": images.USUAL_CROP, "scale": _usual_scale(inputs[0]), "mean": mean, "std": std, "bgr": False}
     given = {flag: getattr(args, flag) for flag in IMAGE_FLAGS if getattr(args, flag) is not None}
-    chosen: dict[str, Any] = {flag: {**assumed, **stored, **given}[flag] for flag in IMAGE_FLAGS}
+    chosen: Json = {flag: {**assumed, **stored, **given}[flag] for flag in IMAGE_FLAGS}
     _check(chosen, channels)
     return Preprocessing(height, width, channels, channels_last, **chosen)
 
@@ -75,7 +79,7 @@ def _preprocessing(inputs: Sequence[Node], args: argparse.Namespace, stored: Map
 class ImageInput:
     """Follows the flags, or else what is `stored` with the model, or else ImageNet's conventions."""
 
-    def __init__(self, inputs: Sequence[Node], args: argparse.Namespace, stored: Mapping[str, Any]) -> None:
+    def __init__(self, inputs: Sequence[Node], args: argparse.Namespace, stored: Json) -> None:
         self.preprocessing = _preprocessing(inputs, args, stored)
         self._variable, self._has_scale_flag = inputs[0], args.scale is not None
 
@@ -85,7 +89,7 @@ class ImageInput:
             return True
         return self._has_scale_flag and image.peak <= 255
 
-    def __call__(self, image: Any, path: Path) -> Array:
+    def __call__(self, image: Image | DeepImage, path: Path) -> Array:
         scale = self.preprocessing.scale
         if not isinstance(image, DeepImage):
             if scale > _LARGEST_8_BIT_SCALE:

@@ -23,7 +23,8 @@ Function: TypeAlias = Any  # of Relay or Relax
 Expr: TypeAlias = Any  # likewise
 PrimFunc: TypeAlias = Any
 Target: TypeAlias = Any  # where a caller gives it, a string or a dict too
-Tensor: TypeAlias = Any
+TargetOptions: TypeAlias = dict[str, Any]
+Tensor: TypeAlias = Any  # where a model takes or gives it, a NumPy array too
 Library: TypeAlias = Any  # a runtime module
 TvmObject: TypeAlias = Any  # any other
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import timeit
 from abc import ABC, abstractmethod
-from typing import Any
 
 from .. import compat
-from ..compat import gpu
+from ..compat import Target, TargetOptions, gpu
 from ..compat.code import Code
 from ..errors import QuantizationError, Unsupported
 from ..ir import Graph
@@ -26,7 +25,7 @@ from .entry import Entry
 
 
 class Backend(ABC):
-    target: Any
+    target: Target
     device: Device
 
     @abstractmethod
@@ -46,7 +45,7 @@ class Backend(ABC):
 
 
 class Cpu(Backend):
-    def __init__(self, target: Any, threads: int | None, tuned_for: int | None = None) -> None:
+    def __init__(self, target: Target, threads: int | None, tuned_for: int | None = None) -> None:
         """With no fixed number of `threads`, the code suits any, and is best for `tuned_for` or this machine's."""
         self.machine = cpu.describe(target, threads or tuned_for or default_threads(), is_elastic=threads is None)
         self.target = self.machine.target
@@ -67,7 +66,7 @@ class Cpu(Backend):
 
 
 class Cuda(Backend):
-    def __init__(self, options: dict[str, Any], threads: int | None) -> None:
+    def __init__(self, options: TargetOptions, threads: int | None) -> None:
         self.gpu = cuda.describe(options)
         self.target, host = self.gpu.target, self.gpu.host
         options = {**compat.target_options(self.target), "host": compat.target_options(host)}
@@ -88,7 +87,7 @@ class Cuda(Backend):
         return gpu.cuda_source(program.module)
 
 
-def backend_for(target: Any, threads: int | None = None, caller: str = "relayq.build") -> Backend:
+def backend_for(target: Target, threads: int | None = None, caller: str = "relayq.build") -> Backend:
     threads, options = checked_threads(threads), compat.target_options(target)
     if (kind := options.get("kind")) not in ("llvm", "cuda"):
         raise QuantizationError(

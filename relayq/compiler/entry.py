@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from ..compat import structural_equal, structural_hash, tir
+from ..compat import PrimFunc, structural_equal, structural_hash, tir
 from ..compat.code import Code
 from ..ir import Node, ops
 from ..runtime.memory import aligned_size
@@ -38,10 +37,10 @@ class Functions:
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.by_name: dict[str, Any] = {}
+        self.by_name: dict[str, PrimFunc] = {}
         self._by_hash: dict[int, list[str]] = {}
 
-    def add(self, function: Any) -> str:
+    def add(self, function: PrimFunc) -> str:
         names = self._by_hash.setdefault(structural_hash(function), [])
         for name in names:
             if structural_equal(self.by_name[name], function):
@@ -101,7 +100,7 @@ class Entry:
                     pointers = [pointer(view, worker, start + turn) for view in call.arguments]
                     yield functools.partial(call.write, b, pointers)
 
-    def function(self) -> Any:
+    def function(self) -> PrimFunc:
         """The function of a `Program`."""
         b = tir.Builder()
         tensors = self._tensors(b.tensor_argument, "t", (*self.plan.inputs, *self.plan.outputs))
@@ -113,7 +112,7 @@ class Entry:
                 write()
         return b.entry()
 
-    def as_operator(self, on_gpu: bool) -> Any:
+    def as_operator(self, on_gpu: bool) -> PrimFunc:
         """A function that TVM's executors can call: `(*inputs, constants, *outputs, arena)`.
 
         The arena passes for one more result, so that the executor plans its memory.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
+from ..compat import Tensor
 from ..errors import Unsupported
 from ..io.dialects import dialect
 from ..io.dialects.specialize import specialize
@@ -39,7 +39,7 @@ class PerShape:
         self._builds: dict[Shapes, Build] = {}
         self._lock = threading.Lock()
 
-    def build_for(self, inputs: Sequence[Any]) -> Build:
+    def build_for(self, inputs: Sequence[Tensor]) -> Build:
         if self.fixed:
             return self.fixed
         shapes = tuple(tuple(array.shape) for array in inputs)
@@ -56,7 +56,7 @@ class PerShape:
         by_name = {variable.name: shape for variable, shape in zip(self.graph.inputs, shapes, strict=True)}
         return specialize(self.graph, by_name)
 
-    def run(self, inputs: Sequence[Any]) -> list[Array]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         return self.build_for(inputs).local.run(inputs) if self.graph.outputs else []
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from ..compat import tir
 from ..compat.tir import Buffer, Expr
 from ..ir import Array, Node, ops
 from .fusion import Kernel
 from .views import View, coalesce
+
+ViewKey: TypeAlias = Node | str  # a tensor of the graph, or the role of another view
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -71,7 +73,7 @@ class IndexSpace:
         self,
         writer: KernelWriter,
         shape: Sequence[int],
-        views: Mapping[Any, View],
+        views: Mapping[ViewKey, View],
         order: Sequence[int] | None = None,
         separate: int = 0,
     ) -> None:
@@ -84,16 +86,16 @@ class IndexSpace:
         self.extents = [*(merged or [1]), *shape[cut:]]
         pairs = zip(self.views.items(), strides, strict=True)
         self.strides = {key: [*(outer or [0]), *view.strides[cut:]] for (key, view), outer in pairs}
-        self._buffers: dict[Hashable, Buffer] = {}
+        self._buffers: dict[ViewKey, Buffer] = {}
 
-    def buffer(self, key: Hashable) -> Buffer:
+    def buffer(self, key: ViewKey) -> Buffer:
         if key not in self._buffers:
             self._buffers[key] = self.writer.buffer(self.views[key])
         return self._buffers[key]
 
-    def offset(self, key: Hashable, at: Sequence[Expr]) -> Expr:
+    def offset(self, key: ViewKey, at: Sequence[Expr]) -> Expr:
         return dot(at, self.strides[key])
 
 
-def epilogue_views(writer: KernelWriter, kernel: Kernel) -> dict[Any, View]:
+def epilogue_views(writer: KernelWriter, kernel: Kernel) -> dict[ViewKey, View]:
     return {node: writer.views[node] for node in (kernel.result, *kernel.operands(kernel.result))}

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
+from ..compat import tir
 from ..ir import Graph, Node, TupleType, ops
 from ..ir.ops import is_depthwise
 from ..ir.types import Type
@@ -52,7 +53,7 @@ class CallPrimFunc:
     node: ops.PrimFuncCall
     tensors: tuple[View, ...]
 
-    def tensors_at(self, pointers: Sequence[Any]) -> list[tuple[Any, Sequence[int], str]]:
+    def tensors_at(self, pointers: Sequence[tir.Expr]) -> list[tuple[tir.Expr, Sequence[int], str]]:
         return [(pointer, view.shape, view.dtype) for pointer, view in zip(pointers, self.tensors, strict=True)]
 
 

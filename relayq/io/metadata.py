@@ -8,11 +8,11 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ..compat import tensor
+from ..aliases import Json
+from ..compat import Module, tensor
 from ..errors import QuantizationError
 from ..ir import Array
 
@@ -42,11 +42,11 @@ class OpRecord:
     bias: Array | None = None
 
 
-def attach(mod: Any, records: Sequence[OpRecord]) -> Any:
+def attach(mod: Module, records: Sequence[OpRecord]) -> Module:
     """Arrays go into one tensor, which TVM doesn't spell out when it prints the module."""
     tables = [np.zeros(1, "float32")]
 
-    def encode(value: Any) -> Any:
+    def encode(value: object) -> Json:
         if not isinstance(value, np.ndarray | np.generic):
             return vars(value)
         tables.append(np.ravel(value).astype("float32"))
@@ -56,17 +56,17 @@ def attach(mod: Any, records: Sequence[OpRecord]) -> Any:
     return mod.with_attr(_KEY, text).with_attr(_TABLES_KEY, tensor(np.concatenate(tables)))
 
 
-def is_quantized(mod: Any) -> bool:
+def is_quantized(mod: Module) -> bool:
     return mod.attrs is not None and _KEY in mod.attrs
 
 
-def read(mod: Any) -> list[OpRecord]:
+def read(mod: Module) -> list[OpRecord]:
     text = str(mod.attrs[_KEY])
     if (version := json.loads(text)["version"]) > _VERSION:
         raise QuantizationError(f"The module was quantized by a newer relayq (format {version}). Upgrade relayq.")
     tables = mod.attrs[_TABLES_KEY].numpy().astype("float64")
 
-    def decode(fields: dict[str, Any]) -> Any:
+    def decode(fields: Json) -> object:
         if "start" in fields:
             return tables[fields["start"] :][: int(np.prod(fields["shape"]))].reshape(fields["shape"])
         return fields["ops"] if "ops" in fields else OpRecord(**fields) if "op" in fields else InputRecord(**fields)

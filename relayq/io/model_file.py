@@ -6,7 +6,6 @@ import functools
 import io
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -35,7 +34,7 @@ class Saved:
     graph: Graph
     device: Device
     program: Program | None
-    notes: dict[str, Any]  # the report, and what the command line assumed
+    notes: Json  # the report, and what the command line assumed
 
 
 def _library(program: Program, device: Device) -> bytes:
@@ -180,7 +179,7 @@ def from_bytes(content: bytes) -> Saved:
         return Saved(reader.graph(), _device(manifest), program, manifest["notes"])
 
 
-def read_notes(path: PathLike) -> dict[str, Any]:
+def read_notes(path: PathLike) -> Json:
     """On any machine, and without running the file's code."""
     with read_archive(path, _FORMAT, _VERSION) as archive:
         return archive.manifest["notes"]

@@ -7,10 +7,10 @@ grid, and its weights lie on one.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from ..compat import Module
 from ..config import QConfig
 from ..io import metadata
 from ..io.dialects import dialect
@@ -85,7 +85,7 @@ _PASSES = [
 ]
 
 
-def adopt(mod: Any, scales: Sequence[Array]) -> Any:
+def adopt(mod: Module, scales: Sequence[Array]) -> Module:
     """`scales` are those of the model's weights, which were dequantized before it was imported."""
     graph = run_passes("qdq", _PASSES, dialect.read(mod))
     calibrator = _Given(graph, scales)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 from ..config import QConfig, for_layer, input_options, is_integer_only
 from ..ir import Graph, Node, intervals, ops
@@ -11,7 +10,7 @@ from ..ir.graph import topological
 from ..numerics import requantize
 from ..numerics.values import Grid, Narrow, Value, Wide
 from ..rules import movement
-from ..rules.registry import REALIZE, Kind
+from ..rules.registry import REALIZE, Kind, Operand
 from . import verify
 from .annotate import Annotations
 from .calibration.calibrator import Calibrator
@@ -36,7 +35,7 @@ class Realizer:
     def __init__(self, graph: Graph, annotations: Annotations, calibrator: Calibrator, config: QConfig) -> None:
         self.graph, self.annotations, self.calibrator, self.config = graph, annotations, calibrator, config
         self.values: dict[Node, Value] = {}
-        self.operands: dict[Node, list[Any]] = {}  # what each quantized op was given
+        self.operands: dict[Node, list[Operand]] = {}  # what each quantized op was given
         self.kept: set[Node] = set()  # the new nodes that are the float model's own
         self._verified: set[Node] = set()
         self._floats: dict[Node, Node] = {}
@@ -82,7 +81,7 @@ class Realizer:
         verify.arithmetic(node, written)
         self._verified.update(written)
 
-    def _operand(self, node: Node, position: int, kind: Kind) -> Any:
+    def _operand(self, node: Node, position: int, kind: Kind) -> Operand:
         source, config = node.inputs[position], for_layer(self.config, node.name)
         if kind is Kind.FLOAT:
             return self.as_float(source)

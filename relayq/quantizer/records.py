@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ..io.metadata import InputRecord, OpRecord
 from ..ir import Graph, Node, ops
@@ -19,7 +18,7 @@ def _input_record(x: Narrow) -> InputRecord:
     return InputRecord(scale, zero_point, grid.bits, grid.dtype, x.axes)
 
 
-def describe(graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, Sequence[Any]]) -> list[OpRecord]:
+def describe(graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, Sequence[object]]) -> list[OpRecord]:
     """A record for each layer, and for each other op that stays float."""
     records = []
     for node in graph.nodes:
@@ -29,7 +28,7 @@ def describe(graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, 
             records.append(OpRecord(node.name, op, node.dtype if node.is_tensor else "float", reasons[node], count))
         elif is_layer(node) and node in operands:
             inputs = [_input_record(x) for x in operands[node] if isinstance(x, Narrow)]
-            weights: list[Any] = [(x.scale, x.bias) for x in operands[node] if isinstance(x, LayerWeights)] or [()]
+            scale, bias = next(((x.scale, x.bias) for x in operands[node] if isinstance(x, LayerWeights)), (None, None))
             precision = f"int{inputs[0].bits}" if inputs else "custom"
-            records.append(OpRecord(node.name, op, precision, "", count, inputs, *weights[0]))
+            records.append(OpRecord(node.name, op, precision, "", count, inputs, scale, bias))
     return records

@@ -6,7 +6,6 @@ import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import QuantizationError
 from ..ir import Graph
@@ -32,7 +31,7 @@ class Build:
         self.program = code if isinstance(code, Program) else None
         self.cause = code.cause if isinstance(code, Fallback) else ""
         self.index_checks = IndexChecks(graph)
-        self._remotes: weakref.WeakKeyDictionary[Any, Remote] = weakref.WeakKeyDictionary()
+        self._remotes: weakref.WeakKeyDictionary[object, Remote] = weakref.WeakKeyDictionary()
 
     @functools.cached_property
     def local(self) -> Executable:
@@ -50,7 +49,7 @@ class Build:
             )
         return self.program
 
-    def executable(self, remote: Any) -> Executable:
+    def executable(self, remote: object) -> Executable:
         """A session keeps its copy of the program for as long as the caller keeps the session."""
         if remote is None:
             return self.local

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numbers
 from dataclasses import dataclass, field
-from typing import Any
 
-from ..compat import libraries, llvm, tvm
+from ..compat import TargetOptions, libraries, llvm, tvm
 from ..errors import QuantizationError
 from .cores import default_threads
 from .executables import Compiled, OnDevice, OnThisCpu
@@ -22,7 +21,7 @@ def checked_threads(threads: int | None) -> int | None:
 
 @dataclass
 class Device:
-    options: dict[str, Any]  # the target, with everything that was detected spelled out
+    options: TargetOptions  # the target, with everything that was detected spelled out
     needs: list[str]  # the CPU's architecture and operating system, then its features or the GPU's
     fixed_threads: int | None  # None leaves the number to whichever machine runs the model
     threads: int = field(init=False)  # on this machine

@@ -7,18 +7,18 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from .. import compat
+from ..compat import Library, Tensor, TvmObject
 from ..ir import Array, Node
 from .memory import aligned_zeros
 from .pacing import Pacer
 from .program import ENTRY, Program
 
 
-def _seconds_of(function: Callable[..., object], *args: Any) -> float:
+def _seconds_of(function: Callable[..., object], *args: object) -> float:
     start = time.perf_counter()
     function(*args)
     return time.perf_counter() - start
@@ -26,14 +26,14 @@ def _seconds_of(function: Callable[..., object], *args: Any) -> float:
 
 class Executable(ABC):
     @abstractmethod
-    def run(self, inputs: Sequence[Any]) -> list[Array]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         """Inputs are in the model's order, with its shapes and dtypes."""
 
-    def run_dlpack(self, inputs: Sequence[Any]) -> list[Any]:
+    def run_dlpack(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Like `run`, with results that stay on the device."""
         return self.run(inputs)
 
-    def time_run(self, inputs: Sequence[Any]) -> float:
+    def time_run(self, inputs: Sequence[Tensor]) -> float:
         return _seconds_of(self.run, inputs)
 
 
@@ -69,7 +69,7 @@ class OnThisCpu(Compiled):
         self._entry = program.module[ENTRY]
         self._workspace = _Workspace(program)
 
-    def run(self, inputs: Sequence[Any]) -> list[Array]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         for buffer, array in zip(self._workspace.inputs, inputs, strict=True):
             np.copyto(buffer, array)
         self._pacer.run(self._steps(0, len(self.program.steps)))
@@ -82,10 +82,15 @@ class OnThisCpu(Compiled):
         return functools.partial(self._entry, *self._workspace.arguments, first, last)
 
 
-class OnDevice(Compiled):
+class OffHost(Compiled):
     """On a GPU or over RPC. Times are taken on the device, and leave out the copies to and from it."""
 
-    def __init__(self, program: Program, module: Any, device: Any) -> None:
+    def time_run(self, inputs: Sequence[Tensor]) -> float:
+        return self.time_steps(0, len(self.program.steps))
+
+
+class OnDevice(OffHost):
+    def __init__(self, program: Program, module: Library, device: TvmObject) -> None:
         super().__init__(program)
         self._device, self._entry = device, module[ENTRY]
         self._timed = module.time_evaluator(ENTRY, device, number=1, repeat=1)
@@ -96,21 +101,21 @@ class OnDevice(Compiled):
         self._memory[0].copyfrom(program.constants)
         self._lock = threading.Lock()
 
-    def _empty(self, variables: Sequence[Node]) -> list[Any]:
+    def _empty(self, variables: Sequence[Node]) -> list[Tensor]:
         return [compat.empty_tensor(x.dims, x.dtype, self._device) for x in variables]
 
-    def _launch(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def _launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         pairs = zip(self._inputs, inputs, strict=True)
         tensors = [own.copyfrom(np.asarray(x, order="C")) if isinstance(x, np.ndarray) else x for own, x in pairs]
         self._entry(*tensors, *outputs, *self._memory, 0, len(self.program.steps))
         self._device.sync()
 
-    def run(self, inputs: Sequence[Any]) -> list[Array]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         with self._lock:
             self._launch(inputs, self._outputs)
             return [tensor.numpy() for tensor in self._outputs]
 
-    def run_dlpack(self, inputs: Sequence[Any]) -> list[Any]:
+    def run_dlpack(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with self._lock:
             self._launch(inputs, outputs := self._empty(self.program.outputs))
             return outputs
@@ -118,9 +123,6 @@ class OnDevice(Compiled):
     def time_steps(self, first: int, last: int) -> float:
         with self._lock:
             return self._timed(*self._inputs, *self._outputs, *self._memory, first, last).mean
-
-    def time_run(self, inputs: Sequence[Any]) -> float:
-        return self.time_steps(0, len(self.program.steps))
 
 
 class Interpreted(Executable):
@@ -130,6 +132,6 @@ class Interpreted(Executable):
         self._run, self._pacer = run, Pacer(threads)
         self._lock = threading.Lock()
 
-    def run(self, inputs: Sequence[Any]) -> list[Array]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         with self._lock:
             return self._pacer.run(lambda: self._run(inputs))

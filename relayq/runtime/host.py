@@ -7,10 +7,9 @@ import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from .. import compat
-from ..compat import gpu, llvm, tvm
+from ..compat import Target, gpu, llvm, tvm
 
 SYSTEM = "os="  # starts the need that names an operating system
 # Linux's names for features, where they differ from LLVM's by more than punctuation.
@@ -55,7 +54,7 @@ def _host_system() -> str:
     return SYSTEM + llvm.system_of(llvm.host_triple())
 
 
-def platform_of(target: Any) -> list[str]:
+def platform_of(target: Target) -> list[str]:
     system = llvm.system_of(str(target.attrs.get("mtriple", "")))
     return [llvm.architecture(target), _host_system() if system in ("", "unknown") else SYSTEM + system]
 

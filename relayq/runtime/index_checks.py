@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ..arrays import to_numpy
+from ..compat import Tensor
 from ..errors import QuantizationError
 from ..ir import Array, Graph, Node, ops
 from ..ir.graph import topological
@@ -40,7 +40,7 @@ class _Lookup:
             return _Lookup(self.take, node.inputs[2], -self.size, self.size)
         return None
 
-    def outliers(self, values: Array) -> Sequence[Any]:
+    def outliers(self, values: Array) -> Sequence[float]:
         # A cast truncates toward zero. NaN fails every comparison.
         if not values.size or (values.min().item() > self.least - 1 and values.max().item() < self.size):
             return ()
@@ -94,7 +94,7 @@ class IndexChecks:
         self._lookups = list(filter(None, map(_lookup, takes)))
         self._steps = topological(lookup.indices for lookup in self._lookups)
 
-    def check(self, inputs: Sequence[Any]) -> None:
+    def check(self, inputs: Sequence[Tensor]) -> None:
         if not self._lookups:
             return
         values = self._evaluate(self._steps, inputs)
@@ -106,7 +106,7 @@ class IndexChecks:
         given = {x: to_numpy(value, x.name) for x, value in zip(self._graph.inputs, inputs, strict=True) if x in steps}
         return evaluate_nodes(steps, given)
 
-    def _is_reached(self, take: Node, inputs: Sequence[Any]) -> bool:
+    def _is_reached(self, take: Node, inputs: Sequence[Tensor]) -> bool:
         """For certain. An `if` may keep bad indices from a branch, and only a cheap condition shows that here."""
         needed = set(self._graph.outputs)
         for node in filter(needed.__contains__, reversed(self._graph.nodes)):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
+from ..compat import Library
 from ..ir import Array, Node
 
 ENTRY = "run"
@@ -22,7 +22,7 @@ class StepInfo:
 class Program:
     """`module["run"](*inputs, *outputs, constants, arena, first, last)` runs steps `first` to `last - 1`."""
 
-    module: Any
+    module: Library
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     constants: Array

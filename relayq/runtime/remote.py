@@ -9,27 +9,27 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ..compat import libraries, remote_device
+from ..compat import Tensor, TvmObject, libraries, remote_device
 from ..errors import QuantizationError
 from ..ir import Array
 from .device import Device
-from .executables import Compiled, OnDevice
+from .executables import OffHost, OnDevice
 from .program import Program
 
 T = TypeVar("T")
 _BIG_CORES, _SERVERS_DEFAULT = 1, 0
 
 
-def _answer(function: Callable[[], T], session: Any = None) -> T:
+def _answer(function: Callable[[], T], session: TvmObject = None) -> T:
     """TVM's client waits forever for a server that has gone silent, so it waits on a thread that can be left behind.
 
     That thread keeps `session` alive, since freeing one waits for the call in progress.
     """
     patience, result = float(os.environ.get("RELAYQ_RPC_TIMEOUT", 120)), futures.Future[T]()
 
-    def work(_kept: Any) -> None:
+    def work(_kept: object) -> None:
         try:
             result.set_result(function())
         except Exception as error:
@@ -46,7 +46,7 @@ def _answer(function: Callable[[], T], session: Any = None) -> T:
     raise ConnectionError(f"The RPC server {problem}.")
 
 
-def session_for(remote: Any) -> Any:
+def session_for(remote: object) -> TvmObject:
     rpc = importlib.import_module("tvm.rpc")
     if isinstance(remote, rpc.RPCSession):
         return remote
@@ -56,8 +56,8 @@ def session_for(remote: Any) -> Any:
     return _answer(lambda: rpc.connect(host.strip("[]"), int(port)))
 
 
-class Remote(Compiled):
-    def __init__(self, program: Program, device: Device, session: Any) -> None:
+class Remote(OffHost):
+    def __init__(self, program: Program, device: Device, session: TvmObject) -> None:
         super().__init__(program)
         linker = device.linker()
         library = program.library or libraries.export(program.module, linker)
@@ -72,7 +72,7 @@ class Remote(Compiled):
         self._resize_pool = _answer(lambda: session.get_function("runtime.config_threadpool"), session)
         self._threads = device.fixed_threads or _SERVERS_DEFAULT
 
-    def run(self, inputs: Sequence[Any]) -> list[Array]:
+    def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         def run_there() -> list[Array]:
             # The session's other models share its pool.
             self._resize_pool(_BIG_CORES, self._threads)
@@ -82,6 +82,3 @@ class Remote(Compiled):
 
     def time_steps(self, first: int, last: int) -> float:
         return _answer(lambda: self._there.time_steps(first, last), self._session())
-
-    def time_run(self, inputs: Sequence[Any]) -> float:
-        return self.time_steps(0, len(self.program.steps))

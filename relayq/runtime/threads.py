@@ -7,9 +7,9 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ..compat import tvm
+from ..compat import TvmObject, tvm
 from .cores import default_threads, usable_cpus
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ _ALL_THREADS = 1 << 16
 
 class _Pool(threading.local):
     size = 0  # until `start_pool`
-    cpus: Any = None  # the ones that this thread may use, as TVM takes them
+    cpus: TvmObject = None  # the ones that this thread may use, as TVM takes them
     cpu_count = 0
     helper: ThreadPoolExecutor | None = None
 
@@ -29,11 +29,11 @@ _pool = _Pool()
 
 
 @functools.cache
-def _function(name: str) -> Any:
+def _function(name: str) -> TvmObject:
     return tvm.get_global_func(f"runtime.{name}")
 
 
-def _listed(cpus: Sequence[int]) -> Any:
+def _listed(cpus: Sequence[int]) -> TvmObject:
     return tvm.runtime.convert([str(cpu) for cpu in cpus])
 
 

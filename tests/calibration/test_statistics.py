@@ -9,7 +9,7 @@ from relayq.api.quantize import read_float
 from relayq.io.dialects import dialect
 from relayq.ir import ops
 from relayq.ir.dims import Symbol
-from relayq.quantizer.calibration.fingerprint import Behaviour
+from relayq.quantizer.calibration.fingerprint import Fingerprint
 from tests import nets
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -136,7 +136,7 @@ def test_tensors_that_other_machines_would_not_repeat_are_left_to_the_hash(name)
 
 
 def test_a_plain_dataset_runs_no_probe(monkeypatch):
-    monkeypatch.delattr(Behaviour, "repeated_on")
+    monkeypatch.delattr(Fingerprint, "repeated_on")
     assert not nets.float_layers(nets.quantized(two_layers()))
 
 

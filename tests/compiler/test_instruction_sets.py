@@ -55,8 +55,8 @@ def run(model, feed, isa, folder):
 
 
 def test_every_micro_kernel_has_a_target():
-    assert [machine.describe(isa.target).integer for isa in SETS.values()] == list(MICRO_KERNELS)
-    assert list(SETS) == [kernel.name for kernel in MICRO_KERNELS]
+    chosen = {name: machine.describe(isa.target).integer for name, isa in SETS.items()}
+    assert chosen == {kernel.name: kernel for kernel in MICRO_KERNELS}
 
 
 def test_no_step_is_longer_than_placement_allows_for():

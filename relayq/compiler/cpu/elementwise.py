@@ -6,14 +6,13 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import ops
 from ..expressions import clamp
 from ..fusion import Kernel
-from ..loops import ceil_div, epilogue_views, memory_order
+from ..loops import ViewKey, ceil_div, epilogue_views, memory_order
 from ..operands import take_views
 from ..views import View
 from .access import floor_power_of_two
@@ -22,7 +21,7 @@ from .writer import ANCHORED, Lanes, Space, Writer, tile_start
 _SHORT_ROW = 8
 
 
-def _space(writer: Writer, target: View, views: Mapping[Any, View]) -> Space:
+def _space(writer: Writer, target: View, views: Mapping[ViewKey, View]) -> Space:
     """Loops in the order that the target has in memory."""
     return Space(writer, target.shape, views, memory_order(target))
 

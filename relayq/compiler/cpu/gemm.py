@@ -17,11 +17,11 @@ from ..operands import Product, batch_and_positions
 from ..views import contiguous_strides
 from . import access, winograd
 from .isa import MicroKernel, Weights
+from .machine import CACHE_LINE
 from .packing import ExtraSteps, pack_weights
 from .tiling import Problem, choose_tiling
 from .writer import ANCHORED, Space, Writer, tile_start
 
-_CACHE_LINE = 64
 _LONGEST_UNROLLED_RUN = 8
 
 
@@ -119,7 +119,7 @@ class _Gemm:
         """Weights come from beyond the core's caches, so the tiles of one block share the fetching of the next."""
         if self.tiling.chunk == 1:
             return
-        line = _CACHE_LINE // self.weight_size
+        line = CACHE_LINE // self.weight_size
         share = ceil_div(self.step_size, self.tiling.chunk)
         first = (block + 1) * self.steps * self.step_size + (turn * self.steps + step) * share
         for offset in range(0, share, line):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from ... import compat
-from ...compat import llvm, tvm
+from ...compat import Target, TargetOptions, llvm, tvm
 from ...runtime import host
 from .isa import MICRO_KERNELS, MicroKernel
 
+CACHE_LINE = 64
 # The features that LLVM may use on the kernels' behalf. Micro-kernels add those that they need.
 _X86 = (
     *("sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "sse4a", "avx", "avx2", "fma", "bmi2", "movbe", "gfni"),
@@ -22,7 +22,7 @@ _UNWANTED = frozenset({"sse4a", "gfni", "avx512ifma", "avx512vbmi2", "avx512fp16
 
 @dataclass(frozen=True)
 class Machine:
-    target: Any
+    target: Target
     features: frozenset[str]
     integer: MicroKernel
     registers: int
@@ -43,23 +43,23 @@ class Machine:
         return (1024 if self.lanes == 16 else 512) << 10
 
 
-def _known_features(target: Any) -> set[str]:
+def _known_features(target: Target) -> set[str]:
     family = llvm.family(llvm.architecture(target))
     needed = (name for kernel in MICRO_KERNELS if family in kernel.architectures for name in kernel.features)
     return {*_FEATURES.get(family, ()), *needed}
 
 
-def _features_of(target: Any) -> frozenset[str]:
+def _features_of(target: Target) -> frozenset[str]:
     return frozenset(name for name in _known_features(target) if llvm.has_feature(target, name))
 
 
-def _for_this_cpu(options: dict[str, Any]) -> dict[str, Any]:
+def _for_this_cpu(options: TargetOptions) -> TargetOptions:
     named = llvm.named_host()
     target = tvm.target.Target(named)
     implied, present = _features_of(target), set(filter(host.has_feature, _known_features(target))) - _UNWANTED
     changes = [f"+{name}" for name in sorted(present - implied)] + [f"-{name}" for name in sorted(implied - present)]
     changes += options.get("mattr", ())
-    kept: dict[str, Any] = {key: options[key] for key in ("mtriple", "mabi", "mfloat-abi") if key in options}
+    kept: TargetOptions = {key: options[key] for key in ("mtriple", "mabi", "mfloat-abi") if key in options}
     return {**named, **kept, **({"mattr": changes} if changes else {})}
 
 
@@ -74,7 +74,7 @@ def _is_this_platform(triple: str) -> bool:
     )
 
 
-def _spelled_out(options: dict[str, Any]) -> dict[str, Any]:
+def _spelled_out(options: TargetOptions) -> TargetOptions:
     given, cpu = options.get("mtriple", ""), options.pop("mcpu", "")
     triple = options["mtriple"] = llvm.host_triple() if given in ("", "default") else llvm.full_triple(given)
     if triple.endswith("eabihf"):
@@ -90,11 +90,11 @@ def _spelled_out(options: dict[str, Any]) -> dict[str, Any]:
     return _for_this_cpu(options) if asks_for_it or is_plain else options
 
 
-def describe(target: Any = "llvm", threads: int = 1, is_elastic: bool = False) -> Machine:
+def describe(target: Target = "llvm", threads: int = 1, is_elastic: bool = False) -> Machine:
     """A target that names no CPU, features or other platform means this machine."""
     target = tvm.target.Target(_spelled_out(compat.target_options(target)))
     family, features = llvm.family(llvm.architecture(target)), _features_of(target)
     usable = (k for k in MICRO_KERNELS if family in k.architectures and features.issuperset(k.features))
     integer = next(usable, MicroKernel(4))
-    registers = {"i386": 8, "aarch64": 32}.get(family, 32 if integer.lanes == 16 else 16)
+    registers = 8 if family == "i386" else integer.registers
     return Machine(target, features, integer, registers, threads, is_elastic)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from ...compat import tir
+from ...compat import Tensor, tir
 from .isa import MicroKernel
 from .machine import Machine
 from .tiling import Problem, choose_tiling
@@ -14,7 +14,7 @@ _STEPS = 100_000
 SCRATCH_BYTES = 1 << 16
 
 
-def compile_peak(machine: Machine, is_integer: bool) -> tuple[Any, int]:
+def compile_peak(machine: Machine, is_integer: bool) -> tuple[Callable[[Tensor], None], int]:
     """A function of `SCRATCH_BYTES` of zeros, and the multiply-adds that it does."""
     micro = machine.integer if is_integer else MicroKernel(machine.lanes_for("float32"))
     dtypes = (micro.data_dtype, micro.weight_dtype, "int32") if is_integer else ("float32",) * 3

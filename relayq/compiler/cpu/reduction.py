@@ -19,7 +19,7 @@ def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None
     b, [source] = writer.b, node.inputs
     # A softmax gets its NaN from the sum, so its maximum can drop them.
     combine = tir.tir.Max if isinstance(node, ops.Max) and node.in_softmax else COMBINE[node.op]
-    views = {**epilogue_views(writer, kernel), **{x: writer.views[x] for x in kernel.operands(source)}}
+    views = epilogue_views(writer, kernel) | {x: writer.views[x] for x in kernel.operands(source)}
     space = Space(writer, source.dims, views)
     extents, last = space.extents, len(space.extents) - 1
     reduced = [axis for axis, stride in enumerate(space.strides[kernel.result]) if not stride]

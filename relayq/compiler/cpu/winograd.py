@@ -14,7 +14,7 @@ from ...compat.tir import Buffer, Expr
 from ...ir import Node, ops
 from ..fusion import Kernel
 from ..loops import ceil_div, dot, epilogue_views, unravel
-from .machine import Machine
+from .machine import CACHE_LINE, Machine
 from .winograd_forms import FORMS, Form, Transform
 from .writer import Space, Writer, tile_start
 
@@ -23,7 +23,6 @@ _WORTHWHILE = 0.8  # of the direct kernel's time; the model is rough, and larger
 _CYCLES_PER_POINT = 2.5  # to transform one vector
 # From beyond the core's caches. Transformed weights are up to eight times as large.
 _BYTES_PER_CYCLE = 8
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -94,8 +93,8 @@ class _Winograd:
         self.data = writer.views[node.inputs[0]]
         self.source, self.weights = writer.buffer(self.data), writer.constant(self._packed())
         # An odd number of cache lines apart, so that a tile's points fall into different sets of the cache.
-        self.data_pitch = (ceil_div(self.tiles * self.inputs * 2, _CACHE_LINE) | 1) * _CACHE_LINE // 2
-        self.sums_pitch = (self.tiles * self.block * 4 // _CACHE_LINE | 1) * _CACHE_LINE // 4
+        self.data_pitch = (ceil_div(self.tiles * self.inputs * 2, CACHE_LINE) | 1) * CACHE_LINE // 2
+        self.sums_pitch = (self.tiles * self.block * 4 // CACHE_LINE | 1) * CACHE_LINE // 4
 
     def _packed(self) -> np.ndarray:
         """(block, point, pair of inputs, output, 2)."""

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Node
 from ..expressions import as_bool, evaluate, from_bool
 from ..fusion import Kernel
-from ..loops import IndexSpace, KernelWriter, ceil_div, unravel
+from ..loops import IndexSpace, KernelWriter, ViewKey, ceil_div, stored_dtype, unravel
 from ..steps import AnchorKernels
 from ..views import View
 from . import access
@@ -73,17 +73,17 @@ class Space(IndexSpace):
 
     writer: Writer
 
-    def lane_offsets(self, key: Hashable, lanes: Lanes) -> list[int]:
+    def lane_offsets(self, key: ViewKey, lanes: Lanes) -> list[int]:
         steps = [[lane * self.strides[key][axis] for lane in range(count)] for axis, count in lanes.items()]
         return list(map(sum, itertools.product(*steps)))
 
-    def load(self, key: Hashable, at: Sequence[Expr], lanes: Lanes, shift: Expr = 0) -> Expr:
+    def load(self, key: ViewKey, at: Sequence[Expr], lanes: Lanes, shift: Expr = 0) -> Expr:
         value = access.load(self.buffer(key), self.offset(key, at) + shift, self.lane_offsets(key, lanes))
         return as_bool(value) if self.views[key].dtype == "bool" else value
 
-    def store(self, key: Hashable, at: Sequence[Expr], lanes: Lanes, value: Expr) -> None:
+    def store(self, key: ViewKey, at: Sequence[Expr], lanes: Lanes, value: Expr) -> None:
         if self.views[key].dtype == "bool":
-            value = from_bool(value, "uint8")
+            value = from_bool(value, stored_dtype("bool"))
         access.store(self.writer.b, self.buffer(key), self.offset(key, at), self.lane_offsets(key, lanes), value)
 
     def evaluate(self, kernel: Kernel, root: Node, at: Sequence[Expr], lanes: Lanes, anchor: Expr = None) -> Expr:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import ops
 from ..expressions import clamp
 from ..fusion import Kernel
-from ..loops import epilogue_views, memory_order
+from ..loops import ViewKey, epilogue_views, memory_order
 from ..operands import take_views
 from ..views import View
 from .writer import ANCHORED, Space, Writer, widest_access
 
 
-def _space(writer: Writer, target: View, views: Mapping[Any, View]) -> Space:
+def _space(writer: Writer, target: View, views: Mapping[ViewKey, View]) -> Space:
     return Space(writer, target.shape, views, memory_order(target))
 
 

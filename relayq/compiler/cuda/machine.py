@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 import shutil
 from dataclasses import dataclass
-from typing import Any
 
 from ... import compat
-from ...compat import gpu, llvm, tvm
+from ...compat import Target, TargetOptions, gpu, llvm, tvm
 from ...errors import QuantizationError
 from ...runtime.host import local_capability, missing_for_cuda
 
@@ -18,8 +17,8 @@ _TYPICAL_PROCESSORS = 80
 
 @dataclass(frozen=True)
 class Gpu:
-    target: Any
-    host: Any  # the CPU's target, for launches and for ops that TVM lowers
+    target: Target
+    host: Target  # the CPU's target, for launches and for ops that TVM lowers
     capability: int  # 80 for sm_80
     processors: int
 
@@ -33,7 +32,7 @@ def require_compiler() -> None:
         raise QuantizationError("Building for CUDA needs nvcc. Install the CUDA toolkit, and put its `bin` on PATH.")
 
 
-def describe(options: dict[str, Any]) -> Gpu:
+def describe(options: TargetOptions) -> Gpu:
     """A target that names no `arch` means this machine's first GPU."""
     missing = missing_for_cuda()
     if not options.get("arch") and missing:

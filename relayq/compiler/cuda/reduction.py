@@ -25,7 +25,7 @@ def _team_size(writer: Writer, results: int, runs: int, along_rows: bool) -> int
 @ANCHORED.writes(ops.Reduction)
 def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None:
     b, [source], combine = writer.b, node.inputs, COMBINE[node.op]
-    views = {**epilogue_views(writer, kernel), **{x: writer.views[x] for x in kernel.operands(source)}}
+    views = epilogue_views(writer, kernel) | {x: writer.views[x] for x in kernel.operands(source)}
     space = Space(writer, source.dims, views)
     pairs = list(zip(space.extents, space.strides[kernel.result], strict=True))
     kept, reduced = [n if stride else 1 for n, stride in pairs], [1 if stride else n for n, stride in pairs]

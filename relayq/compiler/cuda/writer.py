@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ...compat.tir import Buffer, Expr
 from ...ir import Node
 from ..expressions import as_bool, evaluate, from_bool
 from ..fusion import Kernel
-from ..loops import IndexSpace, KernelWriter, ceil_div, stored_dtype, unravel
+from ..loops import IndexSpace, KernelWriter, ViewKey, ceil_div, stored_dtype, unravel
 from ..steps import AnchorKernels
 from ..views import View
 from .machine import Gpu
@@ -87,11 +87,11 @@ class Space(IndexSpace):
 
     writer: Writer
 
-    def _width(self, key: Hashable, count: int, shifts: Sequence[int] = ()) -> int:
+    def _width(self, key: ViewKey, count: int, shifts: Sequence[int] = ()) -> int:
         view, (*outer, last) = self.views[key], self.strides[key]
         return widest_access(stored_dtype(view.dtype), count, view.offset, *outer, *shifts) if last == 1 else 1
 
-    def load(self, key: Hashable, at: Sequence[Expr], count: int, shift: Expr = 0, shifts: Sequence[int] = ()) -> Run:
+    def load(self, key: ViewKey, at: Sequence[Expr], count: int, shift: Expr = 0, shifts: Sequence[int] = ()) -> Run:
         """`shift` is a sum of multiples of `shifts`."""
         b, dtype, step = self.writer.b, self.views[key].dtype, self.strides[key][-1]
         source, start = self.buffer(key), b.let(self.offset(key, at) + shift)
@@ -105,12 +105,12 @@ class Space(IndexSpace):
 
         return element
 
-    def store(self, key: Hashable, at: Sequence[Expr], count: int, run: Run) -> None:
+    def store(self, key: ViewKey, at: Sequence[Expr], count: int, run: Run) -> None:
         b, dtype, width = self.writer.b, self.views[key].dtype, self._width(key, count)
         target, start = self.buffer(key), b.let(self.offset(key, at))
         first_stop, offset = (b.local(stored_dtype(dtype), count), 0) if width > 1 else (target, start)
         with b.loop(count, "unrolled") as lane:
-            value = from_bool(run(lane), "uint8") if dtype == "bool" else run(lane)
+            value = from_bool(run(lane), stored_dtype("bool")) if dtype == "bool" else run(lane)
             b.store(first_stop, offset + lane * self.strides[key][-1], value)
         if width > 1:
             self.writer.copy(target, start, first_stop, 0, count, width)

@@ -7,8 +7,8 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from ...compat import Module, PrimFunc
 from ...compat.code import Code
 from ...errors import warn_once
 from ...io.quantized import recover_types
@@ -22,7 +22,7 @@ class Operator:
     """`function` takes a region's inputs and `constants`, and fills its results, the last of which is the arena."""
 
     symbol: str
-    function: Any
+    function: PrimFunc
     code: Code
     constants: Node
     results: tuple[TensorType, ...]
@@ -53,7 +53,7 @@ class Lowering(ABC):
     def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
         """The dialect's call, as an opaque node."""
 
-    def link(self, mod: Any) -> Any:
+    def link(self, mod: Module) -> Module:
         """`mod`, with whatever TVM needs beside the calls to find the operators."""
         return mod
 

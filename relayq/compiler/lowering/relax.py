@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import relax
 
-from ...compat import tvm
+from ...compat import Expr, Module, TvmObject, tvm
 from ...io import metadata
 from ...io.dialects import dialect
 from ...io.dialects.interface import LOWERED_FOR
@@ -22,7 +21,7 @@ class DialectLowering(Lowering):
     def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
         results = [relax.TensorType(x.shape, x.dtype) for x in operator.results]
 
-        def write(args: Sequence[Any]) -> Any:
+        def write(args: Sequence[Expr]) -> Expr:
             # With exec_mode="compiled", only a function that is a value is looked for in the external modules.
             function = relax.ExternFunc(operator.symbol)
             binding = relax.VarBinding(callee := relax.Var("operator", function.ty), function)
@@ -30,7 +29,7 @@ class DialectLowering(Lowering):
 
         return ops.Opaque(tuple(operands), callee="call_dps_packed", write=write, declared=operator.type)
 
-    def link(self, mod: Any) -> Any:
+    def link(self, mod: Module) -> Module:
         attrs = dict(mod.attrs or {})
         compiled = [
             operator.code.compile({symbol: operator.function}, attrs.get("system_lib_prefix"))
@@ -39,12 +38,12 @@ class DialectLowering(Lowering):
         return mod.with_attr("external_mods", [*attrs.get("external_mods", ()), *compiled])
 
 
-def _quantized_functions(mod: Any) -> list[str]:
+def _quantized_functions(mod: Module) -> list[str]:
     """By their own marks too, since `detach_params` and others drop a module's attributes."""
     return [name for name in dialect.function_names(mod) if metadata.is_quantized(mod) or MARK in mod[name].attrs]
 
 
-def lower_if_quantized(mod: Any, context: Any) -> Any:
+def lower_if_quantized(mod: Module, context: TvmObject) -> Module:
     target = tvm.target.Target.current(allow_none=True)
     if LOWERED_FOR in (mod.attrs or ()):
         check_platform(str(mod.attrs[LOWERED_FOR]), target)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tvm import auto_scheduler, autotvm, relay
 
-from ...compat import tvm
+from ...compat import Expr, Function, Library, Module, TvmObject, tvm
 from ...compat.code import Code
 from ...errors import QuantizationError, warn_once
 from ...io import metadata
@@ -30,18 +29,18 @@ class DialectLowering(Lowering):
         function = relay.Function(params, relay.Tuple([relay.zeros(x.shape, x.dtype) for x in operator.results]))
         attrs = {"Primitive": 1, "Compiler": COMPILER, "global_symbol": operator.symbol, COMPILER: carried}
 
-        def write(args: Sequence[Any]) -> Any:
+        def write(args: Sequence[Expr]) -> Expr:
             return mark.marked(relay.Call(function.with_attr(attrs), args))
 
         return ops.Opaque(tuple(operands), callee="call", write=write, declared=operator.type)
 
 
-def _module_in_progress() -> Any:
+def _module_in_progress() -> Module:
     """TVM gives its hooks no module, but points the pass context's diagnostics at it."""
     return tvm.transform.PassContext.current().diag_ctx.module
 
 
-def _runtime() -> Any:
+def _runtime() -> TvmObject:
     """The one that `relay.build` was given. The virtual machine names none."""
     return dict(_module_in_progress().attrs or {}).get("runtime", relay.backend.Runtime("cpp"))
 
@@ -62,14 +61,14 @@ def _is_finding_tasks_to_tune() -> bool:
     return is_finding
 
 
-def _code(function: Any) -> Code:
+def _code(function: Function) -> Code:
     carried = function.attrs[COMPILER]
     if int(carried["version"]) > _VERSION:
         raise QuantizationError("The module was lowered by a newer relayq. Upgrade relayq, or lower it again.")
     return Code(**{str(key): value for key, value in carried["code"].items()})
 
 
-def generate(function: Any) -> Any:
+def generate(function: Function) -> Library:
     if _is_for_the_c_runtime():
         raise QuantizationError("relayq's kernels don't run on TVM's C runtime. Build the module without `lower`.")
     is_system_library = dict(_runtime().attrs or {}).get("system-lib")
@@ -77,7 +76,7 @@ def generate(function: Any) -> Any:
     return _code(function).compile(entries, "" if is_system_library else None)
 
 
-def _for_the_target(expr: Any) -> Any:
+def _for_the_target(expr: Expr) -> Expr:
     """`expr` on relayq's kernels for x86 and ARM, and with the 8-bit layers that TVM's other targets schedule."""
     target = tvm.target.Target.current(allow_none=True)
     if target is None or LOWER_PASS in tvm.transform.PassContext.current().disabled_pass:
@@ -92,7 +91,7 @@ def _for_the_target(expr: Any) -> Any:
     return mark.no_op(writer.write_body(graph, variables, widen=is_lowered_unasked(target)))
 
 
-def legalize_marked(attrs: Any, args: Sequence[Any], types: Sequence[Any]) -> Any:
+def legalize_marked(attrs: TvmObject, args: Sequence[Expr], types: Sequence[TvmObject]) -> Expr:
     if not mark.is_mark(attrs):
         return None
     callee = getattr(args[0], "op", None)
@@ -103,7 +102,7 @@ def legalize_marked(attrs: Any, args: Sequence[Any], types: Sequence[Any]) -> An
     return _for_the_target(args[0])
 
 
-def legalize_layer(op: str, attrs: Any, args: Sequence[Any], types: Sequence[Any]) -> Any:
+def legalize_layer(op: str, attrs: TvmObject, args: Sequence[Expr], types: Sequence[TvmObject]) -> Expr:
     """A module of format version 1 has no mark, and has the 8-bit layers that saturate. Each is taken alone."""
     is_narrow = all(x.dtype in BYTE_DTYPES for x in types[:2])
     if not (is_narrow and is_lowered_unasked(tvm.target.Target.current(allow_none=True))):

@@ -5,10 +5,9 @@ A converter returns None for a form that has no canonical spelling; the call the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from .reading import Value
 class Call:
     op: str
     args: Sequence[Node]  # with tuples flattened
-    attrs: Mapping[str, Any]
+    attrs: Attrs
     type: Type
     name: str = ""
 
@@ -107,7 +106,7 @@ def _clip(call: Call) -> Value | None:
     low, high = call.attrs["a_min"], call.attrs["a_max"]
     if not all(isinstance(bound, int | float) for bound in (low, high)):
         return None
-    limits: Any = np.finfo(call.data.dtype) if call.data.is_float else np.iinfo(call.data.dtype)
+    limits = np.finfo(call.data.dtype) if call.data.is_float else np.iinfo(call.data.dtype)
     bounded = {ops.Maximum: low > float(limits.min), ops.Minimum: high < float(limits.max)}
     if all(bounded.values()):
         # Where they cross, ONNX, PyTorch and NumPy give the upper bound, and TVM's kernel the lower.
@@ -229,8 +228,8 @@ def channels_first(call: Call, compute: Callable[[Node, str], Node | None]) -> N
     return result and _relayout(result, "NC" + spatial, layout)
 
 
-def _output_size(call: Call, spatial: str) -> list[Any]:
-    return [call.result.shape[call.attrs["layout"].index(letter)] for letter in spatial]
+def _output_size(call: Call, spatial: str) -> list[int]:
+    return [call.result.dims[call.attrs["layout"].index(letter)] for letter in spatial]
 
 
 def _has_static_plane(x: Node) -> bool:
@@ -355,8 +354,9 @@ def _strided_slice(call: Call) -> Value | None:
 def _split(call: Call) -> Value | None:
     assert isinstance(call.type, TupleType)
     axis = call.attrs["axis"]
-    sizes: list[Any] = [field.shape[axis] for field in call.type.fields if isinstance(field, TensorType)]
-    if not all(isinstance(size, int) and size for size in sizes) or sum(sizes) != call.data.shape[axis]:
+    parts = [field.shape[axis] for field in call.type.fields if isinstance(field, TensorType)]
+    sizes = [size for size in parts if isinstance(size, int) and size]
+    if sizes != parts or sum(sizes) != call.data.shape[axis]:
         return None
     return tuple(ops.slice_axis(call.data, axis, range(*ends)) for ends in pairwise(np.cumsum([0, *sizes]).tolist()))
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from ...compat import TvmObject
 from ...ir import Array, Node, ops
 
-Attrs = Mapping[str, Any]
+Attrs = Mapping[str, TvmObject]
 
 
 def _arange(attrs: Attrs, *values: Array) -> Array | None:

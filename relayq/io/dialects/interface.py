@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ...compat import tvm
+from ...compat import Expr, Function, Module, Target, TvmObject, tvm
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node
 from ...ir.ops import Opaque
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 COMPILER = "relayq"  # as Relay's external functions name it
 LOWERED_FOR = "relayq_lowered_for"  # the attribute of a module from `lower`
@@ -23,9 +26,9 @@ Refiner = Callable[[Opaque, list[Node]], Node]
 class Dialect(ABC):
     name: str
     function_class: type
-    ops: Any  # TVM's namespace of op constructors
+    ops: TvmObject  # TVM's namespace of op constructors
 
-    def as_module(self, mod: Any) -> Any:
+    def as_module(self, mod: Module) -> Module:
         """Check what the user passed, and wrap a bare function."""
         if isinstance(mod, self.function_class):
             return self.wrap(mod)
@@ -39,10 +42,10 @@ class Dialect(ABC):
         self.entry_point(mod)
         return mod
 
-    def function_names(self, mod: Any) -> list[str]:
+    def function_names(self, mod: Module) -> list[str]:
         return sorted(var.name_hint for var, body in mod.functions.items() if isinstance(body, self.function_class))
 
-    def entry_point(self, mod: Any) -> str:
+    def entry_point(self, mod: Module) -> str:
         names = self.function_names(mod)
         if "main" in names or len(names) == 1:
             return "main" if "main" in names else names[0]
@@ -52,33 +55,33 @@ class Dialect(ABC):
             )
         raise QuantizationError(f"The module has several functions ({', '.join(names)}). Name one of them `main`.")
 
-    def is_plain_function(self, function: Any) -> bool:
+    def is_plain_function(self, function: Function) -> bool:
         """Neither generic, like those of Relay's prelude, nor meant for another compiler."""
         marks = ("Compiler", "Codegen", "Primitive")
         return not getattr(function, "type_params", ()) and not any(mark in (function.attrs or ()) for mark in marks)
 
     @abstractmethod
-    def wrap(self, function: Any) -> Any:
+    def wrap(self, function: Function) -> Module:
         """A module with `function` as its main."""
 
     @abstractmethod
-    def read(self, mod: Any, params: Any = None, function: str | None = None) -> Graph:
+    def read(self, mod: Module, params: object = None, function: str | None = None) -> Graph:
         """One function, by default the entry point, with `params` bound and the functions that it calls inlined."""
 
     @abstractmethod
-    def write(self, graph: Graph) -> Any:
+    def write(self, graph: Graph) -> Module:
         """A new module: the one that `graph` was read from, if any, with `graph` in its function's place."""
 
     @abstractmethod
-    def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Any:
+    def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Module:
         """Like `write`, but as a function for each stage, which takes the previous one's outputs, and an entry point
         that calls them in turn."""
 
     @abstractmethod
-    def import_onnx(self, model: Any, opset: int) -> Any:
+    def import_onnx(self, model: ModelProto, opset: int) -> Module:
         """Run TVM's importer, and keep the names of inputs and layers."""
 
-    def with_input_shapes(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
+    def with_input_shapes(self, mod: Module, shapes: Mapping[str, Sequence[int]]) -> Module:
         """Where the dialect's ops don't state their shapes, even fixed ones can change before a module is read."""
         return mod
 
@@ -87,21 +90,21 @@ class Dialect(ABC):
         """For `graph` with these input shapes. With `may_run`, TVM computes opaque ops on constants."""
 
     @abstractmethod
-    def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
+    def call(self, build: Callable[..., Expr], inputs: Sequence[Node]) -> Node:
         """The node for `build(*expressions)`, a call of one op that may have no canonical form."""
 
     @abstractmethod
-    def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
+    def lower(self, node: Opaque, graph: Graph, target: Target) -> Node:
         """Have TVM lower an opaque node one step: to simpler ops, or to calls of its kernels.
 
         Raises Unsupported if the op needs TVM's virtual machine."""
 
     @abstractmethod
-    def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
+    def virtual_machine(self, mod: Module, target: Target) -> Callable[[Sequence[Array]], list[Array]]:
         """Compile with TVM's own pipeline, and none of relayq's kernels."""
 
 
-def flatten_results(result: Any) -> list[Array]:
+def flatten_results(result: TvmObject) -> list[Array]:
     if hasattr(result, "numpy"):
         return [result.numpy()]
     return [array for part in result for array in flatten_results(part)]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from ...aliases import Untyped
 from ...arrays import to_numpy
-from ...compat import Expr, tvm
+from ...compat import Expr, TvmObject, tvm
 from ...errors import QuantizationError
 from ...ir import Graph, Node, Symbol, TensorType, TupleType, dims, ops
 from ...ir.graph import Origin, Structure, unflatten
@@ -18,7 +19,7 @@ from ...ir.types import Type
 Value: TypeAlias = Node | tuple["Value", ...]
 
 
-def plain(value: Any) -> Any:
+def plain(value: TvmObject) -> TvmObject:
     """A TVM attribute value as Python numbers, strings and tuples, as far as it is made of those."""
     if isinstance(value, str):
         return str(value)
@@ -87,7 +88,7 @@ def choose(condition: Node, then: Value, otherwise: Value) -> Value | None:
     return None if None in fields else tuple(field for field in fields if field is not None)
 
 
-def bind(variable: Node, params: Mapping[str, Any]) -> Node:
+def bind(variable: Node, params: Mapping[str, object]) -> Node:
     """The constant that `params` gives for an input, or else the input itself."""
     if variable.name not in params:
         return variable
@@ -102,7 +103,7 @@ def bind(variable: Node, params: Mapping[str, Any]) -> Node:
     return ops.const(value, variable.dtype, variable.name)
 
 
-def check_params(params: Any) -> Mapping[str, Any]:
+def check_params(params: Untyped) -> Mapping[str, object]:
     if params is not None and not hasattr(params, "items"):
         raise TypeError(
             f"`params` must map names to arrays, but it is a {type(params).__name__}. "

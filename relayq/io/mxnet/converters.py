@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from ...aliases import Untyped
 from ...errors import QuantizationError
 from ...ir import Node, composites, ops
 from ..dialects import dialect
@@ -19,7 +19,7 @@ class Call:
     op: str
     name: str
     args: Sequence[Node]
-    attrs: Mapping[str, Any]
+    attrs: Mapping[str, Untyped]
     shapes: Mapping[int, tuple[int, ...]]
 
     @property
@@ -30,10 +30,10 @@ class Call:
     def shape(self) -> tuple[int, ...]:
         return self.shapes[0]
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Untyped:
         return default if self.attrs.get(key) is None else self.attrs[key]
 
-    def sizes(self, key: str) -> tuple[Any, ...]:
+    def sizes(self, key: str) -> tuple[Untyped, ...]:
         """MXNet takes a bare number for a tuple of one."""
         value = self.get(key, ())
         return tuple(value) if isinstance(value, tuple | list) else (value,)
@@ -43,7 +43,7 @@ class Call:
             f"from_mxnet can't convert {self.op} with {key}={self.get(key)!r}, at {self.name!r}. {advice}".strip()
         )
 
-    def choice(self, key: str, *supported: Any) -> Any:
+    def choice(self, key: str, *supported: object) -> Untyped:
         """An attribute whose default is the first of `supported`."""
         if (value := self.get(key, supported[0])) not in supported:
             raise self.refusal(key)

@@ -13,14 +13,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ...aliases import Json, Untyped
 from ...arrays import to_numpy
-from ...compat import HAS_RELAY
+from ...compat import HAS_RELAY, Module
 from ...errors import QuantizationError, suggestion
-from ...ir import Graph, Node, ops
+from ...ir import Array, Graph, Node, ops
 from ..dialects import dialect
 from . import boxes  # noqa: F401  It registers its converters.
 from .converters import CONVERTERS, Call
@@ -34,7 +34,7 @@ def _load_apart_from_tvm() -> None:
             ctypes.CDLL(str(Path(spec.origin).with_name("libmxnet.so")), os.RTLD_DEEPBIND)
 
 
-def import_mxnet() -> Any:
+def import_mxnet() -> Untyped:
     if HAS_RELAY and "mxnet" not in sys.modules:
         _load_apart_from_tvm()
     if "bool" not in vars(np):
@@ -46,7 +46,7 @@ def import_mxnet() -> Any:
     return mxnet
 
 
-def _trace(block: Any, shape: Mapping[str, Sequence[int]], dtype: str) -> tuple[Any, dict[str, Any]]:
+def _trace(block: Untyped, shape: Mapping[str, Sequence[int]], dtype: str) -> tuple[Untyped, dict[str, Untyped]]:
     mx = import_mxnet()
     parameters = block.collect_params()
     try:
@@ -61,7 +61,7 @@ def _trace(block: Any, shape: Mapping[str, Sequence[int]], dtype: str) -> tuple[
     return (mx.sym.Group(list(results)) if isinstance(results, tuple | list) else results), values
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
@@ -72,7 +72,9 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _output_shapes(symbol: Any, known: Mapping[str, Node], heads: Sequence[Any]) -> dict[int, dict[int, Any]]:
+def _output_shapes(
+    symbol: Untyped, known: Mapping[str, Node], heads: Sequence[Json]
+) -> dict[int, dict[int, tuple[int, ...]]]:
     """The shape of each result of each node, by MXNet's own inference."""
     try:
         _, shapes, _ = symbol.infer_shape_partial(**{name: node.dims for name, node in known.items()})
@@ -80,13 +82,13 @@ def _output_shapes(symbol: Any, known: Mapping[str, Node], heads: Sequence[Any])
         raise QuantizationError(
             f"The input shapes don't fit the model: {str(error).strip().splitlines()[-1]}"
         ) from None
-    by_node: dict[int, dict[int, Any]] = defaultdict(dict)
+    by_node: dict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)
     for (number, index, *_), dims in zip(heads, shapes, strict=True):
         by_node[number][index] = dims
     return by_node
 
 
-def _check_inputs(nodes: Sequence[Any], shape: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+def _check_inputs(nodes: Sequence[Json], shape: Mapping[str, object], values: Mapping[str, object]) -> None:
     free = [node["name"] for node in nodes if node["op"] == "null" and node["name"] not in values]
     for name in shape:
         if name not in free:
@@ -113,7 +115,7 @@ def _convert(call: Call) -> list[Node]:
     return [x if x.name or x.is_const else x.named(call.name) for x in fields]
 
 
-def _selected(entries: Sequence[Any], nodes: Sequence[Any], results: Sequence[Sequence[Node]]) -> list[Node]:
+def _selected(entries: Sequence[Json], nodes: Sequence[Json], results: Sequence[Sequence[Node]]) -> list[Node]:
     """The values that some of a symbol's `[node, index]` entries stand for. A loss's label has none."""
     for number, index, *_ in entries:
         if index >= len(results[number]) > 0:
@@ -125,12 +127,12 @@ def _selected(entries: Sequence[Any], nodes: Sequence[Any], results: Sequence[Se
 
 
 def from_mxnet(
-    block: Any,
+    block: Untyped,
     shape: Mapping[str, Sequence[int]],
     dtype: str = "float32",
-    arg_params: Mapping[str, Any] | None = None,
-    aux_params: Mapping[str, Any] | None = None,
-) -> tuple[Any, dict[str, Any]]:
+    arg_params: Mapping[str, object] | None = None,
+    aux_params: Mapping[str, object] | None = None,
+) -> tuple[Module, dict[str, Array]]:
     """Import a Gluon HybridBlock, or a symbol with its parameters, as `(mod, params)` in the installed TVM's dialect.
 
     `shape` has the shape of each input, by name. The weights are bound in `mod`, so `params` is empty.

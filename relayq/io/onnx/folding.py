@@ -5,7 +5,7 @@ Exporters compute pads and shapes with ordinary ops. Relax's importer fails on t
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -21,18 +21,18 @@ _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 _SMALL = 64
 
 
-def _static_shape(type_: Any) -> tuple[int, ...] | None:
+def _static_shape(type_: onnx.TypeProto | None) -> tuple[int, ...] | None:
     if type_ is None or not type_.tensor_type.HasField("shape"):
         return None
     dims = type_.tensor_type.shape.dim
     return tuple(dim.dim_value for dim in dims) if all(dim.HasField("dim_value") for dim in dims) else None
 
 
-def _subgraphs(node: Any) -> list[Any]:
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _names_read(graph_nodes: Any) -> set[str]:
+def _names_read(graph_nodes: Sequence[onnx.NodeProto]) -> set[str]:
     names = {name for node in graph_nodes for name in node.input}
     for subgraph in (subgraph for node in graph_nodes for subgraph in _subgraphs(node)):
         names |= _names_read(subgraph.node) | {output.name for output in subgraph.output}
@@ -40,7 +40,7 @@ def _names_read(graph_nodes: Any) -> set[str]:
 
 
 class _Folder:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model
         self.opsets = {entry.domain.removeprefix("ai.onnx"): entry.version for entry in model.opset_import}
         self.types = {value.name: value.type for value in model.graph.input}
@@ -52,7 +52,7 @@ class _Folder:
         self.values[name] = value
         self.types[name] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
-    def evaluate(self, node: Any) -> list[Array] | None:
+    def evaluate(self, node: onnx.NodeProto) -> list[Array] | None:
         feed = {name: self.values.get(name) for name in node.input if name}
         if node.op_type in ("Shape", "Size") and (shape := _static_shape(self.types.get(node.input[0]))) is not None:
             feed = {node.input[0]: np.broadcast_to(np.float32(0), shape)}
@@ -67,7 +67,7 @@ class _Folder:
             return None  # TVM's importer then converts the op, or says why it can't
         return list(map(np.asarray, results)) if all(hasattr(result, "dtype") for result in results) else None
 
-    def infer(self, node: Any) -> None:
+    def infer(self, node: onnx.NodeProto) -> None:
         names = [name for name in node.input if name]
         if not all(name in self.types for name in names) or _subgraphs(node):
             return
@@ -81,7 +81,7 @@ class _Folder:
             return
 
 
-def fold_constants(model: Any, inputs: list[Any]) -> tuple[Any, list[Array]]:
+def fold_constants(model: onnx.ModelProto, inputs: list[onnx.ValueInfoProto]) -> tuple[onnx.ModelProto, list[Array]]:
     """A new model, whose inputs are declared as in `inputs`, and the scales of the weights that it dequantized."""
     folder, kept, scales = _Folder(model), [], []
     folder.types.update({value.name: value.type for value in inputs})

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
+from ...compat import Module
 from ...errors import QuantizationError, require
+from ...files import PathLike
 from ...ir import Array
 from ..dialects import dialect
 
+if TYPE_CHECKING:
+    from onnx import ModelProto, ValueInfoProto
 
-def load_onnx(source: Any) -> Any:
+
+def load_onnx(source: object) -> ModelProto:
     onnx = require("onnx")
     from google.protobuf.message import DecodeError
 
@@ -30,18 +35,18 @@ def load_onnx(source: Any) -> Any:
     return model
 
 
-def _inputs(model: Any) -> dict[str, Any]:
+def _inputs(model: ModelProto) -> dict[str, ValueInfoProto]:
     constants = {tensor.name for tensor in model.graph.initializer}
     return {value.name: value for value in model.graph.input if value.name not in constants}
 
 
-def open_dimensions(model: Any) -> dict[str, list[int | None]]:
+def open_dimensions(model: ModelProto) -> dict[str, list[int | None]]:
     """Each input's shape, with None where the file leaves it open."""
     shapes = {name: value.type.tensor_type.shape.dim for name, value in _inputs(model).items()}
     return {name: [dim.dim_value if dim.dim_value > 0 else None for dim in dims] for name, dims in shapes.items()}
 
 
-def _declared_inputs(model: Any, shape: Mapping[str, Sequence[int]]) -> list[Any]:
+def _declared_inputs(model: ModelProto, shape: Mapping[str, Sequence[int]]) -> list[ValueInfoProto]:
     from onnx import helper
 
     inputs = _inputs(model)
@@ -57,7 +62,7 @@ def _declared_inputs(model: Any, shape: Mapping[str, Sequence[int]]) -> list[Any
     return list(inputs.values())
 
 
-def _import(model: Any, opset: int) -> Any:
+def _import(model: ModelProto, opset: int) -> Module:
     try:
         return dialect.import_onnx(model, opset)
     except Exception as error:  # TVM's importers raise every kind
@@ -71,7 +76,9 @@ def _import(model: Any, opset: int) -> Any:
         raise QuantizationError(f"TVM's ONNX importer failed ({cause}). {fix}") from error
 
 
-def import_onnx(model: Any, shape: Mapping[str, Sequence[int]]) -> tuple[Any, Sequence[Array] | None]:
+def import_onnx(
+    model: PathLike | ModelProto, shape: Mapping[str, Sequence[int]]
+) -> tuple[Module, Sequence[Array] | None]:
     """The module and, for a model in the QDQ format, the scales of its weights."""
     loaded = load_onnx(model)
     from .folding import fold_constants

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -68,14 +67,15 @@ def pair_layers(original: Graph, quantized: Graph, records: Sequence[OpRecord]) 
     return pairs
 
 
-def _real_sums(pair: Pair, shape: tuple[int, ...], taps: Mapping[Any, Array]) -> Array | None:
+def _real_sums(pair: Pair, shape: tuple[int, ...], taps: Mapping[Node | str, Array]) -> Array | None:
     """The layer's result in the quantized model. Its operands here are constants, so the ops compute it at once."""
     sums = ops.const(taps[pair.quantized].reshape(shape))
     if not pair.weights:
         return None if pair.record.inputs else sums.value
     [record] = pair.record.inputs
-    parts: list[Any] = [ops.const(taps[x]) if isinstance(x, str) else x for x in (record.scale, record.zero_point)]
-    return requantize.to_float(layers.real_result(pair.original, sums, Grid(*parts), *pair.weights)).value
+    scale = ops.const(taps[record.scale]) if isinstance(record.scale, str) else record.scale
+    zero_point = ops.const(taps[record.zero_point]) if isinstance(record.zero_point, str) else record.zero_point
+    return requantize.to_float(layers.real_result(pair.original, sums, Grid(scale, zero_point), *pair.weights)).value
 
 
 def _clipped(data: Array, record: InputRecord) -> int:
@@ -98,7 +98,7 @@ def measure(
     wanted = {
         part for pair in pairs for x in pair.record.inputs for part in (x.scale, x.zero_point) if isinstance(part, str)
     }
-    keyed: dict[Any, Node] = {node.name: node for node in quantized.nodes if node.name in wanted}
+    keyed: dict[Node | str, Node] = {node.name: node for node in quantized.nodes if node.name in wanted}
     keyed.update({pair.quantized: pair.quantized for pair in pairs})
     in_float, in_integers = probe(original, float_nodes), probe(quantized, list(keyed.values()))
     errors = {pair.record.name: LayerError() for pair in pairs}

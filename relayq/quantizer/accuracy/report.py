@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 
+from ...aliases import Json
 from ...errors import QuantizationError, suggestion
 from ...files import PathLike, replacing
 from ...io.metadata import OpRecord
@@ -69,10 +69,10 @@ class Report:
         return Report(tuple(map(layer, records)))
 
     @staticmethod
-    def _from_dict(fields: Mapping[str, Any]) -> Report:
+    def _from_dict(fields: Json) -> Report:
         return Report(tuple(Layer(**layer) for layer in fields["layers"]), fields["output_db"])
 
-    def _as_dict(self) -> dict[str, Any]:
+    def _as_dict(self) -> Json:
         return {"version": _VERSION, **asdict(self)}
 
     def __getitem__(self, name: str) -> Layer:

@@ -11,8 +11,9 @@ from ...config import QConfig, for_layer, is_integer_only
 from ...ir import Array, Graph, Node, ops
 from ...numerics.values import Grid, LayerWeights
 from . import geometry
-from .collect import Site
+from .collect import ObservedTensor
 from .equalize import channel_shares
+from .observers import Histogram, Moments, Ranges
 from .ranges import Range, choose_range
 from .statistics import Statistics
 from .weights import round_layer
@@ -69,13 +70,13 @@ class Calibrator:
             return Grid(np.asarray(config.global_scale / half), zero_point, config.nbit_input, config.dtype_input)
         if self.statistics is None or any(map(self._reads_tokens, readers)):
             return None
-        site = Site.of(self.graph, tensor)
-        ranges = self.statistics._get("ranges", site.name)
+        site = ObservedTensor.of(self.graph, tensor)
+        ranges = self.statistics._get(Ranges, site.name)
         extent = ranges.extent
         if not _USABLE_SPAN[0] < extent[1] - extent[0] < _USABLE_SPAN[1]:
             return grid_over((-1, 1), config) if is_integer_only(config) and math.isfinite(sum(extent)) else None
         if needs_histograms(config):
-            extent = choose_range(self.statistics._get("histogram", site.name), extent, config)
+            extent = choose_range(self.statistics._get(Histogram, site.name), extent, config)
         axis = site.channel_axis
         layers = [layer for layer in geometry.with_matrices(readers) if layer in site.layers]
         can_absorb = axis is not None and readers and len(layers) == len(readers)
@@ -90,6 +91,6 @@ class Calibrator:
         if key not in self._weights:
             config = for_layer(self.config, layer.name)
             wanted = self.statistics and needs_moments(config) and layer.has_matrices
-            moments = self.statistics._get("moments", layer.name) if self.statistics and wanted else None
+            moments = self.statistics._get(Moments, layer.name) if self.statistics and wanted else None
             self._weights[key] = round_layer(layer, grid.static_scale, moments, config)
         return self._weights[key]

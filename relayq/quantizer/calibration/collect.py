@@ -6,7 +6,6 @@ import contextlib
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,12 +14,12 @@ from ...ir import Array, Graph, Node, ops
 from ...runtime.cores import default_threads
 from . import geometry
 from .dataset import Feed, Spool
-from .observers import Histogram, MomentsObserver, Ranges
+from .observers import Histogram, MomentsObserver, Observation, Ranges, merged
 from .statistics import Observations
 
 
 @dataclass(frozen=True)
-class Site:
+class ObservedTensor:
     """A tensor that may be rounded to 8 bits, with the layers that have it as their data."""
 
     tensor: Node
@@ -28,11 +27,11 @@ class Site:
     layers: tuple[ops.Layer, ...]
 
     @staticmethod
-    def of(graph: Graph, tensor: Node) -> Site:
+    def of(graph: Graph, tensor: Node) -> ObservedTensor:
         readers = [user for user in graph.users[tensor] if isinstance(user, ops.Layer)]
         # Layers' names come from the user's framework, so they outlast changes in how other ops are folded.
         name = f"{readers[0].name}:{readers[0].inputs.index(tensor)}" if readers else tensor.name
-        return Site(tensor, name, tuple(layer for layer in readers if layer.inputs[0] is tensor))
+        return ObservedTensor(tensor, name, tuple(layer for layer in readers if layer.inputs[0] is tensor))
 
     @property
     def channel_axis(self) -> int | None:
@@ -44,19 +43,19 @@ class Site:
         return x if axis is None else ops.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis])
 
 
-class _SiteObserver:
-    def __init__(self, site: Site, histogram: bool, moments: bool) -> None:
+class _TensorObserver:
+    def __init__(self, site: ObservedTensor, histogram: bool, moments: bool) -> None:
         self.site = site
-        self.seen: dict[tuple[str, str], Any] = {}
+        self.seen: dict[tuple[str, str], Observation] = {}
         self.channels = (
             1 if site.channel_axis is None else geometry.input_channels(geometry.with_matrices(site.layers)[0])
         )
         self.importance = geometry.importance(site.layers, self.channels) if histogram else None
         self.layers = {layer: MomentsObserver() for layer in site.layers if moments and layer.has_matrices}
 
-    def _add(self, kind: str, observation: Any) -> None:
+    def _add(self, kind: str, observation: Observation) -> None:
         key = kind, self.site.name
-        self.seen[key] = self.seen[key].merged(observation) if key in self.seen else observation
+        self.seen[key] = merged(self.seen[key], observation) if key in self.seen else observation
 
     def observe(self, data: Array, seed: int) -> None:
         rows = data.reshape(-1, self.channels) if data.size else np.zeros((1, self.channels), data.dtype)
@@ -82,18 +81,23 @@ def _seed(feed: Feed) -> int:
 
 
 def collect(
-    graph: Graph, sites: Sequence[Site], feeds: Iterable[Feed], histograms: bool, moments: bool, chunk_by: int = -1
+    graph: Graph,
+    sites: Sequence[ObservedTensor],
+    feeds: Iterable[Feed],
+    histograms: bool,
+    moments: bool,
+    chunk_by: int = -1,
 ) -> tuple[Observations, int]:
     """The observations, and the number of feeds. With `chunk_by`, each pass over the data holds that many tensors."""
     size = chunk_by if chunk_by > 0 else max(len(sites), 1)
-    observations: dict[tuple[str, str], Any] = {}
+    observations: dict[tuple[str, str], Observation] = {}
     # TVM's threads and NumPy's both spin while they wait, and starve each other if together they outnumber the cores.
     threads = 1 if moments else default_threads()
     with contextlib.ExitStack() as stack:
         if size < len(sites):
             feeds = stack.enter_context(contextlib.closing(Spool(feeds)))
         for start in range(0, max(len(sites), 1), size):
-            observers = [_SiteObserver(site, histograms, moments) for site in sites[start : start + size]]
+            observers = [_TensorObserver(site, histograms, moments) for site in sites[start : start + size]]
             taps, count = probe(graph, [observer.site.tap() for observer in observers], threads), 0
             for feed in feeds:
                 count, seed = count + 1, _seed(feed)

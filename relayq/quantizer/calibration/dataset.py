@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from ...aliases import Untyped
 from ...arrays import by_input, fits, to_input_dtype, to_numpy, wrong_shape
 from ...errors import QuantizationError
 from ...ir import Array, Node
@@ -16,7 +16,7 @@ from ...ir import Array, Node
 Feed = list[Array]
 
 
-def checked(value: Any, variable: Node, description: str) -> Array:
+def checked(value: object, variable: Node, description: str) -> Array:
     """With the model's dtype and rank, and a batch of any size."""
     array = to_input_dtype(to_numpy(value, description), variable, description)
     if variable.is_float and not np.isfinite(array).all():
@@ -27,7 +27,7 @@ def checked(value: Any, variable: Node, description: str) -> Array:
     return batched
 
 
-def _samples(dataset: Any) -> Iterable[Any]:
+def _samples(dataset: Untyped) -> Iterable[object]:
     if isinstance(dataset, Mapping):
         return [dataset]
     if isinstance(dataset, str | bytes | os.PathLike):
@@ -42,7 +42,7 @@ def _samples(dataset: Any) -> Iterable[Any]:
     return dataset
 
 
-def feeds(dataset: Any, inputs: Sequence[Node]) -> Iterator[Feed]:
+def feeds(dataset: object, inputs: Sequence[Node]) -> Iterator[Feed]:
     """Batches of another size are regrouped, and a last short one repeats its rows."""
     if not all(variable.is_tensor for variable in inputs):
         raise QuantizationError("A dataset can feed only tensors, but the model has another kind of input.")

@@ -93,7 +93,7 @@ def _highest_safe_integer(graph: Graph) -> int:
 
 
 @dataclass(frozen=True)
-class Behaviour:
+class Fingerprint:
     """What a graph computes from made-up inputs. Its fields are JSON."""
 
     shapes: Mapping[str, list[int]]
@@ -101,14 +101,14 @@ class Behaviour:
     summaries: Mapping[str, list[Summary]]  # of each tensor, for each draw
 
     @staticmethod
-    def of(graph: Graph, example: Feed) -> Behaviour:
+    def of(graph: Graph, example: Feed) -> Fingerprint:
         """`example` shows which shapes and integers the model takes."""
         pairs = list(zip(graph.inputs, example, strict=True))
         most = _highest_safe_integer(graph)
         highest = {x.name: min(int(array.max()), most) for x, array in pairs if not x.is_float}
-        return Behaviour({x.name: list(array.shape) for x, array in pairs}, highest, {}).repeated_on(graph)
+        return Fingerprint({x.name: list(array.shape) for x, array in pairs}, highest, {}).repeated_on(graph)
 
-    def repeated_on(self, graph: Graph) -> Behaviour:
+    def repeated_on(self, graph: Graph) -> Fingerprint:
         """What `graph` computes from the same inputs, as far as it can safely take them."""
         repeatable, tensors = _repeatable(graph), _tensors(graph)
         summaries: dict[str, list[Summary]] = {name: [] for name in tensors}
@@ -148,10 +148,10 @@ class Behaviour:
         is_safe = max(self.highest.values(), default=0) <= _highest_safe_integer(graph)
         return is_safe and {x.name for x in graph.inputs} == self.shapes.keys() and all(map(takes, graph.inputs))
 
-    def has_inputs_of(self, other: Behaviour) -> bool:
+    def has_inputs_of(self, other: Fingerprint) -> bool:
         return (self.shapes, self.highest) == (other.shapes, other.highest)
 
-    def agreement(self, other: Behaviour) -> dict[str, bool | None]:
+    def agreement(self, other: Fingerprint) -> dict[str, bool | None]:
         """For each of `other`'s tensors, whether it is the same here, or None if that is unknown."""
         known = self.summaries if self.has_inputs_of(other) else {}
         verdicts = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
@@ -104,3 +105,18 @@ class MomentsObserver:
                 self.total = new if self.total is None else self.total.merged(new)
         assert self.total is not None
         return self.total
+
+
+Observation: TypeAlias = Ranges | Histogram | Moments
+KINDS: dict[str, type[Observation]] = {"ranges": Ranges, "histogram": Histogram, "moments": Moments}
+
+
+def merged(a: Observation, b: Observation) -> Observation:
+    match a, b:
+        case Ranges() as x, Ranges() as y:
+            return x.merged(y)
+        case Histogram() as g, Histogram() as h:
+            return g.merged(h)
+        case Moments() as m, Moments() as n:
+            return m.merged(n)
+    raise TypeError(f"a {type(a).__name__} doesn't merge with a {type(b).__name__}")

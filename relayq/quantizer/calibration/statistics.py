@@ -5,19 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 from ...errors import QuantizationError
 from ...files import PathLike
 from ...io.archive import is_zip_file, read_archive, write_archive
 from ...ir import Graph
-from .fingerprint import Behaviour
-from .observers import Histogram, Moments, Ranges
+from .fingerprint import Fingerprint
+from .observers import KINDS, Observation, merged
 
 _FORMAT, _VERSION = "relayq statistics", 2
-_KINDS = {"ranges": Ranges, "histogram": Histogram, "moments": Moments}
 # An observation by its kind and the name of its tensor or layer.
-Observations = Mapping[tuple[str, str], Any]
+Observations = Mapping[tuple[str, str], Observation]
+Seen = TypeVar("Seen", bound=Observation)
 
 
 def is_statistics_file(path: Path) -> bool:
@@ -37,7 +37,7 @@ class Statistics:
         samples: int,
         observations: Observations,
         source: str = "",
-        behaviours: Sequence[Behaviour] = (),
+        behaviours: Sequence[Fingerprint] = (),
     ) -> None:
         self._model, self._observations, self._source = model, observations, source
         self._behaviours = behaviours  # one for each shape of input that shards began with; version 1 has none
@@ -56,7 +56,7 @@ class Statistics:
                 raise QuantizationError(
                     f"{other._name} come from another TVM or importer. Calibrate every shard alike."
                 )
-            observations = {key: value.merged(other._observations[key]) for key, value in observations.items()}
+            observations = {key: merged(value, other._observations[key]) for key, value in observations.items()}
         samples = self.samples + sum(other.samples for other in others)
         return Statistics(self._model, samples, observations, behaviours=behaviours)
 
@@ -79,13 +79,13 @@ class Statistics:
     def load(path: PathLike) -> Statistics:
         with read_archive(path, _FORMAT, _VERSION) as archive:
             observations = {
-                (kind, name): _KINDS[kind](
-                    *(archive.array(f"{number}/{field.name}.npy") for field in dataclasses.fields(_KINDS[kind]))
+                (kind, name): KINDS[kind](
+                    *(archive.array(f"{number}/{field.name}.npy") for field in dataclasses.fields(KINDS[kind]))
                 )
                 for number, (kind, name) in enumerate(archive.manifest["observations"])
             }
             manifest = archive.manifest
-            behaviours = [Behaviour(**fields) for fields in manifest.get("behaviours", ())]
+            behaviours = [Fingerprint(**fields) for fields in manifest.get("behaviours", ())]
             return Statistics(manifest["model"], manifest["samples"], observations, str(path), behaviours)
 
     @property
@@ -95,7 +95,7 @@ class Statistics:
     def _check_graph(self, model: str, graph: Graph) -> None:
         self._check_model(model, [behaviour.repeated_on(graph) for behaviour in self._behaviours])
 
-    def _check_model(self, model: str, behaviours: Sequence[Behaviour]) -> None:
+    def _check_model(self, model: str, behaviours: Sequence[Fingerprint]) -> None:
         """Importers fold weights in their own ways, so the hash decides only where behaviour can't."""
         agreements = [ours.agreement(theirs) for ours in self._behaviours for theirs in behaviours]
         if differing := [name for agreement in agreements for name, same in agreement.items() if same is False]:
@@ -108,9 +108,10 @@ class Statistics:
                 f"{self._name} are of another model: its weights or input names differ. Calibrate this one."
             )
 
-    def _get(self, kind: str, name: str) -> Any:
+    def _get(self, wanted: type[Seen], name: str) -> Seen:
+        kind = wanted.__name__.lower()
         if (kind, name) not in self._observations:
             raise QuantizationError(
                 f"{self._name} lack {name!r}, so the model was imported another way. Calibrate again."
             )
-        return self._observations[kind, name]
+        return cast("Seen", self._observations[kind, name])

@@ -1,16 +1,18 @@
-"""One micro-kernel for each instruction set."""
+"""One micro-kernel for each instruction set. Every subclass in this folder that has a `name` of its own is one."""
 
-from .arm import DotProduct, MatrixMultiply
-from .avx2 import Avx2, Avx512
+import importlib
+import pkgutil
+
 from .base import MicroKernel, Weights
-from .neon import Neon, Neon32
-from .sse2 import Sse2
-from .vnni import Avx512Vnni, AvxVnni
 
-# Fastest first, each with the 32-bit lanes of its vectors.
-MICRO_KERNELS = (
-    *(Avx512Vnni(16), AvxVnni(8), Avx512(16), Avx2(8), Sse2(4)),
-    *(MatrixMultiply(4), DotProduct(4), Neon(4), Neon32(4)),
-)
+
+def _all_kernels() -> list[MicroKernel]:
+    modules = (importlib.import_module(f".{found.name}", __name__) for found in pkgutil.iter_modules(__path__))
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type) and "name" in vars(x)}
+    kernels = (kind(kind.widest) for kind in classes if issubclass(kind, MicroKernel) and kind.architectures)
+    return sorted(kernels, key=lambda kernel: (-kernel.products_per_cycle, kernel.name))
+
+
+MICRO_KERNELS = tuple(_all_kernels())  # fastest first
 
 __all__ = ["MICRO_KERNELS", "MicroKernel", "Weights"]

@@ -13,6 +13,7 @@ from .base import MicroKernel
 
 class Arm(MicroKernel):
     architectures: ClassVar[tuple[str, ...]] = ("aarch64",)
+    registers = 32
 
     def widen_weights(self, weights: Array) -> Array:
         """LLVM then multiplies with smlal, which most cores issue twice as often as a 32-bit mla."""

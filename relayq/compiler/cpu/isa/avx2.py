@@ -18,6 +18,7 @@ _PAIR_LIMIT = 128
 class Avx2(X86):
     name = "avx2"
     features: ClassVar[tuple[str, ...]] = ("avx2",)
+    widest = 8
     cycles = 1.0
     latency = 2
     scratch_registers = 3
@@ -40,4 +41,5 @@ class Avx2(X86):
 class Avx512(Avx2):
     name = "avx512"
     features = ("avx512bw",)
+    widest, registers = 16, 32
     word_cycles = None

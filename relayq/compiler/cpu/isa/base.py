@@ -39,6 +39,8 @@ class MicroKernel:
     name: ClassVar[str] = "portable"
     architectures: ClassVar[tuple[str, ...]] = ()  # in LLVM's words
     features: ClassVar[tuple[str, ...]] = ()  # that it needs, likewise
+    widest: ClassVar[int] = 4  # the `lanes` of its own vectors
+    registers: ClassVar[int] = 16  # of those
     data_dtype: ClassVar[str] = "int8"
     weight_dtype: ClassVar[str] = "int8"  # once they are packed
     depth: ClassVar[int] = 1
@@ -56,6 +58,11 @@ class MicroKernel:
     @property
     def columns(self) -> int:
         return self.lanes // self.rows
+
+    @property
+    def products_per_cycle(self) -> float:
+        """Of the kernels that a CPU can run, the one with the most is chosen."""
+        return self.lanes * self.depth / self.cycles / self.slowdown
 
     def split_weights(self, weights: Array) -> tuple[Array, Array | None]:
         """Weights of shape (..., depth) as what one step multiplies exactly, and a sparse remainder."""

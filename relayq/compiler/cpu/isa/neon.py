@@ -54,6 +54,7 @@ class Neon(Rotating, Arm):
 class Neon32(Neon):
     name = "neon-32"
     architectures = ("arm",)
+    registers = 16
     scratch_registers = 7
 
     def add_pairs(self, sums: Expr, products: Expr) -> Expr:

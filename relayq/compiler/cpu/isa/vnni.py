@@ -14,18 +14,19 @@ from .x86 import X86
 class Avx512Vnni(X86):
     name = "avx512-vnni"
     features: ClassVar[tuple[str, ...]] = ("avx512vnni", "avx512bw")
+    widest, registers = 16, 32
     lane_depth = 1
     word_cycles: ClassVar[float | None] = 0.5
 
-    def multiply_add(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
-        dtype = tir.vector_dtype("int32", self.lanes)
+    def _dot(self, instruction: str, sums: Expr, data: Expr, weights: Expr) -> Expr:
+        name, dtype = f"llvm.x86.avx512.{instruction}.{32 * self.lanes}", tir.vector_dtype("int32", self.lanes)
         return tir.llvm_intrinsic(dtype, name, sums, tir.vnni_operand(data), tir.vnni_operand(weights))
 
+    def multiply_add(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
+        return self._dot("vpdpbusd", sums, data, weights)
+
     def multiply_add_words(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
-        name = f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}"
-        dtype = tir.vector_dtype("int32", self.lanes)
-        return tir.llvm_intrinsic(dtype, name, sums, tir.vnni_operand(data), tir.vnni_operand(weights))
+        return self._dot("vpdpwssd", sums, data, weights)
 
     def widen_weights(self, weights: Array) -> Array:
         """A weight, then three zeros."""
@@ -39,5 +40,6 @@ class Avx512Vnni(X86):
 class AvxVnni(Avx512Vnni):
     name = "avx-vnni"
     features = ("avxvnni",)
+    widest, registers = 8, 16
     latency = 5
     word_cycles = None

@@ -166,9 +166,9 @@ class RelayDialect(Dialect):
         return result
 
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
-        # Relay's int8 schedules for named x86 CPUs saturate, and its VNNI one aborts in LLVM 22.
-        name, target = self.entry_point(mod), "llvm"
+        # Not `target`: other tools' int8 layers saturate on named x86 CPUs, and with VNNI abort in LLVM 22.
+        name = self.entry_point(mod)
         with own_pass_context(), _without_lowering():
-            executable = relay.vm.compile(_typed(mod if name == "main" else self.wrap(mod[name])), target)
+            executable = relay.vm.compile(_typed(mod if name == "main" else self.wrap(mod[name])), "llvm")
         machine = tvm.runtime.vm.VirtualMachine(executable, tvm.cpu())
         return lambda arrays: flatten_results(machine.run(*map(tensor, arrays)))
