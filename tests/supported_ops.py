@@ -3,7 +3,7 @@
 import re
 
 from relayq.io.dialects import canonical
-from relayq.io.mxnet import converters
+from relayq.io.mxnet import importer
 from relayq.rules.registry import REALIZE
 
 FAMILIES = {
@@ -11,7 +11,7 @@ FAMILIES = {
     "arithmetic": "Free with a constant; otherwise fused into the next requantize",
     "movement": "Move 8-bit data",
     "pooling": "Read wide values, and add no rounding",
-    "nonlinear": "In float32, fused into the layer before; by table under `integer_only`",
+    "nonlinear": "In float32, fused into a neighbour. Under `integer_only`, by table, but for `nn.rms_norm`",
 }
 
 
@@ -24,7 +24,7 @@ def page():
         family: [op for op, rule in REALIZE.items() if rule.__module__ == f"relayq.rules.{family}"]
         for family in FAMILIES
     }
-    from_mxnet = [op for op in converters.CONVERTERS if not re.search("^(elemwise|broadcast)_|_scalar$", op)]
+    from_mxnet = [op for op in importer.CONVERTERS if not re.search("^(elemwise|broadcast)_|_scalar$", op)]
     rows = "\n".join(f"| {_names(families[family])} | {how} |" for family, how in FAMILIES.items())
     return f"""# Supported ops
 

@@ -56,3 +56,19 @@ def realize_softmax(node: ops.Softmax, operands: list[Operand], config: QConfig)
     [weights] = _look_up(table, ops.subtract(ops.reduce(ops.Max, data, axes), data)).terms
     total = ops.binary(ops.Maximum, ops.reduce(ops.Sum, weights.data, axes), _TABLE_PEAK)
     return Wide.of(ops.divide(ops.multiply(weights.data, _TABLE_PEAK), total), 1 / _TABLE_PEAK)
+
+
+@register_partition("nn.rms_norm")
+def partition_rms_norm(node: Node, config: QConfig) -> str | None:
+    return "its square root needs float" if is_integer_only(config) else None
+
+
+@register_annotate("nn.rms_norm")
+def annotate_rms_norm(node: Node, config: QConfig) -> Annotation:
+    return Annotation([Kind.ACTIVATION, Kind.FLOAT], Kind.ACTIVATION)
+
+
+@register_realize("nn.rms_norm")
+def realize_rms_norm(node: Node, operands: list[Operand], config: QConfig) -> Wide:
+    x, weight = operands
+    return Wide.of(ops.rebuild(node, [to_float(x), weight]))

@@ -11,7 +11,7 @@ from relayq import compat
 from relayq.compat import gpu, tvm
 from relayq.compiler.cuda import machine
 from relayq.io.dialects import dialect
-from tests import nets
+from tests import nets, rms_norms
 from tests.kernel_cases import case
 from tests.tvm_scripts import Script
 
@@ -35,6 +35,11 @@ def test_int8_instructions_without_spills(arch, instruction):
         assert instruction in facts.instructions
         assert facts.local_bytes == 0
         assert 0 < facts.shared_bytes <= 48 << 10
+
+
+@generates
+def test_rms_norm_without_spills():
+    assert inspect_source(relayq.build(rms_norms.module(), "cuda -arch=sm_80").source(), "sm_80").local_bytes == 0
 
 
 @generates

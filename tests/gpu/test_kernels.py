@@ -7,7 +7,7 @@ import relayq
 from relayq.compat import tvm
 from relayq.compiler.cuda import gemm
 from relayq.io.dialects import dialect
-from tests import edge_values, nets
+from tests import edge_values, nets, rms_norms
 from tests.kernel_cases import CASES, case
 from tests.random_graphs import random_module
 from tests.tvm_scripts import EXECUTORS, Script
@@ -113,3 +113,9 @@ def test_the_emulator_catches_a_planted_fault(cuda, right, wrong, request, monke
     monkeypatch.setattr(request.config.emulator, "alter", lambda source: source.replace(right, wrong, 1))
     with pytest.raises(AssertionError, match="Mismatched elements"):
         nets.assert_same(expected, nets.built(mod, cuda).run(feed))
+
+
+@once
+def test_rms_norm(cuda):
+    feeds = nets.samples(mod := rms_norms.module(), 1)
+    assert nets.worst_db(nets.in_numpy(mod), nets.built(mod, cuda).run, feeds) > 110

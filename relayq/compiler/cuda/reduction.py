@@ -1,10 +1,13 @@
-"""Sums, maxima and minima of an elementwise expression: a team of threads for each result."""
+"""Sums, maxima and minima of an elementwise expression, and RMS norm: a team of threads for each result or row."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator
 
 from ...compat import tir
+from ...compat.tir import Buffer, Expr
 from ...ir import ops
 from ..expressions import COMBINE, identity
 from ..fusion import Kernel
@@ -20,6 +23,20 @@ def _team_size(writer: Writer, results: int, runs: int, along_rows: bool) -> int
     wanted = max(writer.device.processors * _THREADS_PER_PROCESSOR // results, _WARP if along_rows else 1)
     most = THREADS if along_rows or results < _WARP else THREADS // _WARP
     return 1 << (min(wanted, runs, most).bit_length() - 1)
+
+
+def _across_team(
+    writer: Writer, combine: Callable[[Expr, Expr], Expr], total: Buffer, member: Expr, team: int, neighbour: int
+) -> None:
+    """Leaves the team's result in its first member's `total`. Members are `neighbour` threads apart."""
+    b = writer.b
+    partial = b.local(tir.element_dtype(tir.load(total, 0)), THREADS, "shared") if team > 1 else None
+    for half in (team >> level for level in range(1, team.bit_length())):
+        with b.when(tir.tir.And(half <= member, member < 2 * half)):
+            b.store(partial, b.thread, tir.load(total, 0))
+        b.barrier()
+        with b.when(member < half):
+            b.store(total, 0, combine(tir.load(partial, b.thread + half * neighbour), tir.load(total, 0)))
 
 
 @ANCHORED.writes(ops.Reduction)
@@ -54,12 +71,44 @@ def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None
             with b.loop(count, "unrolled") as lane:
                 b.store(total, 0, combine(run(lane), tir.load(total, 0)))
 
-    partial = b.local(node.dtype, THREADS, "shared") if team > 1 else None
-    for half in (team >> level for level in range(1, team.bit_length())):
-        with b.when(tir.tir.And(half <= member, member < 2 * half)):
-            b.store(partial, b.thread, tir.load(total, 0))
-        b.barrier()
-        with b.when(member < half):
-            b.store(total, 0, combine(tir.load(partial, b.thread + half * neighbour), tir.load(total, 0)))
+    _across_team(writer, combine, total, member, team, neighbour)
     with b.when(result < results), writer.below(member, 1, team > 1):
         space.finish(kernel, at, 1, lambda lane: tir.load(total, 0))
+
+
+@ANCHORED.writes(ops.RmsNorm)
+def write_rms_norm(writer: Writer, kernel: Kernel, node: ops.RmsNorm) -> None:
+    b, (data, weight) = writer.b, (writer.views[x] for x in node.inputs)
+    space = Space(writer, node.dims, epilogue_views(writer, kernel) | {"data": data, "weight": weight}, separate=1)
+    *outer, length = space.extents
+    rows, count = math.prod(outer), math.gcd(length, 4)
+    runs = length // count
+    team = _team_size(writer, rows, runs, along_rows=True)
+    teams = THREADS // team
+    writer.blocks = ceil_div(rows, teams)
+    own_team, member = unravel(b, b.thread, [teams, team])
+    row = b.let(b.block * teams + own_team)
+    at = unravel(b, b.let(at_most(row, rows - 1)), outer)
+
+    @contextlib.contextmanager
+    def own_runs() -> Iterator[list[Expr]]:
+        with b.loop(ceil_div(runs, team)) as turn:
+            position = b.let(turn * team + member)
+            with writer.below(position, runs, runs % team != 0):
+                yield [*at, position * count]
+
+    total, factors = b.local(node.dtype, 1), b.local(node.dtype, teams, "shared")
+    b.store(total, 0, zero := tir.constant(0, node.dtype))
+    with own_runs() as start:
+        x = space.load("data", start, count)
+        with b.loop(count, "unrolled") as lane:
+            b.store(total, 0, x(lane) * x(lane) + tir.load(total, 0))
+    _across_team(writer, tir.tir.Add, total, member, team, 1)
+    with writer.below(member, 1, team > 1):
+        mean = tir.load(total, 0) / tir.like(length, zero) + tir.like(node.epsilon, zero)
+        b.store(factors, own_team, tir.like(1, zero) / tir.tir.sqrt(mean))
+    b.barrier()
+    factor = b.let(tir.load(factors, own_team))
+    with b.when(row < rows), own_runs() as start:
+        x, scale = space.load("data", start, count), space.load("weight", start, count)
+        space.finish(kernel, start, count, lambda lane: x(lane) * factor * scale(lane))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..dims import require_equal
-from ..node import Composite, Interval, Node
+from ..node import Composite, Interval, Node, UnsupportedForm
 from ..types import Array, TensorType, Type
 from .elementwise import Exp, Rsqrt, add, divide, multiply, subtract
 from .reductions import Max, Mean, Sum, reduce, variance
@@ -66,6 +66,29 @@ class LayerNorm(Normalization, op="nn.layer_norm"):
         mean = reduce(Mean, x, [-1])
         normal = multiply(subtract(x, mean), Rsqrt.of(add(variance(x, mean, [-1], True), self.epsilon)))
         return add(multiply(normal, gamma), beta).named(self.name)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RmsNorm(Normalization, op="nn.rms_norm"):
+    """Its operands are the data and a scale. Relay lacks it."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+
+    def infer_type(self) -> Type:
+        data, weight = self.inputs
+        if [axis % data.rank for axis in self.axes] != [data.rank - 1] or weight.dtype != data.dtype:
+            raise UnsupportedForm("nn.rms_norm takes the last axis alone, and one dtype")
+        return super().infer_type()
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        x, weight = args
+        return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + self.epsilon) * weight
+
+    def decomposed(self) -> Node:
+        x, weight = self.inputs
+        factor = Rsqrt.of(add(reduce(Mean, multiply(x, x), [-1]), self.epsilon))
+        return multiply(multiply(x, factor), weight).named(self.name)
 
 
 def softmax(x: Node, axis: int) -> Node:
