@@ -34,6 +34,7 @@ SETS = {
     "i8mm": InstructionSet(f"{ARM} -mattr=+v8.6a,+i8mm,+dotprod", "smmla", "max"),
     "sdot": InstructionSet(f"{ARM} -mcpu=cortex-a76", "sdot", "cortex-a76"),
     "neon": InstructionSet(f"{ARM} -mcpu=cortex-a53", "sadalp", "cortex-a53"),
+    "sdot-32": InstructionSet("llvm -mtriple=armv8l-linux-gnueabihf -mcpu=cortex-a76", "vsdot", "max"),
     "neon-32": InstructionSet("llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "vpadal", "cortex-a8"),
 }
 
