@@ -126,3 +126,11 @@ def test_what_cannot_be_lowered_is_named(qmod):
 def test_a_lowered_module_survives_json(qmod):
     script, [feed] = Script(compat.load_json(compat.save_json(relayq.lower(qmod, NATIVE)))), nets.samples(qmod, 1)
     nets.assert_same(nets.built(qmod).run(feed), script.run(feed))
+
+
+@pytest.mark.skipif(HAS_RELAY, reason="needs Relax")
+def test_tvms_fusion_keeps_an_op_between_two_regions():
+    lowered = relayq.lower(qmod := with_a_sort(), NATIVE)
+    assert tvm.relax.analysis.check_well_formed(lowered)
+    [feed] = nets.samples(qmod, 1)
+    nets.assert_same(relayq.build(qmod).run(feed), Script(tvm.relax.get_pipeline("zero")(lowered)).run(feed))

@@ -21,13 +21,13 @@ class DialectLowering(Lowering):
     def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
         results = [relax.TensorType(x.shape, x.dtype) for x in operator.results]
 
-        def write(args: Sequence[Expr]) -> Expr:
-            # With exec_mode="compiled", only a function that is a value is looked for in the external modules.
-            function = relax.ExternFunc(operator.symbol)
-            binding = relax.VarBinding(callee := relax.Var("operator", function.ty), function)
-            return relax.SeqExpr([relax.BindingBlock([binding])], relax.call_dps_packed(callee, list(args), results))
+        # With exec_mode="compiled", only a function that is a value is looked for in the external modules.
+        callee = ops.Opaque((), callee="extern", write=lambda _: relax.ExternFunc(operator.symbol), declared=None)
 
-        return ops.Opaque(tuple(operands), callee="call_dps_packed", write=write, declared=operator.type)
+        def write(args: Sequence[Expr]) -> Expr:
+            return relax.call_dps_packed(args[0], list(args[1:]), results)
+
+        return ops.Opaque((callee, *operands), callee="call_dps_packed", write=write, declared=operator.type)
 
     def link(self, mod: Module) -> Module:
         attrs = dict(mod.attrs or {})
