@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from ..compat import HAS_RELAY, Module, Target
+from ..compat import Module, Target
+from ..compiler.lowering.installed import lowering_for
 from ..compiler.lowering.modules import lowered_graphs, with_graphs
 from ..compiler.lowering.targets import backend_as_tvm_reads
 from ..io.dialects import dialect
-
-if HAS_RELAY:
-    from ..compiler.lowering import relay as _side
-else:
-    from ..compiler.lowering import relax as _side  # type: ignore[no-redef]
 
 
 def lower(mod: Module, target: Target = "llvm", params: object = None) -> Module:
@@ -19,5 +15,5 @@ def lower(mod: Module, target: Target = "llvm", params: object = None) -> Module
     `mod` is quantized or float. As in TVM, plain "llvm" means any CPU of this architecture; `-mcpu=native` means
     this one. Ops that relayq has no kernel for stay as they are, for TVM to compile.
     """
-    mod, lowering = dialect.as_module(mod), _side.DialectLowering(backend_as_tvm_reads(target))
+    mod, lowering = dialect.as_module(mod), lowering_for(backend_as_tvm_reads(target))
     return with_graphs(mod, lowered_graphs(mod, dialect.function_names(mod), lowering, params), lowering)

@@ -62,9 +62,11 @@ class Model:
         return model_file.Saved(self._graph, self._device, self._fixed.program if self._fixed else None, self._notes)
 
     def _warn_if_slow(self, build: Build) -> None:
-        if build.cause and not self._has_warned:
+        if build.is_slow and not self._has_warned:
             self._has_warned = True
-            message = f"The model has {build.cause}, so it runs on TVM's virtual machine, without relayq's kernels."
+            message = (
+                f"The model has {build.cause}, so it runs on TVM's virtual machine, and some layers on TVM's kernels."
+            )
             warnings.warn(message, RelayqWarning, stacklevel=4)
 
     def _given_or_made_up(self, feed: object) -> list[Tensor]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import math
 import os
 import re
 import threading
@@ -38,7 +39,7 @@ tvm, HAS_RELAY = import_tvm()
 _structure = tvm.ir if HAS_RELAY else importlib.import_module("tvm_ffi")
 structural_hash, structural_equal = _structure.structural_hash, _structure.structural_equal
 
-# Held while TVM's Python code uses its process-wide state: Relax's stack of open functions, or Relay's ONNX scope.
+# Held while TVM's Python code uses its process-wide state: Relax's stack of open functions.
 TVM_LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # Otherwise a child could inherit it from a thread that is not there to release it.
@@ -73,6 +74,9 @@ def own_pass_context(opt_level: int = 2) -> Iterator[None]:
 
 def tensor_view(array: Any) -> Any:
     """A TVM tensor that shares the memory of any DLPack tensor, which must be contiguous and aligned to 64 bytes."""
+    if not math.prod(array.shape):
+        # NumPy gives it strides that TVM refuses.
+        return empty_tensor(tuple(array.shape), str(array.dtype).rpartition(".")[2], tvm.cpu())
     view = (tvm.nd if HAS_RELAY else tvm.runtime).from_dlpack(array)
     # TVM 0.19 doesn't know DLPack's bool. Its own is a 1-bit integer, also stored as a byte.
     return view._create_view(view.shape, "bool") if HAS_RELAY and str(array.dtype).endswith("bool") else view

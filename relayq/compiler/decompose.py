@@ -22,8 +22,10 @@ def lacks_kernels(node: Node) -> str:
     """What about `node`'s type no kernel can take, in words; empty if nothing."""
     if not node.is_static:
         return f"{node.op_name}, whose shape is known only at run time"
-    if node.is_tensor and (not node.size or "float16" in node.dtype):
-        return f"a tensor of {node.dtype}" if node.size else "an empty tensor"
+    if node.is_tensor and node.dtype == "bfloat16":
+        return "a tensor of bfloat16"
+    if not node.is_leaf and (node.is_empty or any(x.is_empty for x in node.inputs)):
+        return f"{node.op_name} of an empty tensor"
     return "an input that is a tuple" if isinstance(node, ops.Var) and not node.is_tensor else ""
 
 
@@ -40,6 +42,42 @@ def lower_opaque(graph: Graph, target: Target) -> Graph:
         if not isinstance(new, ops.Opaque):
             return new
         return Graph.of((), [dialect.lower(new, graph, target)]).rewrite(visit, keep=inputs).outputs[0]
+
+    return graph.rewrite(visit)
+
+
+def widen_halves(graph: Graph) -> Graph:
+    """Compute in float32. Kernels only move float16, and convert it to and from that."""
+
+    def wide(x: Node) -> Node:
+        return ops.cast(x, "float32") if x.dtype == "float16" else x
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        if not isinstance(node, ops.Op) or isinstance(node, ops.View | ops.Concatenate):
+            return ops.rebuild(node, inputs)
+        if all(x.dtype != "float16" for x in (node, *inputs)):
+            return ops.rebuild(node, inputs)
+        if isinstance(node, ops.Cast):
+            return ops.cast(ops.cast(inputs[0], "float32"), node.dtype).named(node.name)
+        if isinstance(node, ops.Layer) and node.is_float:
+            return ops.cast(replace(node, inputs=tuple(map(wide, inputs)), out_dtype="float32"), node.dtype)
+        return ops.cast(ops.rebuild(node, list(map(wide, inputs))), node.dtype)
+
+    return graph.rewrite(visit)
+
+
+def takes_to_slices(graph: Graph) -> Graph:
+    """A slice of an open axis is spelled as a gather, whose indices are evenly spaced once the shape is fixed."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        new = ops.rebuild(node, inputs)
+        if not (isinstance(new, ops.Take) and inputs[1].is_const and inputs[1].rank == 1):
+            return new
+        indices = inputs[1].value.astype("int64").clip(0, inputs[0].dims[new.axis] - 1)
+        first, step = int(indices[0]), int(indices[1] - indices[0]) if len(indices) > 1 else 1
+        if not step or (np.diff(indices) != step).any():
+            return new
+        return ops.slice_axis(inputs[0], new.axis, range(first, first + step * len(indices), step))
 
     return graph.rewrite(visit)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,8 +11,8 @@ from ..compat import tir
 from ..compat.tir import Builder, Expr, like
 from ..ir import Node, ops
 from ..ir.graph import topological
-from ..ir.ops import lowest
 from ..ir.types import BYTE_DTYPES
+from . import halves
 from .fusion import Kernel
 
 _CONSTRUCTORS: dict[type[Node], str] = {
@@ -37,13 +36,6 @@ _PASSES_NAN = (ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Maximum, ops
 
 # A device's own spelling of an op on its operands, or None for the common one.
 Spelling = Callable[[Node, list[Expr]], Expr | None]
-
-
-def identity(op: str, dtype: str) -> float:
-    """What a reduction starts from."""
-    if op == "min":
-        return math.inf if "float" in dtype else np.iinfo(dtype).max
-    return lowest(dtype) if op == "max" else 0
 
 
 def _is_float(x: Expr) -> bool:
@@ -159,5 +151,7 @@ def evaluate(b: Builder, kernel: Kernel, root: Node, operand: Callable[[Node], E
     for node in members:
         args = [value(source) for source in node.inputs]
         own = spelling(node, args)
+        if isinstance(node, ops.Cast) and "float16" in (node.dtype, node.inputs[0].dtype):
+            own = (halves.narrowed if node.dtype == "float16" else halves.widened)(b, *args)
         values[node] = b.let(_elementwise(node, args, node not in rounded) if own is None else own)
     return value(root)

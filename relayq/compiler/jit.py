@@ -2,34 +2,49 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ..compat import Tensor
-from ..errors import Unsupported
+from ..errors import QuantizationError, Unsupported
 from ..io.dialects import dialect
 from ..io.dialects.specialize import specialize
-from ..ir import Array, Graph, Node
+from ..ir import Array, Graph, Node, ops
 from ..runtime.build import Build, Fallback
 from ..runtime.executables import Interpreted
 from ..runtime.threads import start_pool
 from .backend import Backend, backend_for
+from .lowering.installed import lowering_for
+from .lowering.modules import with_graphs
+from .lowering.regions import layers_left
 
 _SHAPES_KEPT = 16
 Shapes = tuple[tuple[int, ...], ...]
 
 
 def interpret(graph: Graph, backend: Backend) -> Interpreted:
+    """On TVM's virtual machine, which calls relayq's kernels for every part that has them."""
     start_pool(threads := backend.device.threads)
-    return Interpreted(dialect.virtual_machine(dialect.write(graph), backend.target), threads)
+    lowering = lowering_for(backend)
+    mod = dialect.write(lowering.with_operators(graph))
+    others = [name for name in dialect.function_names(mod) if name != dialect.entry_point(mod)]
+    graphs = (dialect.read(mod, None, name) for name in others if dialect.is_plain_function(mod[name]))
+    mod = with_graphs(mod, [lowering.with_operators(x) for x in graphs if any(map(ops.is_layer, x.nodes))], lowering)
+    try:
+        return Interpreted(dialect.virtual_machine(mod, backend.target), threads)
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise QuantizationError(f"The model needs TVM's virtual machine, which can't compile it: {cause}") from error
 
 
 def compile_build(graph: Graph, backend: Backend) -> Build:
     try:
         return Build(graph, backend.device, backend.compile(graph))
     except Unsupported as cause:
-        return Build(graph, backend.device, Fallback(str(cause), lambda: interpret(graph, backend)))
+        start = functools.partial(interpret, graph, backend)
+        return Build(graph, backend.device, Fallback(str(cause), bool(layers_left(graph)), start))
 
 
 class PerShape:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
+
+import numpy as np
 
 from ..compat import tir
 from ..compat.tir import Buffer, Expr
 from ..ir import Array, Node, ops
 from .fusion import Kernel
-from .views import View, coalesce
+from .views import Storage, View, coalesce
 
 ViewKey: TypeAlias = Node | str  # a tensor of the graph, or the role of another view
+_constants: weakref.WeakValueDictionary[tuple[str, bytes], Storage] = weakref.WeakValueDictionary()
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -50,7 +56,10 @@ class KernelWriter:
         return self.b.pointer_argument(dtype or stored_dtype(view.dtype))
 
     def constant(self, array: Array) -> Buffer:
-        return self.buffer(View.whole(ops.const(array)))
+        """Layers with the same weights, such as the steps of a recurrent one, share them."""
+        view = View.whole(ops.const(array))
+        key = view.dtype, hashlib.sha256(np.ascontiguousarray(array).data).digest()
+        return self.buffer(replace(view, storage=_constants.setdefault(key, view.storage)))
 
     def scratch(self, size: int, dtype: str) -> Buffer:
         """Part of the arena, for this kernel alone."""
@@ -63,7 +72,8 @@ class KernelWriter:
 
 
 def stored_dtype(dtype: str) -> str:
-    return "uint8" if dtype == "bool" else dtype
+    """A float16 is held as its bits, since few targets convert it without a library."""
+    return {"bool": "uint8", "float16": "uint16"}.get(dtype, dtype)
 
 
 class IndexSpace:

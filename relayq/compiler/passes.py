@@ -40,6 +40,8 @@ def passes_for(needs: Needs) -> list[Pass]:
     pad_channels = Pass("pad_channels", partial(decompose.pad_channels, multiple=needs.channel_multiple))
     return [
         Pass("lower_opaque", partial(decompose.lower_opaque, target=needs.host), lambda x: isinstance(x, ops.Opaque)),
+        Pass("widen_halves", decompose.widen_halves),
+        Pass("takes_to_slices", decompose.takes_to_slices),
         Pass("absorb_reshapes", simplify.absorb_reshapes),
         Pass("fold_scales", simplify.fold_scales),
         Pass("decompose", partial(decompose.decompose, has_kernel=needs.has_kernel), is_compound),

@@ -169,7 +169,7 @@ class _Placer:
             yield CallPrimFunc(node, tuple(views[x] for x in (*node.inputs, *results)))
         elif isinstance(node, _ASSEMBLIES):
             for source, part in _parts(node, views[node]):
-                if not _same_elements(views[source], part):
+                if not source.is_empty and not _same_elements(views[source], part):
                     yield Copy(views[source], part)
             if isinstance(node, ops.Pad):
                 yield Fill(node.pad_value, tuple(_borders(node, views[node])))

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import TypeAlias
 
 from ..compat import arith
@@ -19,17 +20,21 @@ _COMMUTATIVE = ("+", "*", "max", "min")
 class Expression:
     """Arithmetic on these gives simplified results, which are numbers wherever the symbols cancel."""
 
+    def _with(self, op: str, other: Dim) -> Dim:
+        # An importer's tensors do their own arithmetic with dimensions.
+        return combine(op, self, other) if isinstance(other, Integral | Expression) else NotImplemented
+
     def __add__(self, other: Dim) -> Dim:
-        return combine("+", self, other)
+        return self._with("+", other)
 
     def __sub__(self, other: Dim) -> Dim:
-        return combine("-", self, other)
+        return self._with("-", other)
 
     def __rsub__(self, other: Dim) -> Dim:
         return combine("-", other, self)
 
     def __mul__(self, other: Dim) -> Dim:
-        return combine("*", self, other)
+        return self._with("*", other)
 
     def __floordiv__(self, other: Dim) -> Dim:
         return combine("//", self, other)
@@ -164,3 +169,13 @@ def require_equal(a: Dim, b: Dim, what: str) -> None:
     """As far as they are known."""
     if isinstance(a, int) and isinstance(b, int) and a != b:
         raise ValueError(f"{what} differ: {a} and {b}")
+
+
+def is_less(a: Dim, b: Dim) -> bool | None:
+    """None if that depends on the symbols' values."""
+    excess, shortfall = upper_bound(a - b), upper_bound(b - a)
+    return True if excess is not None and excess < 0 else False if shortfall is not None and shortfall <= 0 else None
+
+
+def factors(dim: Dim) -> list[Dim]:
+    return [*factors(dim.left), *factors(dim.right)] if isinstance(dim, Binary) and dim.op == "*" else [dim]

@@ -96,6 +96,10 @@ class Node:
         return is_static(self.type)
 
     @property
+    def is_empty(self) -> bool:
+        return self.is_tensor and 0 in self.shape and self.is_static
+
+    @property
     def shape(self) -> Shape:
         return cast(TensorType, self.type).shape
 
@@ -140,6 +144,7 @@ class Var(Node, op="var"):
 class Constant(Node, op="const"):
     declared: TensorType
     fetch: Callable[[], Array]  # a saved model's weights are read only if it is rebuilt
+    on_demand: bool = False  # whether each fetch reads it anew, so that it takes no memory in between
 
     def infer_type(self) -> Type:
         return self.declared
@@ -209,10 +214,13 @@ class Op(Node):
             return np.asarray(self.reference(args)).astype(self.dtype, copy=False)
 
     def folded(self) -> Node:
-        if not all(source.is_const for source in self.inputs):
+        if self.is_empty:
+            return const(np.empty(self.dims, self.dtype))
+        if not all(source.is_const or source.is_empty for source in self.inputs):
             return self
+        args = [x.value if x.is_const else np.empty(x.dims, x.dtype) for x in self.inputs]
         # The name of a weight outlives its reshapes, because it may be all that names its layer.
-        return const(self.evaluate([x.value for x in self.inputs]), None, self.inputs[0].name, self.quantization)
+        return const(self.evaluate(args), None, self.inputs[0].name, self.quantization)
 
     def bounds(self, args: Sequence[Interval]) -> Interval | None:
         """Of the exact result, given those of the operands. None allows whatever the dtype holds."""

@@ -84,3 +84,8 @@ class Quantization:
             ends = dict.fromkeys(f"{end:.3g}" for end in (self.scale.min(), self.scale.max()))
             parts.append(f"scale {' to '.join(ends)}")
         return ", ".join(parts + [f"zero point {self.zero_point}"] * (self.zero_point is not None))
+
+
+def shift_into_int8(rows: Array) -> Array:
+    """What to take from each row of integers, which span fewer than 256 steps, so that it fits."""
+    return np.maximum(rows.max(1) - 127, 0) + np.minimum(rows.min(1) + 128, 0)

@@ -30,6 +30,20 @@ def merge_duplicates(graph: Graph) -> Graph:
     return graph.rewrite(visit)
 
 
+def share_weights(graph: Graph) -> Graph:
+    """Give dense layers with equal weights one constant. Reading a module makes a copy for each."""
+    known: dict[Hashable, list[Node]] = {}
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        if isinstance(node, ops.Dense) and (weight := inputs[1]).is_const:
+            alike = known.setdefault((weight.type, weight.value[:1].tobytes()), [])
+            inputs[1] = next((x for x in alike if np.array_equal(x.value, weight.value)), weight)
+            alike += [weight] * (inputs[1] not in alike)
+        return ops.rebuild(node, inputs)
+
+    return graph.rewrite(visit)
+
+
 def absorb_reshapes(graph: Graph) -> Graph:
     """Give products the batch axes that Relay has to flatten, so that what follows them can fuse."""
 
@@ -128,4 +142,5 @@ def expand(graph: Graph, chosen: Callable[[Composite], bool]) -> Graph:
         new = ops.rebuild(node, inputs)
         return new.decomposed() if isinstance(new, Composite) and chosen(new) else new
 
-    return graph.rewrite(visit)
+    # The inputs of a loop's body are nodes of the graph around it.
+    return graph.rewrite(visit, keep=graph.inputs)

@@ -22,6 +22,7 @@ class Fallback:
     """TVM's virtual machine, in place of a program."""
 
     cause: str
+    is_slow: bool  # whether a layer is left without relayq's kernels
     start: Callable[[], Executable]
 
 
@@ -30,6 +31,7 @@ class Build:
         self.graph, self.device, self._code = graph, device, code
         self.program = code if isinstance(code, Program) else None
         self.cause = code.cause if isinstance(code, Fallback) else ""
+        self.is_slow = isinstance(code, Fallback) and code.is_slow
         self.index_checks = IndexChecks(graph)
         self._remotes: weakref.WeakKeyDictionary[object, Remote] = weakref.WeakKeyDictionary()
 

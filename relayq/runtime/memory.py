@@ -22,4 +22,5 @@ def aligned_zeros(size: int) -> Array:
     block = np.empty(size + SLACK + (2 * alignment if alignment == _HUGE_PAGE else alignment), "uint8")
     start = -block.ctypes.data % alignment
     block[start : start + size + SLACK] = 0
-    return block[start : start + size]
+    # An empty slice would forget its start.
+    return np.ndarray(size, "uint8", block, start)

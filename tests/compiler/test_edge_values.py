@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from relayq.compat.llvm import host_architecture
-from relayq.ir import ops
+from relayq.io.dialects import dialect
+from relayq.ir import Graph, composites, ops
 from tests import edge_values, nets
 from tests.onnx_models import in_onnxruntime
 
@@ -52,3 +53,10 @@ def test_a_nan_stays_in_its_sample(calibrated):
     if calibrated:
         spoiled[0, 7] = -np.inf
     np.testing.assert_array_equal(actual[0], model.run(spoiled)[0][0] if calibrated else np.nan)
+
+
+def test_a_float16_module_runs_on_our_kernels():
+    x, weights = ops.var("x", (1, 4, 6, 6), "float16"), np.random.default_rng(0).normal(0, 0.2, (4, 4, 3, 3))
+    pooled = composites.pool("max", ops.Relu.of(ops.conv(x, ops.const(weights, "float16"), padding=[1])), (2, 2))
+    mod = dialect.write(Graph.of([x], [ops.softmax(ops.concatenate([pooled, pooled], 1), 1)]))
+    assert nets.worst_db(nets.in_numpy(mod), nets.built(mod).run, nets.samples(mod, 2)) > 55

@@ -7,6 +7,7 @@ import relayq
 from relayq.compat import tvm
 from relayq.compiler.cuda import gemm
 from relayq.io.dialects import dialect
+from relayq.ir import Graph, ops
 from tests import edge_values, nets, rms_norms
 from tests.kernel_cases import CASES, case
 from tests.random_graphs import random_module
@@ -119,3 +120,11 @@ def test_the_emulator_catches_a_planted_fault(cuda, right, wrong, request, monke
 def test_rms_norm(cuda):
     feeds = nets.samples(mod := rms_norms.module(), 1)
     assert nets.worst_db(nets.in_numpy(mod), nets.built(mod, cuda).run, feeds) > 110
+
+
+@once
+def test_float16_is_converted_exactly(cuda):
+    x, halves = ops.var("x", (1 << 16,), "float16"), np.arange(1 << 16, dtype="uint16").view("float16")
+    mod = dialect.write(Graph.of([x], [ops.multiply(x, 0.3)]))
+    with np.errstate(all="ignore"):
+        nets.assert_same([halves * np.float16(0.3)], nets.built(mod, cuda).run(halves))

@@ -161,8 +161,7 @@ def test_edge_cases_match_mxnet(case):
 def test_a_slice_back_to_the_last_element_is_empty():
     x = np.ones((2, 4), "float32")
     [expected], mod = compared(S.slice(S.var("x"), begin=(None, 3), end=(None, -1), step=(1, -1)), x)
-    with pytest.warns(relayq.RelayqWarning, match="virtual machine"):
-        assert relayq.build(mod).run(x)[0].shape == expected.shape == (2, 0)
+    assert nets.built(mod).run(x)[0].shape == expected.shape == (2, 0)
 
 
 @pytest.mark.parametrize(

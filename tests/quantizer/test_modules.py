@@ -128,8 +128,7 @@ def test_several_functions_and_recursion(calibrated):
     mod, weights = recursive_module()
     qmod = nets.quantized(mod, calibrated)
     assert "float32" not in {x.inputs[0].dtype for x in dialect.read(qmod, None, "loop").nodes if x.op == "nn.dense"}
-    with pytest.warns(relayq.RelayqWarning, match="virtual machine"):
-        model = relayq.build(qmod)
+    model = relayq.build(qmod)
     assert nets.worst_db(lambda feed: [feed["x"] @ weights @ weights @ weights], model.run, nets.samples(mod)) > 30
 
 

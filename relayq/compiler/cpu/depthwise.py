@@ -10,7 +10,6 @@ import numpy as np
 from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import Array, ops
-from ..expressions import identity
 from ..fusion import Kernel
 from ..loops import ceil_div, dot, epilogue_views
 from ..operands import is_per_channel, positions_view, tap_strides
@@ -74,7 +73,7 @@ def write_depthwise(writer: Writer, kernel: Kernel, node: ops.Window) -> None:
         weight = access.load(weight_buffer, position, [lane * channel_stride for lane in range(lanes)])
         return micro.multiply_add_lanes(total, values, weight)
 
-    start = identity("max" if isinstance(node, ops.MaxPool) else "sum", node.dtype)
+    start = ops.identity("max" if isinstance(node, ops.MaxPool) else "sum", node.dtype)
     counts = [*outer, ceil_div(columns, width), ceil_div(channels, lanes * vectors)]
     with writer.grid(counts, node.size * (math.prod(taps) + 8) / lanes) as (*at, column_tile, channel_tile):
         column = b.let(tile_start(column_tile, width, columns))

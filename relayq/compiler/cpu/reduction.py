@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
 from ...ir import ops
-from ..expressions import COMBINE, identity
+from ..expressions import COMBINE
 from ..fusion import Kernel
 from ..loops import ceil_div, epilogue_views
 from .access import floor_power_of_two, power_of_two_pieces
@@ -16,7 +16,7 @@ from .writer import ANCHORED, Lanes, Space, Writer, tile_start
 
 def _accumulator(b: tir.Builder, op: str, dtype: str, lanes: int) -> Buffer:
     total = b.local(tir.vector_dtype(dtype, lanes), 1)
-    b.store(total, 0, tir.constant(identity(op, dtype), dtype, lanes), 1)
+    b.store(total, 0, tir.constant(ops.identity(op, dtype), dtype, lanes), 1)
     return total
 
 

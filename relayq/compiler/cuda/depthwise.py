@@ -10,7 +10,6 @@ import numpy as np
 from ...compat import tir
 from ...ir import Node, ops
 from ...ir.types import BYTE_DTYPES
-from ..expressions import identity
 from ..fusion import Kernel
 from ..loops import dot, epilogue_views
 from ..operands import is_per_channel, positions_view, tap_strides
@@ -44,7 +43,7 @@ def write_depthwise(writer: Writer, kernel: Kernel, node: ops.Window) -> None:
     with space.runs(8 if data.dtype in BYTE_DTYPES else 4) as (at, count):
         totals = b.local(node.dtype, count)
         with b.loop(count, "unrolled") as lane:
-            b.store(totals, lane, tir.constant(identity(op, node.dtype), node.dtype))
+            b.store(totals, lane, tir.constant(ops.identity(op, node.dtype), node.dtype))
         with writer.loops(taps, "unrolled" if math.prod(taps) <= _MOST_UNROLLED_TAPS else "serial") as tap:
             runs = [space.load(key, at, count, dot(tap, strides), strides) for key, strides in shifts.items()]
             with b.loop(count, "unrolled") as lane:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
 from ...ir import ops
-from ..expressions import COMBINE, identity
+from ..expressions import COMBINE
 from ..fusion import Kernel
 from ..loops import ceil_div, epilogue_views, unravel
 from .writer import ANCHORED, THREADS, Space, Writer, at_most
@@ -61,7 +61,7 @@ def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None
     result = b.let(b.block * teams + own_team)
     at = unravel(b, b.let(at_most(result, results - 1)), kept)
     total = b.local(node.dtype, 1)
-    b.store(total, 0, tir.constant(identity(node.op, node.dtype), node.dtype))
+    b.store(total, 0, tir.constant(ops.identity(node.op, node.dtype), node.dtype))
     with b.loop(ceil_div(runs, team)) as turn:
         position = b.let(turn * team + member)
         with writer.below(position, runs, runs % team != 0):

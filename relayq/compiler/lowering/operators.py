@@ -57,8 +57,12 @@ class Lowering(ABC):
         """`mod`, with whatever TVM needs beside the calls to find the operators."""
         return mod
 
+    def with_operators(self, graph: Graph) -> Graph:
+        return replace_regions(recover_types(graph), self._results)
+
     def of_graph(self, graph: Graph) -> Graph:
-        lowered = replace_regions(recover_types(graph), self._results)
+        """For TVM's own build."""
+        lowered = self.with_operators(graph)
         if left := [node for node in lowered.nodes if isinstance(node, ops.Layer) and not node.is_float]:
             warn_once(
                 f"Layers such as {left[0].name or left[0].op!r} have shapes that are known only at run time, so they "

@@ -56,6 +56,12 @@ def _regions(graph: Graph) -> list[_Region]:
     return [region for region in map(_Region, members.values()) if region.is_worth_a_call]
 
 
+def layers_left(graph: Graph) -> list[Node]:
+    """Those that no region has."""
+    taken = {node for region in _regions(graph) for node in region.nodes}
+    return [node for node in graph.nodes if ops.is_layer(node) and node not in taken]
+
+
 def replace_regions(graph: Graph, make_call: Callable[[Graph, Sequence[Node]], Sequence[Node]]) -> Graph:
     """`make_call(region, operands)` gives the nodes that stand for the outputs of a region's own graph."""
     results: dict[Node, Node] = {}

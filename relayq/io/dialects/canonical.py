@@ -149,7 +149,7 @@ _simple(
 )
 _simple(
     "reshape reshape_like squeeze expand_dims flatten nn.batch_flatten contrib_reverse_reshape",
-    lambda call: ops.reshape(call.data, call.result.dims) if call.data.size else None,
+    lambda call: ops.reshape(call.data, call.result.dims),
     static=True,
 )
 
@@ -334,7 +334,7 @@ def _reverse(call: Call) -> Value | None:
 @converts(["strided_slice"])
 def _strided_slice(call: Call) -> Value | None:
     x, attrs = call.data, call.attrs
-    if x.is_const and call.result.is_static and not call.result.size:
+    if call.result.is_empty:
         return ops.const(np.empty(call.result.dims, x.dtype))
     count = max(len(attrs[key] or ()) for key in ("begin", "end", "strides"))
     ranges: list[range | None] = [None] * x.rank

@@ -13,6 +13,7 @@ from .movement import *
 from .normalization import *
 from .quantize import *
 from .reductions import *
+from .sized import *
 from .windows import *
 
 

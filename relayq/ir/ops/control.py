@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ...compat import Expr, PrimFunc
-from ..dims import Symbol, are_equal
+from ..dims import Shape, Symbol, are_equal
 from ..node import Interval, Node, Op, interval_union
 from ..types import Array, TensorType, TupleType, Type
+
+# A loop of more turns takes too long to compile unrolled.
+MOST_UNROLLED = 512
 
 
 class If(Op, op="if"):
@@ -71,6 +74,35 @@ class Opaque(Node, op="opaque"):
         follows = self.is_tensor and self.inputs[0].is_tensor and self.dtype == self.inputs[0].dtype
         declared = TensorType(self.shape, inputs[0].dtype) if follows else self.declared
         return replace(self, inputs=tuple(inputs), declared=declared)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Loop(Node, op="loop"):
+    """Replaces `state` by `results` for as long as the first of them is true, and gives the last state.
+
+    Its operands are the first state, and then the nodes outside the loop that `results` read. An importer writes it
+    as a function for the body, and a recursive one that calls that. It is read back as a `LoopCall`.
+    """
+
+    state: tuple[Node, ...]
+    results: tuple[Node, ...]
+    out_shapes: tuple[Shape, ...]
+
+    def infer_type(self) -> Type:
+        return TupleType(
+            tuple(TensorType(shape, x.dtype) for shape, x in zip(self.out_shapes, self.state, strict=True))
+        )
+
+    @property
+    def parameters(self) -> tuple[Node, ...]:
+        return (*self.state, *self.inputs[len(self.state) :])
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LoopCall(Opaque):
+    """Its first operands are those of the function `body`."""
+
+    body: str
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

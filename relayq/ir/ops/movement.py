@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..dims import Dim, Shape, product, require_equal
-from ..node import Interval, Node, Op, const, interval_union
+from ..node import Constant, Interval, Node, Op, const, interval_union
 from ..quantization import PerAxis, PerTensor, PerToken, Quantization
 from ..types import Array, TensorType, Type
 from .elementwise import common_dtype
@@ -74,6 +74,11 @@ class Movement(Op):
 
 class View(Movement):
     """Strides can express it, so it need not copy."""
+
+    def folded(self) -> Node:
+        if isinstance(data := self.inputs[0], Constant) and data.on_demand:
+            return replace(data, declared=TensorType(self.shape, self.dtype), fetch=lambda: self.evaluate([data.value]))
+        return super().folded()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -225,6 +230,10 @@ class Concatenate(AlongAxis, op="concatenate"):
     def reference(self, args: Sequence[Array]) -> Array:
         return np.concatenate(args, self.axis)
 
+    def folded(self) -> Node:
+        filled = [x for x in self.inputs if not x.is_empty]
+        return concatenate(filled, self.axis) if 0 < len(filled) < len(self.inputs) else super().folded()
+
     def infer_quantization(self, shape: Shape) -> Quantization | None:
         first, *_ = parts = [x.quantization for x in self.inputs]
         scales = [x.scale for x in parts if x and first and (x.bits, x.zero_point) == (first.bits, first.zero_point)]
@@ -249,7 +258,7 @@ class Concatenate(AlongAxis, op="concatenate"):
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     """`shape` may hold one -1."""
     node = Reshape(x.inputs if isinstance(x, Reshape) else (x,), newshape=tuple(shape))
-    if not node.is_static or node.inputs[0].is_const:
+    if not node.is_static or node.is_empty or node.inputs[0].is_const:
         return node.folded()
     return node.inputs[0] if node.inputs[0].shape == node.shape else replace(node, newshape=node.dims)
 

@@ -14,6 +14,18 @@ from ..types import Array, TensorType, Type
 from .elementwise import multiply, subtract
 
 
+def lowest(dtype: str) -> float:
+    """The value that never wins a maximum."""
+    return -math.inf if "float" in dtype else np.iinfo(dtype).min
+
+
+def identity(op: str, dtype: str) -> float:
+    """What a reduction starts from."""
+    if op == "min":
+        return math.inf if "float" in dtype else np.iinfo(dtype).max
+    return lowest(dtype) if op == "max" else 0
+
+
 def sum_bounds(term: Interval, count: Dim) -> Interval:
     most = upper_bound(count)
     return interval_product(term, (0, math.inf if most is None else most))
@@ -30,7 +42,8 @@ class Reduction(Op):
         return TensorType(tuple(1 if axis in self.axis else dim for axis, dim in kept), x.dtype)
 
     def reference(self, args: Sequence[Array]) -> Array:
-        return getattr(np, self.op)(args[0], axis=self.axis, keepdims=self.keepdims)
+        start = {} if args[0].size or isinstance(self, Mean) else {"initial": identity(self.op, self.dtype)}
+        return getattr(np, self.op)(args[0], axis=self.axis, keepdims=self.keepdims, **start)
 
     @property
     def count(self) -> Dim:

@@ -15,12 +15,7 @@ from ..node import Interval, Op
 from ..types import Array, TensorType, Type
 from .elementwise import quotient
 from .movement import AxisPairs, Movement
-from .reductions import sum_bounds
-
-
-def lowest(dtype: str) -> float:
-    """The value that never wins a maximum."""
-    return -math.inf if "float" in dtype else np.iinfo(dtype).min
+from .reductions import lowest, sum_bounds
 
 
 class WindowAttrs(TypedDict):
