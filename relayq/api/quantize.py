@@ -15,12 +15,13 @@ from ..ir import Graph, Node
 from ..ir.ops import is_layer
 from ..quantizer import conversions
 from ..quantizer.accuracy import fallback, layers
+from ..quantizer.accuracy.rescue import RUINED_DB, rescue
 from ..quantizer.accuracy.sqnr import NoSignal, Reference
 from ..quantizer.annotate import annotate
 from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments
 from ..quantizer.calibration.collect import ObservedTensor, collect
 from ..quantizer.calibration.dataset import Feed, feeds
-from ..quantizer.calibration.fingerprint import Fingerprint, weight_hash
+from ..quantizer.calibration.fingerprint import Fingerprint, weight_hashes
 from ..quantizer.calibration.statistics import Statistics
 from ..quantizer.partition import check_names, partition
 from ..quantizer.prepare import prepare, refuse_quantized
@@ -32,8 +33,8 @@ _POOR_DB = 15.0
 _SAMPLES_CHECKED, _SAMPLES_FOR_FLOORS = 4, 16
 
 
-def read_float(mod: Module, params: object) -> tuple[Graph, str]:
-    """The prepared graph of the entry point, and the hash of the model's weights."""
+def read_float(mod: Module, params: object) -> tuple[Graph, list[str]]:
+    """The prepared graph of the entry point, and the hashes of the model's weights."""
     mod = dialect.as_module(mod)
     if metadata.is_quantized(mod):
         raise QuantizationError(
@@ -41,7 +42,7 @@ def read_float(mod: Module, params: object) -> tuple[Graph, str]:
         )
     graph = dialect.read(mod, params)
     refuse_quantized(graph)
-    return prepare(graph), weight_hash(graph)
+    return prepare(graph), weight_hashes(graph)
 
 
 def calibrate(mod: Module, params: object = None, dataset: object = None) -> Statistics:
@@ -51,12 +52,12 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
     """
     if dataset is None:
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
-    graph, model = read_float(mod, params)
+    graph, hashes = read_float(mod, params)
     sites = [ObservedTensor.of(graph, x) for x in graph.nodes if x.is_float and x.dtype == "float32" and not x.is_const]
     first: list[Feed] = []
     source = _keeping_first(feeds(dataset, graph.inputs), first, 1)
     observations, samples = collect(graph, sites, source, True, True, current_qconfig().calibrate_chunk_by)
-    return Statistics(model, samples, observations, behaviours=[Fingerprint.of(graph, first[0])])
+    return Statistics(hashes[0], samples, observations, behaviours=[Fingerprint.of(graph, first[0])])
 
 
 def _keeping_first(source: Iterable[Feed], kept: list[Feed], count: int) -> Iterator[Feed]:
@@ -68,14 +69,14 @@ def _keeping_first(source: Iterable[Feed], kept: list[Feed], count: int) -> Iter
 
 
 def _statistics(
-    graph: Graph, model: str, reasons: dict[Node, str], dataset: object, config: QConfig
+    graph: Graph, hashes: Sequence[str], reasons: dict[Node, str], dataset: object, config: QConfig
 ) -> tuple[Statistics | None, list[Feed]]:
     """What the calibrate stage needs, and a few feeds to check the result on."""
     has_floor = config.min_sqnr is not None or config.metric is not None
     if has_floor and (dataset is None or isinstance(dataset, Statistics)):
         raise QuantizationError("min_sqnr and metric rank layers by running samples, so they need a dataset of them.")
     if isinstance(dataset, Statistics):
-        dataset._check_graph(model, graph)
+        dataset._check_graph(hashes, graph)
         return dataset, []
     configs = [config, *(for_layer(config, node.name) for node in graph.nodes if not node.is_leaf)]
     if dataset is None:
@@ -92,15 +93,26 @@ def _statistics(
     source = _keeping_first(feeds(dataset, graph.inputs), kept, _SAMPLES_FOR_FLOORS if has_floor else _SAMPLES_CHECKED)
     wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
     observations, samples = collect(graph, sites, source, *wanted, config.calibrate_chunk_by)
-    return Statistics(model, samples, observations), kept
+    return Statistics(hashes[0], samples, observations), kept
 
 
-def _warn_if_poor(quantized: Quantized, reference: Reference) -> None:
+def _checked(quantized: Quantized, calibrator: Calibrator, reference: Reference) -> Quantized:
+    """With any few layers that ruin it back in float. It warns of those, and of a result that stays poor."""
     try:
         db = reference.db_of(quantized.graph, list(map(quantized.counterpart, reference.tensors)))
     except NoSignal as problem:
         warnings.warn(str(problem), RelayqWarning, stacklevel=3)
-        return
+        return quantized
+    if (before := db) < RUINED_DB and not is_integer_only(calibrator.config):
+        quantized, db, culprits = rescue(quantized, calibrator, reference, db)
+        if culprits:
+            warnings.warn(
+                f"In 8 bits, the layers {', '.join(repr(layer.name) for layer in culprits)} would bring the SQNR on "
+                f"the calibration data from {db:.1f} down to {before:.1f} dB, so they stay float. "
+                "skip_layers does the same without this warning, and min_sqnr sets a floor of your own.",
+                RelayqWarning,
+                stacklevel=3,
+            )
     if db < _POOR_DB:
         errors = layers.measure(quantized.original, quantized.graph, quantized.records, reference.feeds)
         worst = sorted((error.own.db, name) for name, error in errors.items() if error.elements)[:3]
@@ -111,6 +123,7 @@ def _warn_if_poor(quantized: Quantized, reference: Reference) -> None:
             RelayqWarning,
             stacklevel=3,
         )
+    return quantized
 
 
 def _warn_if_unchanged(records: Sequence[metadata.OpRecord]) -> None:
@@ -147,7 +160,7 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     Returns a new IRModule in the same dialect, made of ordinary ops, with the weights bound as 8-bit constants.
     """
     config = current_qconfig()
-    graph, model = read_float(mod, params)
+    graph, hashes = read_float(mod, params)
     if config.do_simulation:
         config = replace(config, integer_only=False, round_for_shift=True, rounding="UPWARD")
     assert graph.origin
@@ -155,7 +168,7 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     others = [] if is_integer_only(config) else _other_functions(mod)
     check_names([graph, *others], config)
     reasons = partition(graph, config)
-    statistics, samples = _statistics(graph, model, reasons, dataset, config)
+    statistics, samples = _statistics(graph, hashes, reasons, dataset, config)
     calibrator = Calibrator(graph, statistics, config)
     quantized = realize(calibrator, reasons)
     if is_integer_only(config):
@@ -163,7 +176,7 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     if config.min_sqnr is not None or config.metric:
         quantized = fallback.meet_floor(quantized, calibrator, Reference(graph, samples), build_here)
     elif samples:
-        _warn_if_poor(quantized, Reference(graph, samples))
+        quantized = _checked(quantized, calibrator, Reference(graph, samples))
     elif statistics is None and config.calibrate_mode != "global_scale":
         warn_once(
             "With no dataset, ranges are computed at run time. That is accurate, but a few dozen samples "

@@ -91,6 +91,7 @@ PASSES = [
     Pass("refuse_broken_weights", _refuse_broken_weights),
     Pass("fold_scales", simplify.fold_scales),
     Pass("merge_duplicates", simplify.merge_duplicates),
+    Pass("share_weights", simplify.share_weights),
     Pass("name_nodes", name_nodes),
 ]
 

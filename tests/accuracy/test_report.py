@@ -28,7 +28,8 @@ def sensitive():
 
 def test_quantize_warns_and_the_report_ranks_the_planted_layer_first(sensitive):
     with pytest.warns(relayq.RelayqWarning, match="SQNR .* is only .* most error are 'third'"):
-        qmod = nets.quantized(sensitive)
+        # An option of its own keeps it from being returned to float.
+        qmod = nets.quantized(sensitive, layer_options={"third": {"bias_correction": False}})
     report = relayq.report(qmod, sensitive, None, iter(nets.samples(sensitive, 4, seed=2)))
     assert [layer.name for layer in report.worst(1)] == ["third"]
     assert report["fourth"].accumulated_db < 15 < 35 < report["fourth"].own_db

@@ -87,7 +87,7 @@ def test_other_ops_after_the_last_layer_and_in_a_shard_are_refused(of_two_layers
 
 def test_another_spelling_is_accepted_though_its_weights_hash_differently(of_two_layers):
     respelled = two_layers(lambda x: ops.binary(ops.Maximum, x, 0), lambda x: ops.divide(x, 3), factor=3)
-    assert read_float(respelled, None)[1] != of_two_layers._model
+    assert of_two_layers._model not in read_float(respelled, None)[1]
     assert nets.db(respelled, relayq.quantize(respelled, None, of_two_layers)) > 10
 
 

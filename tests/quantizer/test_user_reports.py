@@ -68,7 +68,8 @@ def test_outliers_from_batch_norm_spoil_no_other_channel():
     spread = relu(ops.multiply(net.conv(net.input(1, 8, 8, 8)), gains))
     mod = net.module(net.conv(relu(ops.multiply(net.conv(spread, groups=16), 1 / gains)), size=1))
     assert_holds(mod, True, 32)
-    assert nets.db(mod, nets.quantized(mod, weight_scale="power2", equalize=False, weight_rounding="nearest")) < 25
+    plain = {"weight_scale": "power2", "equalize": False, "weight_rounding": "nearest", "min_sqnr": -100}
+    assert nets.db(mod, nets.quantized(mod, **plain)) < 25
 
 
 def test_no_casts_or_unscheduled_kernels_stand_between_layers():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,6 +49,7 @@ class Calibrator:
             isinstance(node, ops.BatchMatmul) and not node.inputs[1].is_const for node in graph.nodes
         )
         self._grids: dict[Hashable, Grid | None] = {}
+        self._groups: dict[Hashable, list[ops.Layer]] = {}
         self._weights: dict[Hashable, LayerWeights] = {}
 
     def _reads_tokens(self, reader: Node) -> bool:
@@ -79,18 +82,37 @@ class Calibrator:
             extent = choose_range(self.statistics._get(Histogram, site.name), extent, config)
         axis = site.channel_axis
         layers = [layer for layer in geometry.with_matrices(readers) if layer in site.layers]
-        can_absorb = axis is not None and readers and len(layers) == len(readers)
+        has_own_weights = all(len(self._tied(layer)) == 1 for layer in layers)
+        can_absorb = axis is not None and readers and len(layers) == len(readers) and has_own_weights
         shares = channel_shares(ranges, extent, layers, self.config) if config.equalize and can_absorb else None
         if shares is None or axis is None:
             return grid_over(extent, config)
         return grid_over(extent, config, shares.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
 
-    def weights(self, layer: ops.Layer, grid: Grid) -> LayerWeights:
-        """For an input on `grid`."""
-        key = (layer, grid.static_scale.tobytes())
+    def _tied(self, layer: ops.Layer) -> list[ops.Layer]:
+        """The dense layers that share its weights and its options, such as the steps of a recurrent one."""
+        weight, config = layer.inputs[1], for_layer(self.config, layer.name)
+        if not isinstance(layer, ops.Dense) or len(users := self.graph.users[weight]) == 1:
+            return [layer]
+        if (key := (weight, config)) not in self._groups:
+            dense = (x for x in users if isinstance(x, ops.Dense) and x.inputs[1] is weight)
+            self._groups[key] = [x for x in dense if for_layer(self.config, x.name) == config]
+        return self._groups[key]
+
+    def _rounded(self, layers: Sequence[ops.Layer], input_scale: Array) -> LayerWeights:
+        key = (layers[0], input_scale.tobytes())
         if key not in self._weights:
-            config = for_layer(self.config, layer.name)
-            wanted = self.statistics and needs_moments(config) and layer.has_matrices
-            moments = self.statistics._get(Moments, layer.name) if self.statistics and wanted else None
-            self._weights[key] = round_layer(layer, grid.static_scale, moments, config)
+            config, moments = for_layer(self.config, layers[0].name), None
+            if self.statistics and needs_moments(config) and layers[0].has_matrices:
+                # One that stays float may not have been observed.
+                seen = [x for x in layers if self.statistics._has(Moments, x.name)] or layers
+                moments = functools.reduce(Moments.merged, (self.statistics._get(Moments, x.name) for x in seen))
+            self._weights[key] = round_layer(layers[0], input_scale, moments, config)
         return self._weights[key]
+
+    def weights(self, layer: ops.Layer, grid: Grid) -> LayerWeights:
+        """For an input on `grid`. Shared weights are rounded once, so that they stay shared."""
+        if len(tied := self._tied(layer)) == 1 or grid.static_scale.size > 1:
+            return self._rounded([layer], grid.static_scale)
+        shared = self._rounded(tied, np.ones(()))
+        return replace(shared, scale=shared.scale * grid.static_scale.item())

@@ -22,7 +22,10 @@ def checked(value: object, variable: Node, description: str) -> Array:
     if variable.is_float and not np.isfinite(array).all():
         raise QuantizationError(f"{description} holds NaN or infinity. Fix it or leave it out.")
     batched = array[None] if array.ndim == variable.rank - 1 else array
-    if not batched.size or not fits((*variable.dims[:1], *batched.shape[1:]) if batched.ndim else (), variable):
+    # Only an open axis beside the batch may be empty, as a decoder's first past is.
+    if batched.shape[:1] == (0,) or not fits(
+        (*variable.dims[:1], *batched.shape[1:]) if batched.ndim else (), variable
+    ):
         raise wrong_shape(array, variable, description)
     return batched
 

@@ -31,14 +31,26 @@ _INDEXING = ("gather", "scatter", "take", "index", "call_tir")
 Summary = list[float] | None
 
 
-def weight_hash(graph: Graph) -> str:
-    """Of the inputs' names and the float constants, however those are laid out or shared."""
-    sums = {
-        (node.size, int(node.value.astype("float32").view("uint32").sum(dtype="uint64")))
-        for node in graph.nodes
-        if node.is_const and node.is_float and node.size > 1
+def _interpolation_weights(graph: Graph) -> set[Node]:
+    """The constants that weigh a resize's gathered rows."""
+    products = (x.inputs for x in graph.nodes if isinstance(x, ops.Multiply) and x.inputs[1].is_const)
+    return {
+        factor
+        for rows, factor in products
+        if isinstance(rows, ops.Take) and factor.shape == (rows.shape[rows.axis], *[1] * (rows.rank - 1 - rows.axis))
     }
-    return hashlib.sha256(repr((sorted(x.name for x in graph.inputs), sorted(sums))).encode()).hexdigest()
+
+
+def weight_hashes(graph: Graph) -> list[str]:
+    """Of the inputs' names and the float constants, however those are laid out or shared.
+
+    The first is the one to store. The second is that of the same model from an importer that keeps a resize whole.
+    """
+    constants = (node for node in graph.nodes if node.is_const and node.is_float and node.size > 1)
+    sums = {x: (x.size, int(x.value.astype("float32").view("uint32").sum(dtype="uint64"))) for x in constants}
+    names = sorted(x.name for x in graph.inputs)
+    kept = (sorted({sums[x] for x in sums.keys() - left_out}) for left_out in (set(), _interpolation_weights(graph)))
+    return [hashlib.sha256(repr((names, each)).encode()).hexdigest() for each in kept]
 
 
 def _made_up(variable: Node, shape: Sequence[int], highest: int, seed: int, draw: int, nudge: float) -> Array:
@@ -105,7 +117,7 @@ class Fingerprint:
         """`example` shows which shapes and integers the model takes."""
         pairs = list(zip(graph.inputs, example, strict=True))
         most = _highest_safe_integer(graph)
-        highest = {x.name: min(int(array.max()), most) for x, array in pairs if not x.is_float}
+        highest = {x.name: min(int(array.max(initial=0)), most) for x, array in pairs if not x.is_float}
         return Fingerprint({x.name: list(array.shape) for x, array in pairs}, highest, {}).repeated_on(graph)
 
     def repeated_on(self, graph: Graph) -> Fingerprint:

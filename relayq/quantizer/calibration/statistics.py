@@ -92,7 +92,8 @@ class Statistics:
     def _name(self) -> str:
         return f"The statistics in {self._source}" if self._source else "These statistics"
 
-    def _check_graph(self, model: str, graph: Graph) -> None:
+    def _check_graph(self, hashes: Sequence[str], graph: Graph) -> None:
+        model = self._model if self._model in hashes else hashes[0]
         self._check_model(model, [behaviour.repeated_on(graph) for behaviour in self._behaviours])
 
     def _check_model(self, model: str, behaviours: Sequence[Fingerprint]) -> None:
@@ -107,6 +108,9 @@ class Statistics:
             raise QuantizationError(
                 f"{self._name} are of another model: its weights or input names differ. Calibrate this one."
             )
+
+    def _has(self, wanted: type[Observation], name: str) -> bool:
+        return (wanted.__name__.lower(), name) in self._observations
 
     def _get(self, wanted: type[Seen], name: str) -> Seen:
         kind = wanted.__name__.lower()

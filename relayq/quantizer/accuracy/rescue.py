@@ -1,0 +1,53 @@
+"""Finds the few layers that ruin a model, such as the Fourier transform of an audio front end."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...config import for_layer
+from ...ir import ops
+from ..calibration.calibrator import Calibrator
+from ..stages import Quantized, realize
+from .layers import output_db_by_layer, pair_layers
+from .sqnr import Reference
+
+RUINED_DB = 25.0
+_GOOD_DB, _LEAST_GAIN_DB = 33.0, 10.0
+_FEW, _FEW_SHARE = 4, 0.05
+# A layer isn't to blame unless its noise stands this far above that of a typical one among the rest.
+_STANDS_OUT_DB = 10.0
+_REASON = "in 8 bits it would ruin the result"
+
+
+def _culprits(db: dict[ops.Layer, float], may_return: set[ops.Layer]) -> list[ops.Layer]:
+    """The fewest that leave a good result, or else the most that stand out. Layers' noises add up."""
+    order = sorted(db, key=db.__getitem__)
+    noises = [10 ** (-max(db[layer], -300) / 10) for layer in order]
+    count = 0
+    for worst in range(min(max(_FEW, int(_FEW_SHARE * len(order))), len(order) - 1)):
+        rest = noises[worst + 1 :]
+        if order[worst] not in may_return:
+            break
+        if noises[worst] > np.median(rest) * 10 ** (_STANDS_OUT_DB / 10):
+            count = worst + 1
+            if sum(rest) < 10 ** (-_GOOD_DB / 10):
+                break
+    return order[:count] if sum(noises[count:]) < sum(noises) * 10 ** (-_LEAST_GAIN_DB / 10) else []
+
+
+def rescue(
+    quantized: Quantized, calibrator: Calibrator, reference: Reference, db: float
+) -> tuple[Quantized, float, list[ops.Layer]]:
+    """The model with those layers in float, its SQNR, and the layers. Where many share the error, there are none."""
+    pairs = [pair for pair in pair_layers(quantized.original, quantized.graph, quantized.records) if pair.record.inputs]
+    # Options of its own say that the user chose a layer's precision.
+    usual = {pair.original for pair in pairs if for_layer(calibrator.config, pair.record.name) == calibrator.config}
+    culprits = _culprits(output_db_by_layer(quantized.original, pairs, reference), usual) if len(pairs) > 1 else []
+    if not culprits:
+        return quantized, db, []
+    better = realize(calibrator, {**quantized.reasons, **dict.fromkeys(culprits, _REASON)})
+    new_db = reference.db_of(better.graph, list(map(better.counterpart, reference.tensors)))
+    is_worth_it = new_db >= db + _LEAST_GAIN_DB and new_db > -math.inf
+    return (better, new_db, culprits) if is_worth_it else (quantized, db, [])
