@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import relayq
 from relayq import examples
 from relayq.cli import arguments
 from relayq.cli.data import Data
 from relayq.io.dialects import dialect
-from relayq.io.onnx.importer import load_onnx
 from relayq.ir import Array
 from relayq.quantizer.accuracy.sqnr import Noise
 
@@ -44,7 +44,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def job(args: argparse.Namespace) -> Job:
-    model = load_onnx(args.model) if args.model else examples.resnet()
+    model = onnx.load(args.model) if args.model else examples.resnet()
     mod, _ = relayq.from_onnx(model)
     inputs = dialect.read(mod).inputs
 

@@ -32,7 +32,9 @@ class OnnxNet:
         results = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
         data = helper.make_tensor_value_info("x", TensorProto.FLOAT, self.shape)
         graph = helper.make_graph(self.nodes, "net", [data], results, self.constants)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        return helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)], ir_version=8
+        )
 
 
 def classifier(batch=1, height=16, width=16):

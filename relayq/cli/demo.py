@@ -9,12 +9,11 @@ import numpy as np
 from .. import examples
 from ..aliases import Json
 from ..api.build import build
-from ..api.onnx import from_onnx
+from ..api.onnx import from_onnx, open_dimensions
 from ..api.quantize import quantize
 from ..config import qconfig
 from ..errors import require
 from ..io.dialects import dialect
-from ..io.onnx.importer import load_onnx, open_dimensions
 from ..ir import Array
 from ..quantizer.accuracy.sqnr import Noise
 from ..tables import text_table
@@ -31,7 +30,7 @@ def demo(args: argparse.Namespace) -> None:
         require(module, "scikit-image safetensors huggingface_hub")
     say(f"Reading {args.model or examples.RESNET18}")
     is_onnx = args.model and args.model.suffix != ".safetensors"
-    source = load_onnx(args.model) if is_onnx else examples.resnet(args.model)
+    source = args.model if is_onnx else examples.resnet(args.model)
     mod, params = from_onnx(source, {next(iter(open_dimensions(source))): (1, 3, 224, 224)})
     with qconfig():
         qmod = quantize(mod, params, progress(examples.calibration_photos(), "Calibrating"))

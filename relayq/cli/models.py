@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..api.onnx import from_onnx
+from ..api.onnx import from_onnx, open_dimensions
 from ..arrays import fits
 from ..compat import Module, load_json, load_params
 from ..errors import QuantizationError, require, suggestion
@@ -19,7 +19,6 @@ from ..io.archive import is_zip_file
 from ..io.dialects import dialect
 from ..io.dialects.specialize import specialize
 from ..io.mxnet.importer import from_mxnet, import_mxnet
-from ..io.onnx.importer import load_onnx, open_dimensions
 from ..ir import Node, ops
 from . import unused
 from .output import say
@@ -169,5 +168,4 @@ def read_module(args: argparse.Namespace) -> tuple[Module, object]:
     if is_json:
         return _from_json(path, args)
     unused.warn(args, ["params"], "an ONNX model holds its own weights")
-    model = load_onnx(path)
-    return from_onnx(model, _shapes(open_dimensions(model), args))
+    return from_onnx(path, _shapes(open_dimensions(path), args))

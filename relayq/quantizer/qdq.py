@@ -6,6 +6,7 @@ grid, and its weights lie on one.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..io import metadata
 from ..io.dialects import dialect
 from ..ir import Array, Graph, Node, layout, ops, simplify
 from ..ir.passes import Pass, run_passes
+from ..ir.quantization import shift_into_int8
 from ..ir.types import BYTE_DTYPES
 from ..numerics.values import Grid, LayerWeights
 from ..rules.movement import fill_of
@@ -46,24 +48,59 @@ def _merge_pairs(graph: Graph) -> Graph:
     return graph.rewrite(visit)
 
 
-def _on_a_given_grid(layer: ops.Layer, scales: Sequence[Array]) -> LayerWeights | None:
-    """The importers see float weights, since they can't follow a scale through a transpose. This finds it again."""
+def _on_a_given_grid(layer: ops.Layer, scales: Sequence[Array]) -> tuple[Array, Array] | None:
+    """Each output's weights in steps, and its scale. The module has floats, whose scale can't follow a transpose."""
     weights = layer.inputs[1].value
     rows = weights.reshape(len(weights), -1)
-    for scale in (scale.reshape(-1, 1) for scale in scales if scale.size in (1, len(rows))):
-        if all(np.array_equal(np.clip(np.rint(x / scale), -128, 127) * scale, x) for x in (rows[:, :8], rows)):
-            shape = (-1, *[1] * (layer.rank - 1 - layer.channel_axis))
-            data = ops.const(
-                np.rint(rows / scale).reshape(weights.shape), "int8", quantization=layer.weight_scheme(scale, 8)
-            )
-            return LayerWeights(data, scale.astype("float64").reshape(shape), np.zeros(()))
+    # A transposed convolution has several rows for each of its channels.
+    for scale in (
+        x.repeat(len(rows) // x.size if x.size > 1 else 1)[:, None] for x in scales if len(rows) % x.size == 0
+    ):
+        if all(
+            np.array_equal(np.rint(x / scale) * scale, x)
+            for x in (rows[:1, :8], rows[:, :8], rows)
+            if len(x) >= len(scale)
+        ):
+            steps = np.rint(rows / scale)
+            if np.ptp(steps, 1).max() < 256:
+                return steps, scale
     return None
+
+
+def _without_zero_points(graph: Graph, scales: Sequence[Array]) -> Graph:
+    """Weights that don't fit int8 are shifted until they do, and a layer of ones makes up for that."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        new = ops.rebuild(node, inputs)
+        is_given = isinstance(new, ops.Layer) and new.has_matrices and _is_rounded(inputs[0], {})
+        found = _on_a_given_grid(new, scales) if is_given and isinstance(new, ops.Layer) else None
+        if found is None or not isinstance(new, ops.Layer) or not (shift := shift_into_int8(found[0])[:, None]).any():
+            return new
+        (steps, scale), (data, weight), groups = found, inputs, new.groups if isinstance(new, ops.Conv) else 1
+        shifted = new.with_inputs([data, ops.const(((steps - shift) * scale).reshape(weight.dims), weight.dtype)])
+        ones = ops.const(np.ones((groups, *weight.dims[1:])), weight.dtype)
+        sums = new.with_inputs([data, ones]).named(f"{new.name}/zero_point")
+        if groups not in (1, len(shift)):
+            sums = ops.take(sums, np.arange(len(shift)) // (len(shift) // groups), new.channel_axis)
+        return ops.add(
+            shifted, ops.multiply(sums, ops.along(ops.const(shift * scale, new.dtype), new.channel_axis, new.rank))
+        )
+
+    return graph.rewrite(visit)
+
+
+def _given_weights(layer: ops.Layer, scales: Sequence[Array]) -> LayerWeights | None:
+    if not layer.is_float or (found := _on_a_given_grid(layer, scales)) is None or shift_into_int8(found[0]).any():
+        return None
+    (steps, scale), shape = found, (-1, *[1] * (layer.rank - 1 - layer.channel_axis))
+    data = ops.const(steps.reshape(layer.inputs[1].dims), "int8", quantization=layer.weight_scheme(scale, 8))
+    return LayerWeights(data, scale.astype("float64").reshape(shape), np.zeros(()))
 
 
 class _Given(Calibrator):
     def __init__(self, graph: Graph, scales: Sequence[Array]) -> None:
         super().__init__(graph, None, QConfig(quantize_attention=True))
-        self.given = {node: _on_a_given_grid(node, scales) for node in geometry.with_matrices(graph.nodes)}
+        self.given = {node: _given_weights(node, scales) for node in geometry.with_matrices(graph.nodes)}
 
     def weights(self, layer: ops.Layer, grid: Grid) -> LayerWeights:
         given = self.given[layer]
@@ -77,24 +114,32 @@ def _is_rounded(x: Node, reasons: dict[Node, str]) -> bool:
     return isinstance(x, ops.FakeQuantize)
 
 
-_PASSES = [
-    Pass("merge_pairs", _merge_pairs),
-    Pass("absorb_reshapes", simplify.absorb_reshapes),
-    Pass("sink_transposes", layout.sink_transposes),
-    Pass("name_nodes", name_nodes),
-]
+def _integer_records(graph: Graph) -> list[metadata.OpRecord]:
+    layers = (x for x in graph.nodes if isinstance(x, ops.Layer) and not x.is_float)
+    return [metadata.OpRecord(x.name, x.op, "int8" if x.multiplies_bytes else x.dtype, "", x.macs) for x in layers]
 
 
 def adopt(mod: Module, scales: Sequence[Array]) -> Module:
-    """`scales` are those of the model's weights, which were dequantized before it was imported."""
-    graph = run_passes("qdq", _PASSES, dialect.read(mod))
+    """`scales` are those of the model's weights, which were dequantized as it was imported."""
+    scales = [*(x.ravel() for x in scales if x.all()), np.ones(1, "float32")]
+    passes = [
+        Pass("merge_pairs", _merge_pairs),
+        Pass("absorb_reshapes", simplify.absorb_reshapes),
+        Pass("sink_transposes", layout.sink_transposes),
+        Pass("name_layers", name_nodes),
+        Pass("remove_zero_points", functools.partial(_without_zero_points, scales=scales)),
+        Pass("name_nodes", name_nodes),
+    ]
+    graph = run_passes("qdq", passes, dialect.read(mod))
     calibrator = _Given(graph, scales)
     reasons = partition(graph, calibrator.config)
-    for layer in (node for node in graph.nodes if isinstance(node, ops.Layer) and node not in reasons):
+    for layer in (x for x in graph.nodes if isinstance(x, ops.Layer) and x.is_float and x not in reasons):
         data, weights = layer.inputs
         if not _is_rounded(data, reasons):
             reasons[layer] = "the model doesn't quantize its input"
         elif not (calibrator.given.get(layer) or _is_rounded(weights, reasons)):
-            reasons[layer] = "the model doesn't give it symmetric int8 weights"
+            reasons[layer] = "the model doesn't give it 8-bit weights, with a scale for each output"
     result = realize(calibrator, reasons)
-    return metadata.attach(dialect.write(result.graph), result.records)
+    order = {node.name: position for position, node in enumerate(graph.nodes)}
+    records = sorted([*result.records, *_integer_records(graph)], key=lambda record: order[record.name])
+    return metadata.attach(dialect.write(result.graph), records)

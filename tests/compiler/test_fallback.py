@@ -1,12 +1,13 @@
 """Only a stated lack of support sends a model to TVM's virtual machine."""
 
+import numpy as np
 import pytest
 
 import relayq
 from relayq.compiler import placement
-from relayq.errors import Unsupported
 from relayq.ir.dims import Symbol
 from tests import nets
+from tests.onnx_models import OnnxNet, in_onnxruntime
 
 
 def plant(monkeypatch, error):
@@ -26,10 +27,11 @@ def test_a_fault_in_the_compiler_propagates(batch, monkeypatch):
         nets.quantized(mod)
 
 
-def test_a_lack_of_support_is_named_and_the_result_is_right(monkeypatch):
-    net = nets.Net()
-    mod = net.module(net.dense(net.input(2, 8)))
-    plant(monkeypatch, Unsupported("a planted gap"))
-    with pytest.warns(relayq.RelayqWarning, match="has a planted gap, so it runs on TVM's virtual machine"):
-        model = relayq.build(mod)
-    assert nets.worst_db(nets.in_numpy(mod), model.run, nets.samples(mod, 2)) > 100
+def test_a_layer_on_rows_that_data_selects_is_named_and_the_result_is_right():
+    net = OnnxNet(6, 8)
+    is_kept = net.op("Greater", net.op("Gather", "x", np.array(0), axis=1), 0.0)
+    model = net.model(net.op("MatMul", net.op("Compress", "x", is_kept, axis=0), net.weights(8, 4)))
+    mod, _ = relayq.from_onnx(model)
+    with pytest.warns(relayq.RelayqWarning, match="known only at run time, so it runs on TVM's virtual machine"):
+        built = relayq.build(mod)
+    assert nets.worst_db(in_onnxruntime(model), built.run, nets.samples(mod, 1)) > 100

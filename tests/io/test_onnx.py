@@ -76,8 +76,8 @@ def test_an_open_length_with_shapes_and_masks_computed_as_exporters_do(calibrate
         assert built.profile(feed, runs=1).steps  # which TVM's virtual machine would refuse
 
 
-@pytest.mark.parametrize(("batch", "fix"), [(1, "without that op"), ("batch", "those of 'x' in `shape`")])
-def test_what_tvm_cannot_import(batch, fix):
+@pytest.mark.parametrize(("batch", "fix"), [(1, "without it.$"), ("batch", "shapes of 'x' in `shape`")])
+def test_an_unknown_op(batch, fix):
     net = OnnxNet(batch, 4, 4)
     with pytest.raises(relayq.QuantizationError, match=f"Unheard.*{fix}"):
         relayq.from_onnx(net.model(net.op("Unheard", "x")))
@@ -89,7 +89,7 @@ def test_external_data(tmp_path):
     mod, _ = relayq.from_onnx(path)
     assert nets.worst_db(expected, nets.in_numpy(mod), nets.samples(mod, 1)) > 100
     (tmp_path / "weights").unlink()
-    with pytest.raises(relayq.QuantizationError, match=r"model\.onnx keeps its weights in another file"):
+    with pytest.raises(relayq.QuantizationError, match=r"keeps its weights in another file, and .*weights is missing"):
         relayq.from_onnx(path)
 
 

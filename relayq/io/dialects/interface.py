@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from ...compat import Expr, Function, Module, Target, TvmObject, tvm
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node
 from ...ir.ops import Opaque
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
 COMPILER = "relayq"  # as Relay's external functions name it
 LOWERED_FOR = "relayq_lowered_for"  # the attribute of a module from `lower`
+LOOP_BODY = "relayq_loop_body"  # the attribute of a function that only repeats the one that it names
 LOWER_PASS = "relayq.Lower"  # in a PassContext's `disabled_pass`, keeps relayq's kernels out of TVM's build
 
 
@@ -26,6 +23,7 @@ Refiner = Callable[[Opaque, list[Node]], Node]
 class Dialect(ABC):
     name: str
     function_class: type
+    has_symbolic_shapes: bool  # or only Any, which is equal to nothing
     ops: TvmObject  # TVM's namespace of op constructors
 
     def as_module(self, mod: Module) -> Module:
@@ -56,8 +54,8 @@ class Dialect(ABC):
         raise QuantizationError(f"The module has several functions ({', '.join(names)}). Name one of them `main`.")
 
     def is_plain_function(self, function: Function) -> bool:
-        """Neither generic, like those of Relay's prelude, nor meant for another compiler."""
-        marks = ("Compiler", "Codegen", "Primitive")
+        """Neither generic, like those of Relay's prelude, nor meant for another compiler, nor a loop's."""
+        marks = ("Compiler", "Codegen", "Primitive", LOOP_BODY)
         return not getattr(function, "type_params", ()) and not any(mark in (function.attrs or ()) for mark in marks)
 
     @abstractmethod
@@ -76,10 +74,6 @@ class Dialect(ABC):
     def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Module:
         """Like `write`, but as a function for each stage, which takes the previous one's outputs, and an entry point
         that calls them in turn."""
-
-    @abstractmethod
-    def import_onnx(self, model: ModelProto, opset: int) -> Module:
-        """Run TVM's importer, and keep the names of inputs and layers."""
 
     def with_input_shapes(self, mod: Module, shapes: Mapping[str, Sequence[int]]) -> Module:
         """Where the dialect's ops don't state their shapes, even fixed ones can change before a module is read."""

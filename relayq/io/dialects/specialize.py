@@ -8,7 +8,6 @@ from dataclasses import replace
 from ...errors import QuantizationError
 from ...ir import Graph, Node, Symbol, dims, ops
 from . import dialect
-from .interface import Refiner
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -21,9 +20,27 @@ def _check_agreement(inputs: Sequence[Node], shapes: Shapes) -> None:
             raise QuantizationError(f"Dimension {dim} is {wanted} in one input, and {size} in another.")
 
 
-def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], refine: Refiner) -> Graph:
+def _unrolled(call: ops.LoopCall, inputs: Sequence[Node], graph: Graph, may_run: bool) -> Node | None:
+    """None if the number of turns depends on data, or is too large."""
+    assert graph.origin
+    body = dialect.read(graph.origin.module, None, call.body)
+    state, fixed = inputs[: len(body.outputs)], inputs[len(body.outputs) : len(body.inputs)]
+    for _ in range(ops.MOST_UNROLLED + 1):
+        if not (state[0].is_const and all(x.is_static for x in (*state, *fixed))):
+            break
+        if not state[0].value:
+            return ops.Tuple(tuple(state))
+        state = _with_inputs(body, dict(zip(body.inputs, (*state, *fixed), strict=True)), may_run).outputs
+    return None
+
+
+def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], may_run: bool) -> Graph:
+    refine = dialect.refiner(graph, {old.name: new.dims for old, new in fixed.items()}, may_run)
+
     def visit(node: Node, inputs: list[Node]) -> Node:
         try:
+            if isinstance(node, ops.LoopCall) and (unrolled := _unrolled(node, inputs, graph, may_run)):
+                return unrolled
             return refine(node, inputs) if isinstance(node, ops.Opaque) else node.with_inputs(inputs)
         except ValueError as error:
             given = ", ".join(f"{x.name!r} of {x.shape}" for x in fixed.values())
@@ -39,8 +56,8 @@ def specialize(graph: Graph, shapes: Shapes) -> Graph:
     given = [x for x in graph.inputs if x.name in shapes and x.is_tensor]
     _check_agreement(given, shapes)
     fixed = {x: ops.var(x.name, tuple(shapes[x.name]), x.dtype) for x in given}
-    result = _with_inputs(graph, fixed, dialect.refiner(graph, shapes, may_run=False))
+    result = _with_inputs(graph, fixed, may_run=False)
     if all(node.is_static for node in result.nodes):
         return result
     # NumPy folds most computed shapes. TVM knows more ops, but compiles each.
-    return _with_inputs(graph, fixed, dialect.refiner(graph, shapes, may_run=True))
+    return _with_inputs(graph, fixed, may_run=True)

@@ -1,89 +1,107 @@
-"""Opens an ONNX file, and has TVM import it."""
+"""Reads an ONNX model into the graph, and writes the installed TVM's dialect from there."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from ...compat import Module
-from ...errors import QuantizationError, require
-from ...files import PathLike
-from ...ir import Array
+from ...errors import QuantizationError
+from ...ir import Dim, Graph, Node, Symbol, ops
 from ..dialects import dialect
+from . import files, sizes
+from .reader import Reader, Refusal, subgraphs
+from .registry import Quantized, Value
+from .tensor import of
 
-if TYPE_CHECKING:
-    from onnx import ModelProto, ValueInfoProto
-
-
-def load_onnx(source: object) -> ModelProto:
-    onnx = require("onnx")
-    from google.protobuf.message import DecodeError
-
-    if isinstance(source, onnx.ModelProto):
-        return source
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"Expected the path of an ONNX file or an onnx.ModelProto, but got {type(source).__name__}.")
-    try:
-        model = onnx.load(os.fspath(source), "protobuf")
-    except DecodeError:
-        raise QuantizationError(f"{source} is not an ONNX model, or is cut short. Export or copy it again.") from None
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise QuantizationError(f"{source} keeps its weights in another file, which can't be read: {error}") from None
-    if not model.graph.output:
-        raise QuantizationError(f"{source} holds no ONNX graph. Export or copy it again.")
-    return model
+Shapes = Mapping[str, Sequence[int]]
 
 
 def _inputs(model: ModelProto) -> dict[str, ValueInfoProto]:
-    constants = {tensor.name for tensor in model.graph.initializer}
-    return {value.name: value for value in model.graph.input if value.name not in constants}
+    constants = {x.name for x in (*model.graph.initializer, *(x.values for x in model.graph.sparse_initializer))}
+    return {port.name: port for port in model.graph.input if port.name not in constants}
 
 
 def open_dimensions(model: ModelProto) -> dict[str, list[int | None]]:
-    """Each input's shape, with None where the file leaves it open."""
-    shapes = {name: value.type.tensor_type.shape.dim for name, value in _inputs(model).items()}
+    """Each input's shape, with None where the file leaves it open. Some exporters write 0 or -1 for that."""
+    shapes = {name: port.type.tensor_type.shape.dim for name, port in _inputs(model).items()}
     return {name: [dim.dim_value if dim.dim_value > 0 else None for dim in dims] for name, dims in shapes.items()}
 
 
-def _declared_inputs(model: ModelProto, shape: Mapping[str, Sequence[int]]) -> list[ValueInfoProto]:
-    from onnx import helper
-
-    inputs = _inputs(model)
-    for name, sizes in shape.items():
-        if name not in inputs:
-            raise QuantizationError(f"The model has no input {name!r}. Its inputs are: {', '.join(inputs)}.")
-        declared = inputs[name].type.tensor_type
-        if declared.HasField("shape") and len(declared.shape.dim) != len(sizes):
-            raise QuantizationError(
-                f"Input {name!r} has {len(declared.shape.dim)} dimensions, but its shape was given as {tuple(sizes)}."
-            )
-        inputs[name] = helper.make_tensor_value_info(name, declared.elem_type, [int(size) for size in sizes])
-    return list(inputs.values())
+def _outer_dtype(port: ValueInfoProto) -> str:
+    """NumPy has no bfloat16."""
+    kind = files.type_name(port.type.tensor_type.elem_type)
+    return kind if kind == "float16" else files.HELD_AS[kind]
 
 
-def _import(model: ModelProto, opset: int) -> Module:
+def _shape(port: ValueInfoProto, given: Sequence[int] | None) -> tuple[Dim, ...]:
+    declared = port.type.tensor_type
+    if given is not None:
+        if declared.HasField("shape") and len(declared.shape.dim) != len(given):
+            raise ValueError(f"it has {len(declared.shape.dim)} dimensions, but its shape was given as {tuple(given)}")
+        return tuple(map(int, given))
+    if not declared.HasField("shape"):
+        raise ValueError("the file states no shape for it. Give one in `shape`")
+
+    def symbol(name: str) -> Symbol:
+        # Relay can't check that dimensions of one name are equal, so there nothing may rely on that.
+        return Symbol(name) if name not in ("", "?") and dialect.has_symbolic_shapes else Symbol()
+
+    return tuple(dim.dim_value if dim.dim_value > 0 else symbol(dim.dim_param) for dim in declared.shape.dim)
+
+
+def _variable(port: ValueInfoProto, shapes: Shapes) -> Node:
     try:
-        return dialect.import_onnx(model, opset)
-    except Exception as error:  # TVM's importers raise every kind
-        cause = [type(error).__name__, *filter(str.strip, str(error).splitlines())][-1].strip()
-        still_open = [name for name, dims in open_dimensions(model).items() if None in dims]
-        fix = (
-            f"Many ops need fixed shapes: give those of {', '.join(map(repr, still_open))} in `shape`."
-            if still_open
-            else "Export the model without that op, or with another opset."
-        )
-        raise QuantizationError(f"TVM's ONNX importer failed ({cause}). {fix}") from error
+        if not port.type.HasField("tensor_type"):
+            raise ValueError("it is not a tensor. Export the model with tensors for inputs")
+        return ops.var(port.name, _shape(port, shapes.get(port.name)), _outer_dtype(port))
+    except ValueError as error:
+        raise QuantizationError(f"Input {port.name!r} can't be read: {error}.") from None
 
 
-def import_onnx(
-    model: PathLike | ModelProto, shape: Mapping[str, Sequence[int]]
-) -> tuple[Module, Sequence[Array] | None]:
-    """The module and, for a model in the QDQ format, the scales of its weights."""
-    loaded = load_onnx(model)
-    from .folding import fold_constants
+def _outputs(port: ValueInfoProto, value: Value) -> list[Node]:
+    if value is None:
+        raise ValueError(f"its output {port.name!r} holds nothing")
+    if isinstance(value, list):
+        return [x.node for x in value]
+    is_half = value.is_float and port.type.tensor_type.elem_type and _outer_dtype(port) == "float16"
+    return [ops.cast(value.node, "float16") if is_half else value.node]
 
-    opset = next((entry.version for entry in loaded.opset_import if entry.domain in ("", "ai.onnx")), 1)
-    folded, weight_scales = fold_constants(loaded, _declared_inputs(loaded, shape))
-    is_quantized = any(node.op_type == "QuantizeLinear" for node in folded.graph.node)
-    return _import(folded, opset), weight_scales if is_quantized else None
+
+def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        yield from _all_nodes(inner for graph in subgraphs(node) for inner in graph.node)
+
+
+def _has_grids(model: ModelProto) -> bool:
+    nodes = _all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    return any(node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")) for node in nodes)
+
+
+def _read(model: ModelProto, reader: Reader, shapes: Shapes) -> Graph:
+    ports = _inputs(model)
+    for name in shapes.keys() - ports.keys():
+        raise QuantizationError(f"The model has no input {name!r}. Its inputs are: {', '.join(ports)}.")
+    inputs = [_variable(port, shapes) for port in ports.values()]
+    with sizes.tracking():
+        given = {x.name: of(x).astype("float32" if x.dtype == "float16" else x.dtype) for x in inputs}
+        results = reader.run_graph(model.graph, given)
+    return Graph.of(inputs, [x for pair in zip(model.graph.output, results, strict=True) for x in _outputs(*pair)])
+
+
+def import_onnx(source: object, shapes: Shapes) -> tuple[Module, Quantized]:
+    model, folder = files.load_onnx(source)
+    quantized = Quantized(_has_grids(model))
+    try:
+        return dialect.write(_read(model, Reader.of(model, folder, quantized), shapes)), quantized
+    except Refusal as refusal:
+        still_open = [name for name, dims in open_dimensions(model).items() if None in dims and name not in shapes]
+        hint = f" Giving the shapes of {', '.join(map(repr, still_open))} in `shape` may help." * bool(still_open)
+        raise QuantizationError(f"{refusal}{hint}") from refusal.__cause__
+    except QuantizationError:
+        raise
+    except (ValueError, TypeError, RuntimeError) as error:
+        cause = [type(error).__name__, *filter(str.strip, str(error).splitlines())][-1].strip().rstrip(".")
+        raise QuantizationError(f"The model is not valid: {cause}. Check it with `onnx.checker`.") from error

@@ -14,6 +14,7 @@ from ....ir.ops import Opaque, PrimFuncCall, Tuple, Var
 from ..interface import LOWER_PASS, Dialect, flatten_results
 from ..reading import Value, flatten
 from . import reader, writer
+from .broadcasts import with_explicit_broadcasts
 from .refine import NOT_OPS, Refiner
 
 
@@ -30,6 +31,7 @@ def _all_but(mod: Any, name: str) -> dict[Any, Any]:
 class RelaxDialect(Dialect):
     name = "Relax"
     function_class = relax.Function
+    has_symbolic_shapes = True
     ops = relax.op
 
     def function_names(self, mod: Any) -> list[str]:
@@ -77,11 +79,6 @@ class RelaxDialect(Dialect):
                 values = [] if callee is callees[-1] else [builder.emit(result[i]) for i in range(len(stage.outputs))]
             builder.emit_func_output(result)
         return builder.get()
-
-    def import_onnx(self, model: Any, opset: int) -> Any:
-        from .onnx import import_onnx
-
-        return import_onnx(model, opset)
 
     def refiner(self, graph: Graph, shapes: Mapping[str, Sequence[int]], may_run: bool) -> Refiner:
         return Refiner(graph, shapes, may_run)
@@ -131,6 +128,6 @@ class RelaxDialect(Dialect):
 
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
         with tvm.transform.PassContext(disabled_pass=[LOWER_PASS]):
-            machine = relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())
+            machine = relax.VirtualMachine(tvm.compile(with_explicit_broadcasts(mod), target), tvm.cpu())
         entry = machine[self.entry_point(mod)]
         return lambda arrays: flatten_results(entry(*map(tensor, arrays)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ....ir import Dim, Graph, Node, Symbol, TensorType, TupleType, dims, ops
 from ....ir.graph import Origin
 from ....ir.types import Type, is_static
 from ..canonical import Call, canonicalize
+from ..interface import LOOP_BODY
 from ..reading import (
     Value,
     bind,
@@ -207,7 +209,10 @@ class Reader:
             arguments = [replaced.get(index, arg) for index, arg in enumerate(call.args)]
             return relax.Call(new[-1] if isinstance(callee, relax.Var) else callee, arguments, call.attrs, call.ty_args)
 
-        return self._opaque(op, args, rebuild, call, name)
+        is_global = isinstance(callee, relax.GlobalVar)
+        body = (self.mod[callee].attrs or {}).get(LOOP_BODY) if is_global else None
+        kind = functools.partial(ops.LoopCall, body=str(body)) if body else ops.Opaque
+        return self._opaque(op, args, rebuild, call, name, kind)
 
     def _canonical(self, call: Any, relay_call: Call) -> Value | None:
         if relay_call.op == "call_tir" and isinstance(relay_call.type, TensorType):
@@ -226,20 +231,28 @@ class Reader:
 
     def _can_inline(self, callee: Any) -> bool:
         function = self.mod[callee]
-        if not isinstance(function, relax.Function) or callee.name_hint in self.callers:
+        if not isinstance(function, relax.Function) or callee.name_hint in self.callers or LOOP_BODY in function.attrs:
             return False
         # A callee's symbolic dimensions are its own, and would be undefined in the caller.
         return (
             function.is_pure and "Codegen" not in function.attrs and not relax.analysis.defined_symbolic_vars(function)
         )
 
-    def _opaque(self, op: str, args: Sequence[Value], rebuild: Callable[..., Any], expr: Any, name: str) -> Value:
+    def _opaque(
+        self,
+        op: str,
+        args: Sequence[Value],
+        rebuild: Callable[..., Any],
+        expr: Any,
+        name: str,
+        kind: Callable[..., Node] = ops.Opaque,
+    ) -> Value:
         inputs = flatten(args)
         type_ = with_known_bounds(read_type(expr.ty, self.symbols), op, inputs)
         # A match_cast defines symbolic dimensions, so it must be written before an expression that may name them.
         is_symbolic = not is_static(type_) or bool(relax.analysis.free_symbolic_vars(expr))
         is_impure = not isinstance(expr, relax.Function) and relax.analysis.contains_impure_call(expr)
-        node = ops.Opaque(
+        node = kind(
             (*inputs, *(self.matches if is_symbolic else ()), *(self.effects[-1:] if is_impure else ())),
             callee=op,
             write=on_flat_operands(rebuild, args, relax.Tuple),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from tvm import relax
 from ....compat import tensor, tvm
 from ....ir import Graph, Node, Symbol, dims, ops
 from ....ir.graph import topological, unflatten
+from ..interface import LOOP_BODY
 from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
 from .reader import MatchCast
 
@@ -29,6 +31,8 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
             return relax.Tuple(list(args))
         case ops.TupleGetItem():
             return relax.TupleGetItem(*args, node.index)
+        case ops.ShapeOf():
+            return relax.op.shape_to_tensor(relax.op.shape_of(*args))
         case ops.Dense():
             return relax.op.matmul(args[0], relax.op.permute_dims(args[1]), node.dtype)
         case ops.BatchMatmul():
@@ -58,6 +62,14 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
     return constructor(relax.op, node.op)(*args, **node.attrs)
 
 
+def _open_where_it_grows(type_: Any, loop: ops.Loop, position: int) -> Any:
+    """The type of a part of the state after a turn, given that before it."""
+    axes = zip(type_.shape.values, loop.state[position].shape, loop.out_shapes[position], strict=True)
+    return relax.TensorType(
+        [old if inner == outer else dims.to_tvm(Symbol(), {}) for old, inner, outer in axes], type_.dtype
+    )
+
+
 class Writer:
     """Writes one function, giving each branch of an `if` the nodes that only it needs."""
 
@@ -67,7 +79,12 @@ class Writer:
         self.builder = relax.BlockBuilder(mod)
         self.symbols: dict[Symbol, Any] = {}
         self.pure = not any(isinstance(node, ops.Opaque) and node.is_impure for node in graph.nodes)
-        self.dataflow = self.pure and not any(node.op_name in ("if", "call", "function") for node in graph.nodes)
+        self.states_shapes = any(isinstance(node, ops.Sized | ops.Loop) for node in graph.nodes)
+        self._numbers = itertools.count()
+        self._transposed: dict[Node, Any] = {}
+        self.dataflow = self.pure and not any(
+            node.op_name in ("if", "call", "function", "loop") for node in graph.nodes
+        )
 
     def function(self, attrs: dict[str, Any]) -> Any:
         params = {node: self._variable(node) for node in self.graph.inputs}
@@ -81,17 +98,31 @@ class Writer:
     def _variable(self, node: Node) -> Any:
         if isinstance(node, ops.Var) and node.dialect_type is not None:
             return relax.Var(node.name, node.dialect_type)
-        shape = [dims.to_tvm(dim, self.symbols) for dim in node.shape]
-        return relax.Var(node.name, relax.TensorType(shape, node.dtype))
+        return relax.Var(node.name if isinstance(node, ops.Var) and node.name else self._new_name(), self._type(node))
+
+    def _new_name(self) -> str:
+        return f"value{next(self._numbers)}"
+
+    def _type(self, node: Node) -> Any:
+        return relax.TensorType(self._shape(node), node.dtype)
+
+    def _shape(self, node: Node) -> list[Any]:
+        return [dims.to_tvm(dim, self.symbols) for dim in node.shape]
 
     def _scope(self, outputs: Sequence[Node], written: dict[Node, Any], structure: Any = 0) -> Any:
         builder = self.builder
         (builder._begin_dataflow_block if self.dataflow else builder._begin_binding_block)()
         for node in self._unconditional(outputs, written):
-            written[node] = self._emit(node, written)
+            if not self._is_only_transposed(node):
+                written[node] = self._with_its_shape(node, self._emit(node, written))
         result = unflatten(structure, [written[node] for node in outputs], relax.Tuple)
         result = builder.emit_output(result) if self.dataflow else builder.emit(result)
         return builder.normalize(relax.SeqExpr([builder._end_block()], result))
+
+    def _is_only_transposed(self, node: Node) -> bool:
+        """A dense layer's weights are written transposed, and a second copy would only take memory."""
+        are_weights = (isinstance(x, ops.Dense) and x.inputs[0] is not node for x in self.graph.users[node])
+        return node.is_const and node not in self.graph.outputs and all(are_weights)
 
     @staticmethod
     def _unconditional(outputs: Sequence[Node], written: dict[Node, Any]) -> list[Node]:
@@ -125,12 +156,61 @@ class Writer:
         value = self.builder.emit(callee(*(written[x] for x in passed)))
         return self.builder.normalize(relax.SeqExpr([self.builder._end_block()], value))
 
+    def _with_its_shape(self, node: Node, value: Any) -> Any:
+        """A later op may name the symbols of this one's shape, and only a match_cast defines them."""
+        if not (self.states_shapes and node.is_tensor) or node.is_const:
+            return value
+        is_defined = all(symbol in self.symbols for dim in node.shape for symbol in dims.symbols(dim))
+        if is_defined and isinstance(value.ty.shape, relax.ShapeExpr):
+            return value
+        return self.builder.match_cast(value, self._type(node))
+
+    def _sized(self, node: ops.Sized, args: Sequence[Any]) -> Any:
+        shape = self._shape(node)
+        if not isinstance(node, ops.Arange):
+            return constructor(relax.op, node.op)(args[0], shape)
+        if node.defines_its_length:
+            self.builder.match_cast(self.builder.emit(relax.op.tensor_to_shape(*args)), relax.ShapeType(shape))
+        return relax.op.arange(0, shape[0], 1, node.dtype)
+
+    def _loop(self, node: ops.Loop, args: Sequence[Any]) -> Any:
+        name, count = f"{self.name.removesuffix('_body')}_loop{len(self.branches)}", len(node.state)
+        writer = Writer(Graph(node.parameters, node.results, tuple(range(count))), self.builder.get(), f"{name}_body")
+        writer.states_shapes = True
+        body = self.builder.add_func(function := writer.function({}), writer.name)
+        self.branches.update({**writer.branches, body: function})
+
+        # A function's type must be known before it calls itself.
+        outer = Writer(Graph(node.parameters, (), ()))
+        params = list(map(outer._variable, node.parameters))
+        state = relax.TupleType(
+            [outer._type(x) if x.is_static else relax.TensorType(ndim=x.rank, dtype=x.dtype) for x in node.state]
+        )
+        relax.expr._update_type(loop := relax.GlobalVar(name), relax.FuncType([x.ty for x in params], state))
+        builder = relax.BlockBuilder(self.builder.get())
+        builder.begin_scope(params)
+        builder._begin_binding_block()
+        new = builder.emit(body(*params))
+        fields = (builder.match_cast(new[n], _open_where_it_grows(params[n].ty, node, n)) for n in range(count))
+        again = builder.emit(loop(*fields, *params[count:]))
+        choice = relax.If(params[0], relax.SeqExpr([builder._end_block()], again), relax.Tuple(params[:count]))
+        self.branches[loop] = builder.normalize(
+            relax.Function(params, choice, state).with_attr(LOOP_BODY, body.name_hint)
+        )
+        builder.end_scope()
+        return loop(*args)
+
     def _emit(self, node: Node, written: dict[Node, Any]) -> Any:
         if isinstance(node, ops.If):
             value = relax.If(written[node.inputs[0]], *(self._branch(x, written) for x in node.inputs[1:]))
         elif isinstance(node, ops.Dense) and node.inputs[1].is_const:
-            weight = relax.const(tensor(node.inputs[1].value.T), node.inputs[1].dtype)
-            value = relax.op.matmul(written[node.inputs[0]], weight, node.dtype)
+            if (weight := node.inputs[1]) not in self._transposed:
+                self._transposed[weight] = relax.const(tensor(weight.value.T), weight.dtype)
+            value = relax.op.matmul(written[node.inputs[0]], self._transposed[weight], node.dtype)
+        elif isinstance(node, ops.Loop):
+            value = self._loop(node, [written[source] for source in node.inputs])
+        elif isinstance(node, ops.Sized):
+            value = self._sized(node, [written[source] for source in node.inputs])
         else:
             value = expression(node, [written[source] for source in node.inputs])
         if node.is_const:

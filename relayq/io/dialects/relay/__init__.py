@@ -12,7 +12,7 @@ from ....compat import own_pass_context, tensor, tvm
 from ....errors import QuantizationError, Unsupported
 from ....ir import Array, Graph, Node
 from ....ir.ops import Opaque, PrimFuncCall
-from ..interface import LOWER_PASS, Dialect, Refiner, flatten_results
+from ..interface import LOOP_BODY, LOWER_PASS, Dialect, Refiner, flatten_results
 from ..reading import Value, flatten, packed, unpacked
 from . import reader, writer
 
@@ -54,6 +54,13 @@ def _without_lowering() -> Any:
     return tvm.transform.PassContext(context.opt_level, disabled_pass=[LOWER_PASS], config=dict(context.config))
 
 
+def _supply_shape_functions() -> None:
+    """Without one, the virtual machine can't run an op on a shape that it learns at run time."""
+    for op in ("abs", "atan", "cos", "erf", "sin"):
+        if relay.op.get(op).get_attr("FShapeFunc") is None:
+            relay.op.op.register_shape_func(op, False, relay.op._tensor.elemwise_shape_func)
+
+
 def read_expression(expr: Any, mod: Any) -> tuple[Graph, list[Any]]:
     """Part of a function of `mod`, and the variables that the graph's inputs stand for. Calls are not inlined."""
     variables, name = list(relay.analysis.free_vars(expr)), relay.GlobalVar("relayq_expression")
@@ -64,6 +71,7 @@ def read_expression(expr: Any, mod: Any) -> tuple[Graph, list[Any]]:
 class RelayDialect(Dialect):
     name = "Relay"
     function_class = relay.Function
+    has_symbolic_shapes = False
     ops = relay
 
     def as_module(self, mod: Any) -> Any:
@@ -77,9 +85,15 @@ class RelayDialect(Dialect):
 
     def write(self, graph: Graph) -> Any:
         if graph.origin is None:
-            return _typed(self.wrap(writer.write_function(graph)))
+            loops: dict[Any, Any] = {}
+            main = writer.write_function(graph, functions=loops)
+            return _typed(tvm.IRModule({**loops, relay.GlobalVar("main"): main}))
         mod, name = graph.origin.module, graph.origin.function
-        return _typed(_replace(mod, name, writer.write_function(graph, mod[name].attrs)))
+        function = writer.write_function(graph, mod[name].attrs)
+        if any(name == (other.attrs or {}).get(LOOP_BODY) for other in mod.functions.values()):
+            # Its loop can be checked only against a function that states its type.
+            function = relay.Function(function.params, function.body, mod[name].ret_type, attrs=function.attrs)
+        return _typed(_replace(mod, name, function))
 
     def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Any:
         assert graph.origin
@@ -92,14 +106,6 @@ class RelayDialect(Dialect):
             result = mod.get_global_var(name)(*values)
             values = [relay.TupleGetItem(result, index) for index in range(len(stage.outputs))]
         return _typed(_replace(mod, graph.origin.function, relay.Function(params, result)))
-
-    def import_onnx(self, model: Any, opset: int) -> Any:
-        from .onnx import import_onnx
-
-        with own_pass_context():
-            mod = _typed(import_onnx(model, opset))
-            is_dynamic = any(node.op_name.startswith("dyn.") for node in self.read(mod).nodes)
-            return relay.transform.DynamicToStatic()(mod) if is_dynamic else mod
 
     def with_input_shapes(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
         name = self.entry_point(mod)
@@ -168,6 +174,7 @@ class RelayDialect(Dialect):
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
         # Not `target`: other tools' int8 layers saturate on named x86 CPUs, and with VNNI abort in LLVM 22.
         name = self.entry_point(mod)
+        _supply_shape_functions()
         with own_pass_context(), _without_lowering():
             executable = relay.vm.compile(_typed(mod if name == "main" else self.wrap(mod[name])), "llvm")
         machine = tvm.runtime.vm.VirtualMachine(executable, tvm.cpu())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ....ir import Graph, Node, Symbol, TensorType, TupleType, ops
 from ....ir.graph import Origin, unflatten
 from ....ir.types import BYTE_DTYPES, Type, is_static
 from ..canonical import Call, canonicalize
+from ..interface import LOOP_BODY
 from ..reading import (
     Value,
     bind,
@@ -27,6 +29,9 @@ from ..reading import (
     with_known_bounds,
 )
 from . import mark, writer
+
+# So that weights which layers share are copied once.
+_narrow_constants: weakref.WeakKeyDictionary[Node, Node | None] = weakref.WeakKeyDictionary()
 
 
 def read_type(type_: Any, name: str = "") -> Type:
@@ -55,8 +60,10 @@ def _as_bytes(x: Node) -> Node | None:
     if x.dtype != writer.WIDE:
         return None
     if x.is_const:
-        narrow = (ops.const(x.value, dtype) for dtype in ("int8", "uint8"))
-        return next((constant for constant in narrow if np.array_equal(constant.value, x.value)), None)
+        if x not in _narrow_constants:
+            narrow = (ops.const(x.value, dtype) for dtype in ("int8", "uint8"))
+            _narrow_constants[x] = next((each for each in narrow if np.array_equal(each.value, x.value)), None)
+        return _narrow_constants[x]
     return x.inputs[0] if isinstance(x, ops.Cast) and x.inputs[0].dtype in BYTE_DTYPES else None
 
 
@@ -143,6 +150,11 @@ class Reader:
                 return value
             return opaque(op.name, args, lambda new: relay.Call(op, new, attrs, span=call.span), call)
         function = self.mod[op] if isinstance(op, relay.GlobalVar) else op
+        if isinstance(function, relay.Function) and LOOP_BODY in (function.attrs or ()):
+            body, type_ = str(function.attrs[LOOP_BODY]), read_type(call.checked_type)
+            return unpacked(
+                ops.LoopCall(tuple(flatten(args)), callee="call", write=lambda new: op(*new), declared=type_, body=body)
+            )
         if isinstance(function, relay.Function) and self._can_inline(op, function):
             scope = {variable: self.values[variable] for variable in relay.analysis.free_vars(function)}
             scope.update(zip(function.params, args, strict=True))

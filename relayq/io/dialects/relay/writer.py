@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from tvm import relay
 from ....compat import tensor, tvm
 from ....ir import Graph, Node, ops
 from ....ir.dims import broadcast
-from ....ir.graph import unflatten
+from ....ir.graph import topological, unflatten
 from ....ir.types import BYTE_DTYPES
+from ..interface import LOOP_BODY
 from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
 from . import mark
 
@@ -28,16 +30,26 @@ def variable(node: Node, name: str | None = None) -> Any:
 
 
 def _with_name(call: Any, name: str) -> Any:
-    if not name or not isinstance(call, relay.Call):
+    if not name or not isinstance(call, relay.Call) or call.span or not isinstance(call.op, tvm.ir.Op):
         return call
     return relay.Call(call.op, call.args, call.attrs, span=tvm.ir.Span(tvm.ir.SourceName(name), 0, 0, 0, 0))
+
+
+@functools.lru_cache(2)
+def _widened_weights(constant: Any) -> Any:
+    """The steps of a recurrent layer share one cast of them."""
+    return relay.cast(constant, WIDE)
+
+
+def _widened(expr: Any) -> Any:
+    return _widened_weights(expr) if isinstance(expr, relay.Constant) else relay.cast(expr, WIDE)
 
 
 def _operands(layer: Node, args: Sequence[Any], widen: bool) -> list[Any]:
     """Relay's schedules need operands of one width."""
     dtypes = [x.dtype for x in layer.inputs]
     if BYTE_DTYPES.issuperset(dtypes):
-        return [relay.cast(arg, WIDE) if widen else arg for arg in args]
+        return [_widened(arg) if widen else arg for arg in args]
     common = str(np.result_type(*dtypes))
     return [arg if dtype == common else relay.cast(arg, common) for dtype, arg in zip(dtypes, args, strict=True)]
 
@@ -72,6 +84,21 @@ def _batch_matmul(node: Node, a: Any, b: Any, widen: bool) -> Any:
     return product if node.rank == 3 else relay.reshape(product, node.shape)
 
 
+def _sized(node: ops.Sized, args: Sequence[Any]) -> Any:
+    if isinstance(node, ops.Arange):
+        zero, one = (relay.const(number, node.dtype) for number in (0, 1))
+        return relay.arange(zero, relay.squeeze(*args), one, node.dtype)
+    # In a reshape, 0 keeps the operand's dimension.
+    codes, data = [dim if isinstance(dim, int) else 0 for dim in node.shape], node.inputs[0]
+    if isinstance(node, ops.SizedReshape):
+        kept = [code or data.shape[axis : axis + 1] == (node.shape[axis],) for axis, code in enumerate(codes)]
+        if sum(not x for x in kept) <= 1 and 0 not in node.shape:
+            return relay.reshape(args[0], [code if x else -1 for code, x in zip(codes, kept, strict=True)])
+    result = relay.reshape(*args, allowzero=True) if isinstance(node, ops.SizedReshape) else relay.broadcast_to(*args)
+    # Every dimension of that is Any, and the next layer needs the fixed ones.
+    return relay.reshape(result, codes) if any(codes) else result
+
+
 def _call(node: Node, args: Sequence[Any]) -> Any:
     match node:
         case ops.Conv():
@@ -99,11 +126,15 @@ def expression(node: Node, args: Sequence[Any], widen: bool = True) -> Any:
         case ops.Constant():
             return relay.Constant(tensor(node.value))
         case ops.Opaque():
-            return node.write(args)
+            return _with_name(node.write(args), node.name)
         case ops.Tuple():
             return relay.Tuple(list(args))
         case ops.TupleGetItem():
             return relay.TupleGetItem(*args, node.index)
+        case ops.ShapeOf():
+            return relay.shape_of(*args, node.dtype)
+        case ops.Sized():
+            return _sized(node, args)
         case ops.If():
             return relay.If(*args)
         case ops.Dense():
@@ -117,15 +148,40 @@ def expression(node: Node, args: Sequence[Any], widen: bool = True) -> Any:
     return call
 
 
-def write_body(graph: Graph, inputs: Sequence[Any], widen: bool = True) -> Any:
+def _annotation(node: Node) -> Any:
+    return variable(node).type_annotation
+
+
+def _loop(node: ops.Loop, args: Sequence[Any], functions: dict[Any, Any]) -> Any:
+    def parameters() -> list[Any]:
+        return [relay.Var(f"value{number}", _annotation(x)) for number, x in enumerate(node.parameters)]
+
+    count, state = len(node.state), relay.TupleType(list(map(_annotation, node.state)))
+    results = write_body(
+        Graph(node.parameters, node.results, tuple(range(count))), own := parameters(), True, functions
+    )
+    loop = relay.GlobalVar(f"relayq_loop{len(functions) // 2}")
+    functions[body := relay.GlobalVar(f"{loop.name_hint}_body")] = relay.Function(own, results, state)
+    new = body(*(own := parameters()))
+    again = loop(*(relay.TupleGetItem(new, index) for index in range(count)), *own[count:])
+    function = relay.Function(own, relay.If(own[0], again, relay.Tuple(own[:count])), state)
+    functions[loop] = function.with_attr(LOOP_BODY, body.name_hint)
+    return loop(*args)
+
+
+def write_body(graph: Graph, inputs: Sequence[Any], widen: bool = True, functions: dict[Any, Any] | None = None) -> Any:
+    """Those of its loops are added to `functions`."""
     graph, written = in_ops_of(relay, graph), dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        if node not in written:
-            written[node] = expression(node, [written[source] for source in node.inputs], widen)
+    for node in topological(graph.outputs, stop=written.__contains__):
+        args = [written[source] for source in node.inputs]
+        if isinstance(node, ops.Loop) and functions is not None:
+            written[node] = _loop(node, args, functions)
+        else:
+            written[node] = expression(node, args, widen)
     return unflatten(graph.structure, [written[node] for node in graph.outputs], relay.Tuple)
 
 
-def write_function(graph: Graph, attrs: Any = None) -> Any:
+def write_function(graph: Graph, attrs: Any = None, functions: dict[Any, Any] | None = None) -> Any:
     params = list(map(variable, graph.inputs))
-    body = write_body(graph, params)
+    body = write_body(graph, params, functions=functions)
     return relay.Function(params, mark.marked(body) if has_integer_layers(graph) else body, attrs=attrs)

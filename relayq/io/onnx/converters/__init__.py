@@ -1,0 +1,22 @@
+"""A function for each ONNX op, or family of ops. Any other op with a function body in `onnx` is read by that."""
+
+from . import (  # noqa: F401
+    attention,
+    control,
+    elementwise,
+    fused,
+    indexing,
+    integer_layers,
+    normalization,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    selection,
+    sequences,
+    shapes,
+    spectra,
+    windows,
+)
