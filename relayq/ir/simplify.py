@@ -52,6 +52,8 @@ def absorb_reshapes(graph: Graph) -> Graph:
         if not isinstance(new, ops.Reshape) or not new.is_static or not graph.has_one_use(node.inputs[0]):
             return new
         product = new.inputs[0]
+        if not all(x.is_static for x in product.inputs):
+            return new
         if isinstance(product, ops.Dense) and new.shape[-1:] == product.shape[-1:] and new.rank > product.rank:
             data, weight = product.inputs
             return ops.rebuild(product, [ops.reshape(data, (*new.dims[:-1], data.dims[-1])), weight])

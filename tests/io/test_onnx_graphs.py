@@ -258,10 +258,13 @@ def test_external_weights_are_held_once(tmp_path):
 
 
 def test_a_decoders_past_may_be_empty():
-    text = """g (float[1, 1, 8] x, float[1, past, 8] cache) => (float[1, ?, 8] y) {
+    text = """g (float[1, 2, 1, 8] x, float[1, 2, past, 8] cache) => (float[1, 2, 1, 8] y) {
         new = MatMul(x, w)
-        keys = Concat <axis = 1> (cache, new)
-        y = MatMul(keys, v)
+        keys = Concat <axis = 2> (cache, new)
+        columns = Transpose <perm = [0, 1, 3, 2]> (keys)
+        scores = MatMul(x, columns)
+        mixed = MatMul(scores, keys)
+        y = MatMul(mixed, v)
     }"""
     mod = assert_exact(model := parsed(text, w=(8, 8), v=(8, 8)), symbols=(0, 2))
     feeds = [nets.samples(mod, 1, symbol=past)[0] for past in (0, 2)]
