@@ -280,4 +280,5 @@ def test_statistics_with_only_a_hash_from_an_importer_that_kept_a_resize_whole()
     # A nearest resize has no weights either.
     statistics = relayq.calibrate(nearest := module("nearest"), dataset=nets.samples(nearest))
     statistics._behaviours = ()
-    assert nets.db(mod := module("linear"), relayq.quantize(mod, dataset=statistics)) > 30
+    mod = module("linear")
+    assert nets.db(mod, relayq.quantize(mod, dataset=statistics)) > 30
