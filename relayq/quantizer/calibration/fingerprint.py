@@ -37,7 +37,9 @@ def _interpolation_weights(graph: Graph) -> set[Node]:
     return {
         factor
         for rows, factor in products
-        if isinstance(rows, ops.Take) and factor.shape == (rows.shape[rows.axis], *[1] * (rows.rank - 1 - rows.axis))
+        if isinstance(rows, ops.Take)
+        and rows.inputs[1].rank == 1
+        and factor.shape == (rows.shape[rows.axis], *[1] * (rows.rank - 1 - rows.axis))
     }
 
 
