@@ -9,17 +9,17 @@ from tests import nets
 from tests.nets import Net, relu
 
 
-class _IntegerNet(Net):
+class IntegerNet(Net):
     def weights(self, *shape):
         return ops.const(self.rng.choice([-128, 127, *self.rng.integers(-128, 128, 6)], shape), "int8")
 
     def sums(self, x, channels, *taps, groups=1, **window):
-        weights = self.weights(channels, x.dims[1] // groups, *taps)
+        weights = self.weights(channels, x.shape[1] // groups, *taps)
         return ops.conv(x, weights, groups=groups, dtype="int32", **window)
 
 
 def convolutions():
-    net = _IntegerNet()
+    net = IntegerNet()
     image, odd, wide = (net.input(*shape, dtype="int8") for shape in [(1, 3, 17, 15), (2, 19, 7, 9), (1, 80, 9, 15)])
     return net.module(
         net.sums(image, 24, 7, 7, strides=[2], padding=[3]),
@@ -32,7 +32,7 @@ def convolutions():
 
 
 def grouped_convolutions():
-    net = _IntegerNet()
+    net = IntegerNet()
     x, line, volume = (net.input(*shape, dtype="int8") for shape in [(1, 42, 8, 9), (2, 32, 21), (1, 5, 4, 5, 6)])
     return net.module(
         net.sums(x, 42, 3, 3, groups=42, padding=[1]),
@@ -48,7 +48,7 @@ def grouped_convolutions():
 
 
 def products():
-    net = _IntegerNet()
+    net = IntegerNet()
     row, rows, a, b = (
         net.input(*shape, dtype="int8") for shape in [(1, 300), (3, 45, 33), (2, 3, 9, 20), (2, 3, 20, 17)]
     )
@@ -61,7 +61,7 @@ def products():
 
 
 def movement_and_reductions():
-    net = _IntegerNet()
+    net = IntegerNet()
     x, long = net.input(2, 12, 9, 7, dtype="int8"), net.input(3, 1031, dtype="int8")
     wide = ops.cast(x, "int32")
     return net.module(
@@ -78,7 +78,7 @@ def movement_and_reductions():
 
 def whole_floats():
     """Their sums are exact, in any order."""
-    net = _IntegerNet()
+    net = IntegerNet()
     x = ops.cast(net.input(1, 19, 6, 7, dtype="int8"), "float32")
     rows = ops.reshape(x, (1, 19, 42))
     return net.module(

@@ -6,6 +6,7 @@ import numpy as np
 
 import relayq
 from relayq.io.dialects import dialect
+from relayq.io.open_shapes import with_shape_ops
 from relayq.ir import Graph, composites, ops
 from relayq.ir.reference import evaluate
 
@@ -83,7 +84,7 @@ def quantized(mod, calibrated=True, **options):
 
 
 def in_numpy(mod):
-    graph = dialect.read(mod)
+    graph = with_shape_ops(dialect.read(mod))
     return lambda feed: evaluate(graph, feed)
 
 
@@ -96,8 +97,7 @@ def in_tvm(mod):
 def built(mod, *args, tvm_ops=False, **options):
     """`relayq.build`, sure to run relayq's kernels. With `tvm_ops`, TVM may supply those of single ops."""
     model = relayq.build(mod, *args, **options)
-    shapes = [[dim or 2 for dim in shape] for shape, _ in model.inputs.values()]
-    build = model._build(list(map(np.empty, shapes)), are_made_up=True)
+    assert (build := model._whole), "it is compiled for each shape"
     assert build.program, f"it runs on TVM's virtual machine, for {build.cause}"
     assert tvm_ops or "tvm" not in {step.op for step in build.program.steps}, "TVM supplies a kernel"
     return model

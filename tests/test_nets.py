@@ -21,14 +21,14 @@ def test_an_output_that_is_not_finite_has_no_score(bad, position):
             nets.worst_db(*pair, [None])
 
 
-@pytest.mark.filterwarnings("ignore:.*virtual machine")
+@pytest.mark.filterwarnings("ignore:The model has a planted gap")
 @pytest.mark.parametrize("batch", [1, Symbol("n")], ids=str)
 def test_built_refuses_the_virtual_machine(batch, monkeypatch):
     def refuse(graph):
         raise Unsupported("a planted gap")
 
-    monkeypatch.setattr(passes.decompose, "require_static", refuse)
-    with pytest.raises(AssertionError, match="virtual machine, for a planted gap"):
+    monkeypatch.setattr(passes.decompose, "require_kernels", refuse)
+    with pytest.raises(AssertionError, match="virtual machine, for a planted gap" if batch == 1 else "for each shape"):
         nets.built(nets.classifier(batch))
 
 

@@ -30,6 +30,13 @@ def test_saved_models(path):
         check(relayq.load(path))
 
 
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("open_model_v*.rq")), ids=lambda path: path.name)
+def test_saved_models_with_an_open_batch(path):
+    is_own = DIALECT in path.name and relayq.compat.llvm.host_architecture() == "x86_64"
+    [batch] = relayq.load(path, None if is_own else "llvm").run(EXPECTED["input"].repeat(3, 0))
+    assert nets.sqnr(EXPECTED["output"].repeat(3, 0), batch) > 35
+
+
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob(f"quantized_v*_{DIALECT}.json")), ids=lambda path: path.name)
 def test_quantized_modules(path):
     check(relayq.build(compat.load_json(path.read_text())))

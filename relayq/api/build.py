@@ -18,7 +18,7 @@ def build(mod: Module, target: Target = "llvm", params: object = None, threads: 
 
     `target` is a TVM target or a string; plain "llvm" means this CPU. `threads` is the most that a run uses; by
     default, one for each core of the machine that runs the model.
-    A model with symbolic dimensions is compiled when it first meets each shape.
+    One build serves every size of the model's open dimensions.
     """
     backend, mod = backend_for(target, threads), dialect.as_module(mod)
     notes = {"report": Report._of(metadata.read(mod))._as_dict()} if metadata.is_quantized(mod) else {}

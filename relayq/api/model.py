@@ -13,10 +13,12 @@ from ..compat import Target, Tensor
 from ..errors import QuantizationError, RelayqWarning
 from ..files import PathLike
 from ..io import model_file
-from ..ir import Array
+from ..io.open_shapes import with_shape_ops
+from ..ir import Array, storage
 from ..runtime import timing
 from ..runtime.build import Build
 from ..runtime.executables import Compiled
+from ..runtime.sizing import NeedsOwnCode, shapes_of
 
 if TYPE_CHECKING:
     from ..compiler.backend import Backend
@@ -28,12 +30,22 @@ class Model:
 
     def __init__(self, saved: model_file.Saved, backend: Backend | None = None) -> None:
         self._graph, self._device, self._notes = saved.graph, saved.device, saved.notes
-        self._inputs, self._has_warned = saved.graph.inputs, False
+        self._inputs, self._warnings = saved.graph.inputs, set[str]()
         if backend:
             self._backend = backend
-        self._fixed = Build(saved.graph, saved.device, saved.program) if saved.program else self._per_shape.fixed
-        if self._fixed:
-            self._warn_if_slow(self._fixed)
+        # The build that serves every request, if there is one.
+        self._whole = (
+            Build(with_shape_ops(saved.graph), saved.device, saved.program) if saved.program else self._compile()
+        )
+
+    def _compile(self) -> Build | None:
+        from ..compiler.jit import compile_once
+
+        if isinstance(build := compile_once(self._graph, self._backend), str):
+            self._warn(f"The model has {build}, so it is compiled anew for each shape that it meets.", 5)
+            return None
+        self._warn_if_slow(build, 6)
+        return build
 
     @functools.cached_property
     def _backend(self) -> Backend:
@@ -59,15 +71,22 @@ class Model:
         return _unpickle, (model_file.to_bytes(self._saved()),)
 
     def _saved(self) -> model_file.Saved:
-        return model_file.Saved(self._graph, self._device, self._fixed.program if self._fixed else None, self._notes)
+        build = self._whole
+        graph = build.graph if build and storage.can_describe(build.graph) else self._graph
+        return model_file.Saved(graph, self._device, build.program if build else None, self._notes)
 
-    def _warn_if_slow(self, build: Build) -> None:
-        if build.is_slow and not self._has_warned:
-            self._has_warned = True
-            message = (
-                f"The model has {build.cause}, so it runs on TVM's virtual machine, and some layers on TVM's kernels."
+    def _warn(self, message: str, depth: int) -> None:
+        """Once for each way in which its messages end."""
+        if (kind := message.rpartition(", so ")[2]) not in self._warnings:
+            self._warnings.add(kind)
+            warnings.warn(message, RelayqWarning, stacklevel=depth)
+
+    def _warn_if_slow(self, build: Build, depth: int) -> None:
+        if build.is_slow:
+            self._warn(
+                f"The model has {build.cause}, so it runs on TVM's virtual machine, and some layers on TVM's kernels.",
+                depth,
             )
-            warnings.warn(message, RelayqWarning, stacklevel=4)
 
     def _given_or_made_up(self, feed: object) -> list[Tensor]:
         if feed is not None:
@@ -98,8 +117,17 @@ class Model:
         return arrays
 
     def _build(self, arrays: list[Tensor], are_made_up: bool = False) -> Build:
-        build = self._fixed or self._per_shape.build_for(arrays)
-        self._warn_if_slow(build)
+        try:
+            build = self._whole and self._whole.checked(shapes_of(arrays))
+        except NeedsOwnCode as request:
+            build = None
+            self._warn(
+                f"The model's code can't serve {request}, so it is compiled anew for each such shape. "
+                "Give inputs that broadcast against each other the same sizes.",
+                4,
+            )
+        build = build or self._per_shape.build_for(shapes_of(arrays))
+        self._warn_if_slow(build, 5)
         if not are_made_up:
             build.index_checks.check(arrays)
         return build
@@ -130,15 +158,15 @@ class Model:
         _check_runs(runs)
         arrays = self._given_or_made_up(feed)
         build = self._build(arrays, are_made_up=feed is None)
-        build.compiled("be profiled")
+        macs = build.compiled("be profiled").sizes_for(shapes_of(arrays)).macs
         executable = build.executable(remote)
         assert isinstance(executable, Compiled)
         executable.run(arrays)
-        return timing.profile(executable, self._backend.peak_macs_per_second if remote is None else None, runs)
+        return timing.profile(executable, macs, self._backend.peak_macs_per_second if remote is None else None, runs)
 
     def source(self, feed: object = None) -> str:
-        """The generated assembly or CUDA C. A model with symbolic dimensions needs a `feed` to fix them."""
-        build = self._build(self._given_or_made_up(feed), are_made_up=feed is None)
+        """The generated assembly or CUDA C. A model that is compiled for each shape needs a `feed` to fix one."""
+        build = self._whole if self._whole and feed is None else self._build(self._given_or_made_up(feed))
         program = build.compiled("show its source")
         return self._backend.source(self._backend.compile(build.graph) if program.library else program)
 

@@ -28,7 +28,7 @@ from ..quantizer.calibration.statistics import Statistics, is_statistics_file
 from ..runtime.remote import session_for
 from . import unused
 from .data import Data
-from .models import is_saved_model, read_module, saved_inputs
+from .models import example_inputs, is_saved_model, read_module
 from .output import progress, say, show
 
 MOST_SAMPLES = 256
@@ -99,16 +99,14 @@ def _model(args: argparse.Namespace) -> tuple[Model, Sequence[Node]]:
     if not is_saved_model(args.model):
         mod, params = read_module(args)
         model = build(mod, args.target or "llvm", params, args.threads)
-        inputs: Sequence[Node] = model._inputs
     elif args.params:
         raise QuantizationError(
             f"--params can't change {args.model}, a saved model. Drop the flag, or quantize the float model with it."
         )
     else:
         model = load(args.model, args.target, args.threads)
-        inputs = saved_inputs(model._inputs, args)
     unused.threads(args, model)
-    return model, inputs
+    return model, example_inputs(model._inputs, args)
 
 
 def benchmark(args: argparse.Namespace) -> None:
@@ -158,12 +156,10 @@ def _summary(output: Array, rows: int) -> str:
 def _save_outputs(path: Path, results: dict[str, list[Array]]) -> None:
     columns: dict[str, Untyped] = {}
     for number, column in enumerate(zip(*results.values(), strict=True)):
-        if len(shapes := {x.shape for x in column}) > 1:
-            raise QuantizationError(
-                f"Can't write {path}: output {number} has the shapes {sorted(shapes)}, which don't stack. "
-                "Use --json, or fix the inputs with --shape."
-            )
-        columns[f"output{number}"] = np.stack(column)
+        if len({x.shape for x in column}) == 1:
+            columns[f"output{number}"] = np.stack(column)
+        else:
+            columns.update((f"output{number}_{sample}", x) for sample, x in enumerate(column))
     with replacing(path) as file:
         np.savez(file, names=list(results), **columns)
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
+import functools
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ..api.onnx import from_onnx, open_dimensions
 from ..arrays import fits
 from ..compat import Module, load_json, load_params
-from ..errors import QuantizationError, require, suggestion
+from ..compiler.open_dims.resolve import resolve
+from ..errors import QuantizationError, Unsupported, require, suggestion
 from ..io.archive import is_zip_file
 from ..io.dialects import dialect
 from ..io.dialects.specialize import specialize
@@ -24,6 +26,8 @@ from . import unused
 from .output import say
 
 Shapes = Mapping[str, Sequence[int]]
+Declared = Mapping[str, Sequence[int | None]]  # None where a dimension is open
+Imported = tuple[Module, object]
 
 
 def is_saved_model(path: str) -> bool:
@@ -47,21 +51,40 @@ def _given_shapes(names: Sequence[str], args: argparse.Namespace) -> dict[str, l
     return shapes
 
 
-def _shapes(declared: Mapping[str, Sequence[int | None]], args: argparse.Namespace) -> Shapes:
-    """Each input's shape. An open batch becomes 1; any other open dimension needs a flag."""
+def _shapes(declared: Declared, args: argparse.Namespace, may_stay_open: bool = False) -> Shapes:
+    """Each input's shape. An open batch becomes 1; any other open dimension needs a flag, unless it may stay so."""
     shapes = _given_shapes(list(declared), args)
     for name, dims in declared.items():
         if name in shapes or None not in dims:
             continue
         sizes = iter(args.size if args.size and len(dims) == 4 and dims[1:].count(None) == 2 else ())
-        shapes[name] = fixed = [dims[0] or 1, *(dim or next(sizes, 0) for dim in dims[1:])]
-        if 0 in fixed:
+        fixed = [dims[0] or 1, *(dim or next(sizes, 0) for dim in dims[1:])]
+        if 0 not in fixed:
+            shapes[name] = fixed
+            say(f"Input {name!r} is fixed at {'x'.join(map(str, fixed))}; --shape changes that.")
+        elif not may_stay_open:
             example = ",".join(str(dim or "N") for dim in fixed)
             raise QuantizationError(
                 f"Input {name!r} of {args.model} has open dimensions. Fix them: --shape {name}={example}"
             )
-        say(f"Input {name!r} is fixed at {'x'.join(map(str, fixed))}; --shape changes that.")
     return shapes
+
+
+def _open_unless_fixed(read: Callable[[Shapes], Imported], declared: Declared, args: argparse.Namespace) -> Imported:
+    """Without a flag, open dimensions stay open. A batch that would need a build for each size becomes 1."""
+    is_open = [name for name, dims in declared.items() if None in dims]
+    if args.shape or args.size or not is_open:
+        return read(_shapes(declared, args, may_stay_open=True))
+    try:
+        mod, params = read({})
+        if not any(None in dims[1:] for dims in declared.values()):
+            resolve(dialect.read(mod, params))
+    except (QuantizationError, Unsupported):
+        if any(None in dims[1:] for dims in declared.values()):
+            raise
+        return read(_shapes(declared, args))
+    say(f"The open dimensions of {', '.join(map(repr, is_open))} stay open; --shape fixes them.")
+    return mod, params
 
 
 def _check_fit(inputs: Sequence[Node], shapes: Shapes, model: str, fix: str) -> None:
@@ -71,14 +94,14 @@ def _check_fit(inputs: Sequence[Node], shapes: Shapes, model: str, fix: str) -> 
             raise QuantizationError(f"--shape can't change {model}, whose input {x.name!r} is {takes}. {fix}")
 
 
-def saved_inputs(inputs: Sequence[Node], args: argparse.Namespace) -> Sequence[Node]:
-    """A saved model's. Dimensions that --shape leaves open are left to the data, if there is any."""
+def example_inputs(inputs: Sequence[Node], args: argparse.Namespace) -> Sequence[Node]:
+    """Those of a built model. Dimensions that --shape leaves open are left to the data, if there is any."""
     shapes = _given_shapes([x.name for x in inputs], args) if args.input else _shapes(_declared(inputs), args)
     _check_fit(inputs, shapes, args.model, "Drop the flag, or quantize the float model again with it.")
     return [ops.var(x.name, tuple(shapes[x.name]), x.dtype) if x.name in shapes else x for x in inputs]
 
 
-def _gluoncv(args: argparse.Namespace) -> tuple[Module, object]:
+def _gluoncv(args: argparse.Namespace) -> Imported:
     import_mxnet()
     zoo, name = require("gluoncv").model_zoo, args.model
     if name not in zoo.get_model_list():
@@ -109,7 +132,7 @@ def _gluoncv(args: argparse.Namespace) -> tuple[Module, object]:
     return from_mxnet(block, _shapes({"data": [None, 3, *(args.size or (side, side))]}, args))
 
 
-def _mxnet(path: Path, text: str, args: argparse.Namespace) -> tuple[Module, object]:
+def _mxnet(path: Path, text: str, args: argparse.Namespace) -> Imported:
     mx = import_mxnet()
     checkpoints = sorted(path.parent.glob(f"{path.stem.removesuffix('-symbol')}-[0-9][0-9][0-9][0-9].params"))
     weights = args.params or (checkpoints[-1] if checkpoints else path.with_suffix(".params"))
@@ -123,20 +146,24 @@ def _mxnet(path: Path, text: str, args: argparse.Namespace) -> tuple[Module, obj
     return from_mxnet(symbol, _shapes({name: [None, 3, None, None] for name in free}, args), arg_params=values)
 
 
-def _tvm_module(path: Path, text: str, args: argparse.Namespace) -> tuple[Module, object]:
+def _tvm_module(path: Path, text: str, args: argparse.Namespace) -> Imported:
     try:
         mod = dialect.as_module(load_json(text))
     except (RuntimeError, TypeError, ValueError, KeyError):
         raise QuantizationError(f"{path} is not a {dialect.name} module from this TVM's `tvm.ir.save_json`.") from None
     params = load_params(args.params) if args.params else None
-    if shapes := _shapes(_declared(dialect.read(mod, params).inputs), args):
+
+    def with_shapes(shapes: Shapes) -> Imported:
+        if not shapes:
+            return mod, params
         graph = dialect.read(dialect.with_input_shapes(mod, shapes), params)
         _check_fit(graph.inputs, shapes, args.model, "Export it with that shape, or an open one.")
         return dialect.write(specialize(graph, shapes)), None
-    return mod, params
+
+    return _open_unless_fixed(with_shapes, _declared(dialect.read(mod, params).inputs), args)
 
 
-def _from_json(path: Path, args: argparse.Namespace) -> tuple[Module, object]:
+def _from_json(path: Path, args: argparse.Namespace) -> Imported:
     content = path.read_bytes()
     try:
         text = content.decode(json.detect_encoding(content))
@@ -146,8 +173,8 @@ def _from_json(path: Path, args: argparse.Namespace) -> tuple[Module, object]:
     return (_mxnet if isinstance(described, dict) and "arg_nodes" in described else _tvm_module)(path, text, args)
 
 
-def read_module(args: argparse.Namespace) -> tuple[Module, object]:
-    """`(mod, params)`, with every input's shape fixed."""
+def read_module(args: argparse.Namespace) -> Imported:
+    """`(mod, params)`, with the shapes that the flags fix."""
     path = Path(args.model)
     if is_saved_model(args.model):
         path.stat()
@@ -168,4 +195,4 @@ def read_module(args: argparse.Namespace) -> tuple[Module, object]:
     if is_json:
         return _from_json(path, args)
     unused.warn(args, ["params"], "an ONNX model holds its own weights")
-    return from_onnx(path, _shapes(open_dimensions(path), args))
+    return _open_unless_fixed(functools.partial(from_onnx, path), open_dimensions(path), args)

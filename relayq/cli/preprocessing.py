@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 IMAGE_FLAGS = ("crop", "scale", "mean", "std", "bgr")
 # People divide by either for 8 bits.
 _LARGEST_8_BIT_SCALE = 256
+_USUAL_SIDE = 224  # for a model that takes any
 
 
 def _usual_scale(variable: Node) -> int:
@@ -66,7 +67,8 @@ def _preprocessing(inputs: Sequence[Node], args: argparse.Namespace, stored: Jso
             )
         height, width = args.size
     if not isinstance(height, int) or not isinstance(width, int):
-        raise QuantizationError("The model takes images of any size. Give one, as in --size 224.")
+        height = height if isinstance(height, int) else stored.get("height", _USUAL_SIDE)
+        width = width if isinstance(width, int) else stored.get("width", _USUAL_SIDE)
     is_plain = channels == 1 or not inputs[0].is_float
     mean, std = ((0.0,), (1.0,)) if is_plain else (images.IMAGENET_MEAN, images.IMAGENET_STD)
     assumed = {"crop": images.USUAL_CROP, "scale": _usual_scale(inputs[0]), "mean": mean, "std": std, "bgr": False}

@@ -82,6 +82,13 @@ def tensor_view(array: Any) -> Any:
     return view._create_view(view.shape, "bool") if HAS_RELAY and str(array.dtype).endswith("bool") else view
 
 
+def front_of(vector: Any, shape: tuple[int, ...]) -> Any:
+    """The first elements of a TVM tensor on any device, in that shape."""
+    if HAS_RELAY:
+        return vector._create_view(shape)
+    return tvm.get_global_func("runtime.TVMTensorCreateView")(vector, _structure.Shape(shape), vector.dtype, 0)
+
+
 def _check_json_works() -> None:
     if not HAS_RELAY and tuple(map(int, re.findall(r"\d+", _structure.__version__)[:3])) >= (0, 1, 15):
         raise ImportError(

@@ -18,12 +18,13 @@ class Operator(NamedTuple):
     on_numbers: Callable[[int, int], int]
 
 
+# A divisor of 0 is the size of an empty tensor, and counts as 1.
 OPERATORS = {
     "+": Operator(_tir.Add, operator.add),
     "-": Operator(_tir.Sub, operator.sub),
     "*": Operator(_tir.Mul, operator.mul),
-    "//": Operator(_tir.FloorDiv, operator.floordiv),
-    "%": Operator(_tir.FloorMod, operator.mod),
+    "//": Operator(_tir.FloorDiv, lambda a, b: a // (b or 1)),
+    "%": Operator(_tir.FloorMod, lambda a, b: a % (b or 1)),
     "max": Operator(_tir.Max, max),
     "min": Operator(_tir.Min, min),
 }

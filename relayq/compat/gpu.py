@@ -10,10 +10,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from . import HAS_RELAY, dtype_of, own_pass_context, tvm
-from .tir import _CPU, _PREFIX, Builder, Expr, _int32, _module, _pointer, _sequence, _tensor_at, _text, tir
+from .tir import _CPU, _PREFIX, Builder, Expr, _int32, _module, _pointer, _sequence, _tensor_at, _text, bytes_of, tir
 
 _LAUNCH_AXES = ["blockIdx.x", "threadIdx.x"]
 _DEVICE_KERNEL_LAUNCH, _THREAD_INDEX, _MEMCPY_DEFAULT = 2, 1, 4
@@ -73,11 +71,17 @@ class KernelBuilder(Builder):
         return function.with_attr({f"{_PREFIX}.{key}": value for key, value in attrs.items()})
 
 
-def launch(b: Builder, name: str, pointers: Sequence[Expr], blocks: int, threads: int) -> None:
-    b.emit(tir.Evaluate(tir.call_packed(name, *pointers, _int32(blocks), _int32(threads))))
+def launch(b: Builder, name: str, arguments: Sequence[Expr], blocks: Expr | int, threads: int) -> None:
+    """Each argument is an address or a size. CUDA refuses a grid of no blocks."""
+
+    def narrowed(x: Expr | int) -> Expr:
+        return _int32(x) if isinstance(x, int) else tir.Cast("int32", x) if isinstance(x, tir.Var) else x
+
+    with b.when(isinstance(blocks, int) or blocks > 0):
+        b.emit(tir.Evaluate(tir.call_packed(name, *map(narrowed, (*arguments, blocks, threads)))))
 
 
-def _copy(b: Builder, direction: str, tensor: tuple[Expr, Sequence[int], str], host: Expr, size: Expr) -> None:
+def _copy(b: Builder, direction: str, tensor: tuple[Expr, Sequence[Expr], str], host: Expr, size: Expr) -> None:
     """Waits for the GPU, then copies "To" or "From" the host's bytes."""
     if HAS_RELAY:
         ends = (host, tensor[0]) if direction == "To" else (tensor[0], host)
@@ -94,9 +98,9 @@ def _tensors_on_the_host(b: Builder) -> Iterator[None]:
     b.emit(tir.AttrStmt(_text("default"), "device_type", _int32(_CPU), body))
 
 
-def call_on_host(b: Builder, name: str, tensors: Sequence[tuple[Expr, Sequence[int], str]], inputs: int) -> None:
+def call_on_host(b: Builder, name: str, tensors: Sequence[tuple[Expr, Sequence[Expr], str]], inputs: int) -> None:
     """Call a CPU function on copies of tensors on the GPU. Those after the first `inputs` are its results."""
-    sizes = [tir.const(math.prod(shape) * np.dtype(dtype).itemsize, "uint64") for _, shape, dtype in tensors]
+    sizes = [bytes_of(math.prod(shape), dtype) for _, shape, dtype in tensors]
     copies = [b._bind(_pointer("host", "void"), tir.TVMBackendAllocWorkspace(_CPU, 0, size, 1, 8)) for size in sizes]
     parts = list(zip(tensors, copies, sizes, strict=True))
     for part in parts[:inputs]:

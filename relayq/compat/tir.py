@@ -17,7 +17,7 @@ Buffer: TypeAlias = Any
 
 _PREFIX = "tir" if HAS_RELAY else "tirx"
 _UNBOUNDED = 2**31 - 1
-_CPU, _DATA_FIELD = 1, 1
+_CPU, _CUDA, _DATA_FIELD = 1, 2, 1
 
 
 @functools.cache
@@ -110,15 +110,20 @@ def _pointer(name: str, dtype: str, scope: str = "global") -> Expr:
     return tir.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), scope))
 
 
-def _declare(shape: Sequence[int], dtype: str, name: str, **options: Any) -> Buffer:
+def _declare(shape: Sequence[Expr | int], dtype: str, name: str, **options: Any) -> Buffer:
     extra = {} if HAS_RELAY else {"layout": None}
-    return tir.decl_buffer([index(dim) for dim in shape], dtype, name, **options, **extra)
+    return tir.decl_buffer(list(map(as_index, shape)), dtype, name, **options, **extra)
 
 
-def _tensor_at(pointer: Expr, shape: Sequence[int], dtype: str) -> Expr:
+def _tensor_at(pointer: Expr, shape: Sequence[Expr | int], dtype: str) -> Expr:
     return tir.tvm_stack_make_array(
-        pointer, tir.tvm_stack_make_shape(*map(index, shape)), 0, len(shape), tir.const(0, dtype), 0
+        pointer, tir.tvm_stack_make_shape(*map(as_index, shape)), 0, len(shape), tir.const(0, dtype), 0
     )
+
+
+def bytes_of(count: Expr | int, dtype: str) -> Expr:
+    size = count * np.dtype(dtype).itemsize
+    return tir.const(size, "uint64") if isinstance(size, int) else tir.Cast("uint64", size)
 
 
 def _text(value: str) -> Expr:
@@ -140,6 +145,7 @@ class Builder:
         self._params: list[Any] = []
         self._tensors: dict[Any, Buffer] = {}
         self._declarations: list[Any] = []
+        self._scalars: set[Any] = set()  # the variables of its arguments, loops and indices
         # On TVM 0.19 a binding wraps the rest of its scope, so it is held as a function of that.
         self._scopes: list[list[Any | Callable[[Any], Any]]] = [[]]
 
@@ -161,7 +167,7 @@ class Builder:
             self._declarations.append(tir.DeclBuffer(buffer, data=pointer))
         return buffer
 
-    def tensor_argument(self, name: str, shape: Sequence[int], dtype: str) -> Buffer:
+    def tensor_argument(self, name: str, shape: Sequence[Expr | int], dtype: str) -> Buffer:
         """A checked DLTensor argument of an entry function, returned as a flat buffer of bytes."""
         tensor = _declare(shape, dtype, name)
         self._params.append(_variable(name, "handle") if HAS_RELAY else tensor)
@@ -172,16 +178,17 @@ class Builder:
         self._declarations.append(tir.DeclBuffer(flat, data=tir.buffer_data(tensor)))
         return flat
 
-    def planned_argument(self, name: str, shape: Sequence[int], dtype: str) -> Buffer:
+    def planned_argument(self, name: str, shape: Sequence[Expr | int], dtype: str) -> Buffer:
         """Like `tensor_argument`, for a tensor from TVM's executors. Relay's ahead-of-time one states no shape."""
-        if not HAS_RELAY:
+        if not (HAS_RELAY and all(isinstance(dim, int) for dim in shape)):
             return self.tensor_argument(name, shape, dtype)
         self._params.append(handle := _variable(name, "handle"))
         data = tir.call_intrin("handle", "tir.tvm_struct_get", handle, 0, _DATA_FIELD)
         return _declare([_UNBOUNDED], "uint8", name, data=self._bind(_pointer(name, "uint8"), data))
 
     def scalar_argument(self, name: str) -> Expr:
-        self._params.append(_variable(name, "int64"))
+        self._params.append(_variable(name, self.index_dtype))
+        self._scalars.add(self._params[-1])
         return self._params[-1]
 
     def let(self, value: Expr | int) -> Expr:
@@ -196,7 +203,15 @@ class Builder:
             slot = self.local(dtype_of(value), 1)
             self.store(slot, 0, value, 1)
             return load(slot, 0)
-        return self._bind(_variable("v", "int64"), value)
+        self._scalars.add(variable := _variable("v", "int64"))
+        return self._bind(variable, value)
+
+    def hidden(self, value: Expr | int) -> Expr:
+        """Like `let`, for an index in a long chain. TVM's analyzer would spell each out, in exponential time."""
+        if isinstance(value, int | tir.Var | tir.IntImm):
+            return value
+        self.store(slot := self.local("int64", 1), 0, value, 1)
+        return self.let(load(slot, 0))
 
     def _bind(self, variable: Expr, value: Expr) -> Expr:
         self.emit(functools.partial(tir.LetStmt, variable, value) if HAS_RELAY else tir.Bind(variable, value))
@@ -204,25 +219,28 @@ class Builder:
 
     def local(self, dtype: str, size: int, scope: str = "local") -> Buffer:
         """An array on the stack. LLVM keeps it in registers if every index is constant after unrolling."""
+        # Or an entry function would take it from the memory pool of its device.
+        notes = {"disable_lower_builtin": (always := tir.const(True, "bool"))}
         if HAS_RELAY:
             pointer = _pointer(scope, dtype, scope)
-            self.emit(functools.partial(tir.Allocate, pointer, dtype, [_int32(size)], tir.const(True, "bool")))
+            self.emit(functools.partial(tir.Allocate, pointer, dtype, [_int32(size)], always, annotations=notes))
             return _declare([size], dtype, scope, data=pointer, scope=scope)
         buffer = _declare([size], dtype, scope, scope=scope)
-        self.emit(tir.AllocBuffer(buffer))
+        self.emit(tir.AllocBuffer(buffer, notes))
         return buffer
 
     @contextlib.contextmanager
-    def workspace(self, dtype: str, size: int) -> Iterator[Buffer]:
+    def workspace(self, dtype: str, size: Expr | int, on_gpu: bool = False) -> Iterator[Buffer]:
         """An array from TVM's pool for the running thread, which hands out the same memory each time."""
-        size_bytes = tir.const(size * np.dtype(dtype).itemsize, "uint64")
-        address = self._bind(_pointer("address", "void"), tir.TVMBackendAllocWorkspace(_CPU, 0, size_bytes, 1, 8))
+        size_bytes = bytes_of(size, dtype)
+        device = _CUDA if on_gpu else _CPU
+        address = self._bind(_pointer("address", "void"), tir.TVMBackendAllocWorkspace(device, 0, size_bytes, 1, 8))
         if HAS_RELAY:
             yield _declare([_UNBOUNDED], dtype, "workspace", data=self._bind(_pointer("workspace", dtype), address))
         else:
             self.emit(tir.DeclBuffer(buffer := _declare([_UNBOUNDED], dtype, "workspace"), data=address))
             yield buffer
-        self.emit(tir.Evaluate(tir.TVMBackendFreeWorkspace(_CPU, 0, address)))
+        self.emit(tir.Evaluate(tir.TVMBackendFreeWorkspace(device, 0, address)))
 
     def store(self, buffer: Buffer, position: Expr | int, value: Expr, lanes: int | None = None) -> None:
         """`lanes` counts the buffer's elements, which is 1 for a buffer of vectors."""
@@ -236,18 +254,42 @@ class Builder:
             yield 0
             self.emit(self._close_scope())
             return
-        counter = _variable("i", self.index_dtype)
+        self._scalars.add(counter := _variable("i", self.index_dtype))
         yield counter
         body = self._close_scope()
         start, end = (tir.IntImm(self.index_dtype, x) if isinstance(x, int) else x for x in (0, extent))
         self.emit(tir.For(counter, start, end, getattr(tir.ForKind, kind.upper()), body))
 
     @contextlib.contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Expr | bool) -> Iterator[None]:
         self._scopes.append([])
         yield
         body = self._close_scope()
-        self.emit(tir.IfThenElse(condition, body, None))
+        self.emit(body if condition is True else tir.IfThenElse(condition, body, None))
+
+    @contextlib.contextmanager
+    def subroutine(self, name_of: Callable[[Any], str], *arrays: tuple[Buffer, str]) -> Iterator[list[Buffer]]:
+        """Part of a kernel as a function of its own, whose registers the loops around it can't claim.
+
+        It may use the kernel's arguments and indices, and local `arrays` of those dtypes through the buffers given.
+        """
+        inner = Builder()
+        self._scopes.append([])
+        yield [inner.pointer_argument(dtype) for _, dtype in arrays]
+        inner.emit(body := self._close_scope())
+        pointers = [x for x in self._params if x not in self._scalars]
+        used = tir.analysis.undefined_vars(_sequence([*inner._declarations, *self._declarations, body]))
+        indices = [x for x in used if x in self._scalars]
+        inner._params += [*pointers, *indices]
+        inner._declarations += self._declarations
+        self.call_kernel(name_of(inner.kernel()), [*(address(array, 0) for array, _ in arrays), *pointers, *indices])
+
+    def require(self, condition: Expr, message: str) -> None:
+        """In an entry function. Its caller gets an error if `condition` is false."""
+        if HAS_RELAY:
+            self.emit(functools.partial(tir.AssertStmt, condition, _text(message)))
+        else:
+            self.emit(tir.AssertStmt(condition, _text("ValueError"), [_text(message)]))
 
     def prefetch(self, buffer: Buffer, position: Expr) -> None:
         """Into the second-level cache."""
@@ -257,7 +299,7 @@ class Builder:
     def call_kernel(self, name: str, pointers: Sequence[Expr]) -> None:
         self.emit(tir.Evaluate(tir.call_extern("int32", name, *pointers)))
 
-    def call_with_tensors(self, name: str, tensors: Sequence[tuple[Expr, Sequence[int], str]]) -> None:
+    def call_with_tensors(self, name: str, tensors: Sequence[tuple[Expr, Sequence[Expr], str]]) -> None:
         """Call a function that TVM lowered, with a DLTensor for each (pointer, shape, dtype)."""
         arrays = [_tensor_at(*tensor) for tensor in tensors]
         # TVM 0.19's packed functions take a resource handle last.

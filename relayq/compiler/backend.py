@@ -33,9 +33,12 @@ class Backend(ABC):
         """Every function's name starts with `prefix`."""
 
     def compile(self, graph: Graph) -> Program:
-        """Raises Unsupported, naming the cause, for a graph that only TVM's virtual machine can run."""
+        """Raises Unsupported, naming the cause, for a graph that needs TVM's virtual machine, or fixed shapes."""
         entry, code = self.write(graph)
         return entry.program(code)
+
+    def require_virtual_machine(self, cause: Unsupported) -> None:  # noqa: B027
+        """Raises if the device has none."""
 
     @abstractmethod
     def source(self, program: Program) -> str: ...
@@ -75,13 +78,10 @@ class Cuda(Backend):
     def write(self, graph: Graph, prefix: str = "relayq") -> tuple[Entry, Code]:
         return cuda_compiler.write_graph(graph, self.gpu, prefix)
 
-    def compile(self, graph: Graph) -> Program:
-        try:
-            return super().compile(graph)
-        except Unsupported as cause:
-            raise QuantizationError(
-                f"relayq's CUDA kernels can't run {cause}. Build the model for \"llvm\", or compile it with TVM alone."
-            ) from None
+    def require_virtual_machine(self, cause: Unsupported) -> None:
+        raise QuantizationError(
+            f"relayq's CUDA kernels can't run {cause}. Build the model for \"llvm\", or compile it with TVM alone."
+        ) from None
 
     def source(self, program: Program) -> str:
         return gpu.cuda_source(program.module)

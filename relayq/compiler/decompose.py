@@ -1,9 +1,9 @@
-"""Reduces a static graph to the few kinds of op that have kernels."""
+"""Reduces a graph to the few kinds of op that have kernels."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 
 import numpy as np
@@ -11,26 +11,28 @@ import numpy as np
 from ..compat import Target
 from ..errors import Unsupported
 from ..io.dialects import dialect
-from ..ir import Graph, Node, ops
+from ..ir import Graph, Node, Symbol, dims, ops
 from ..ir.ops import lowest
+from ..ir.types import symbols_of
 
 # A reduction of this many elements to a few is split in two, so that threads can share the first part.
 _LONG_REDUCTION = 1 << 15
 
 
-def lacks_kernels(node: Node) -> str:
-    """What about `node`'s type no kernel can take, in words; empty if nothing."""
-    if not node.is_static:
+def lacks_kernels(node: Node, known: Set[Symbol] = frozenset()) -> str:
+    """What about `node`'s type no kernel can take, in words; empty if nothing. The inputs give the `known` symbols."""
+    if not symbols_of(node.type) <= known:
         return f"{node.op_name}, whose shape is known only at run time"
     if node.is_tensor and node.dtype == "bfloat16":
         return "a tensor of bfloat16"
-    if not node.is_leaf and (node.is_empty or any(x.is_empty for x in node.inputs)):
+    if not node.is_leaf and any(x.is_tensor and 0 in x.shape for x in (node, *node.inputs)):
         return f"{node.op_name} of an empty tensor"
     return "an input that is a tuple" if isinstance(node, ops.Var) and not node.is_tensor else ""
 
 
-def require_static(graph: Graph) -> None:
-    for cause in filter(None, map(lacks_kernels, graph.nodes)):
+def require_kernels(graph: Graph) -> None:
+    known = symbols_of(ops.Tuple(graph.inputs).type)
+    for cause in filter(None, (lacks_kernels(node, known) for node in graph.nodes)):
         raise Unsupported(cause)
 
 
@@ -73,6 +75,8 @@ def takes_to_slices(graph: Graph) -> Graph:
         new = ops.rebuild(node, inputs)
         if not (isinstance(new, ops.Take) and inputs[1].is_const and inputs[1].rank == 1):
             return new
+        if not isinstance(inputs[0].shape[new.axis], int):
+            return new
         indices = inputs[1].value.astype("int64").clip(0, inputs[0].dims[new.axis] - 1)
         first, step = int(indices[0]), int(indices[1] - indices[0]) if len(indices) > 1 else 1
         if not step or (np.diff(indices) != step).any():
@@ -99,8 +103,8 @@ def _power(node: Node) -> Node:
 def _reduction(node: ops.Reduction) -> Node:
     if isinstance(node, ops.Mean):
         total = ops.reduce(ops.Sum, node.inputs[0], node.axis).named(node.name)
-        return ops.reshape(ops.divide(total, node.inputs[0].size // node.size), node.dims)
-    return ops.reshape(replace(node, keepdims=True), node.dims)
+        return ops.reshape(ops.divide(total, ops.cast(ops.value_of(node.count), node.dtype)), node.shape)
+    return ops.reshape(replace(node, keepdims=True), node.shape)
 
 
 def is_compound(node: Node, has_kernel: Callable[[Node], bool]) -> bool:
@@ -141,9 +145,9 @@ def decompose(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
 def split_long_reductions(graph: Graph) -> Graph:
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.rebuild(node, inputs)
-        if not isinstance(new, ops.Reduction) or inputs[0].size < _LONG_REDUCTION * new.size:
+        if not isinstance(new, ops.Reduction) or dims.estimate(new.count) < _LONG_REDUCTION:
             return new
-        outer, *inner = [axis for axis in new.axis if inputs[0].dims[axis] > 1]
+        outer, *inner = [axis for axis in new.axis if inputs[0].shape[axis] != 1]
         return ops.reduce(type(new), ops.reduce(type(new), inputs[0], inner), [outer])
 
     return graph.rewrite(visit)

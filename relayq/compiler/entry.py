@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..compat import PrimFunc, structural_equal, structural_hash, tir
+from ..compat import PrimFunc, arith, structural_equal, structural_hash, tir
 from ..compat.code import Code
-from ..ir import Node, ops
+from ..ir import Dim, Node, Symbol, dims, ops
 from ..runtime.memory import aligned_size
 from ..runtime.program import ENTRY, Program, StepInfo
 from . import memory, placement
+from .attention import Attention
+from .loops import operation
 from .views import View
 
 _LARGE_TENSOR = 4096  # bytes
@@ -22,7 +25,16 @@ _LARGE_TENSOR = 4096  # bytes
 def _describe(step: placement.Step) -> StepInfo:
     match step:
         case placement.Compute(kernel) if kernel.anchor and isinstance(kernel.anchor, ops.Layer):
-            return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[1].dtype, kernel.anchor.macs)
+            macs = dims.product(kernel.anchor.shape) * kernel.anchor.depth
+            return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[1].dtype, macs)
+        case placement.Compute(kernel) if isinstance(kernel.anchor, Attention):
+            return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[0].dtype, kernel.anchor.macs)
+        case placement.Loop(steps, _, count):
+            inner = list(map(_describe, steps))
+            first = next((info for info in inner if info.macs), inner[0])
+            return StepInfo(first.name, "loop", first.dtype, count * sum(info.macs for info in inner))
+        case placement.ByRows(kernels):
+            return StepInfo(next(filter(None, (x.name for x in kernels)), ""), "rows", kernels[-1].result.dtype, 0)
         case placement.Compute(kernel):
             return StepInfo(kernel.name, kernel.anchor.op if kernel.anchor else "elementwise", kernel.result.dtype, 0)
         case placement.CallPrimFunc(node, tensors):
@@ -52,10 +64,35 @@ class Functions:
 
 @dataclass(frozen=True)
 class Call:
-    """One step: the views that it touches, and a function that writes it, given a pointer to each."""
+    """One step: the views and sizes that it takes, and a function that writes it, given a pointer or value for each."""
 
-    arguments: Sequence[View]
+    arguments: Sequence[View | Dim]
     write: Callable[[tir.Builder, list[tir.Expr]], None]
+
+
+class _Sizes:
+    """The open dimensions of one entry function. Its inputs' shapes give the symbols."""
+
+    def __init__(self, b: tir.Builder) -> None:
+        self.b, self._known = b, dict[Dim, tir.Expr]()
+
+    def declared(self, dim: Dim) -> tir.Expr | int:
+        """For the shape of an argument. One that isn't a symbol is taken on trust."""
+        if isinstance(dim, Symbol):
+            return self._known.setdefault(dim, arith.variable("open"))
+        return dim if isinstance(dim, int) else arith.variable("derived")
+
+    @contextlib.contextmanager
+    def turns(self, loop: placement.Loop) -> Iterator[None]:
+        outside = dict(self._known)
+        with self.b.loop(self(loop.count)) as self._known[loop.turn]:
+            yield
+        self._known = outside
+
+    def __call__(self, dim: Dim) -> tir.Expr | int:
+        if isinstance(dim, dims.Binary) and dim not in self._known:
+            self._known[dim] = self.b.hidden(operation(dim.op, self(dim.left), self(dim.right)))
+        return dim if isinstance(dim, int) else self._known[dim]
 
 
 class Entry:
@@ -64,73 +101,109 @@ class Entry:
     A plan may be that of one sample in `batch`. Then `workers` threads share the samples, each with its own arena.
     """
 
-    def __init__(self, plan: placement.Plan, calls: Sequence[Call], batch: int = 1, workers: int = 1) -> None:
-        self.plan, self.calls, self.batch, self.workers = plan, calls, batch, workers
-        uses = [[view.storage for view in call.arguments] for call in calls]
+    def __init__(
+        self, plan: placement.Plan, call_of: Callable[[placement.Step], Call], batch: int = 1, workers: int = 1
+    ) -> None:
+        self.plan, self.batch, self.workers = plan, batch, workers
+        # One for a step, and for a loop one for each of its own.
+        self.calls = [list(map(call_of, x.steps if isinstance(x, placement.Loop) else [x])) for x in plan.steps]
+        uses = [[x.storage for call in calls for x in call.arguments if isinstance(x, View)] for calls in self.calls]
         self.constants, self._constant_offsets = memory.pack_constants(storage for used in uses for storage in used)
         size, self._arena_offsets = memory.plan_arena(uses)
-        self._arena_share = aligned_size(size)
-        self.arena_size = workers * self._arena_share
+        self._arena_share = aligned_size(size) if isinstance(size, int) else 0
+        self.arena_size = workers * self._arena_share or size
 
     def _whole(self, x: Node) -> Node:
-        return ops.var(x.name, (*(self.batch * dim for dim in x.dims[:1]), *x.dims[1:]), x.dtype)
+        return ops.var(x.name, (*(self.batch * dim for dim in x.shape[:1]), *x.shape[1:]), x.dtype)
 
-    def _tensors(self, declare: Callable[..., tir.Buffer], side: str, nodes: Sequence[Node]) -> list[tir.Buffer]:
-        return [declare(f"{side}{n}", x.dims, x.dtype) for n, x in enumerate(map(self._whole, nodes))]
+    def _tensors(
+        self, declare: Callable[..., tir.Buffer], sizes: _Sizes, nodes: Sequence[Node], side: str
+    ) -> list[tir.Buffer]:
+        whole = enumerate(map(self._whole, nodes))
+        return [declare(f"{side}{n}", list(map(sizes.declared, x.shape)), x.dtype) for n, x in whole]
 
     def _calls(
-        self, b: tir.Builder, tensors: Sequence[tir.Buffer], constants: tir.Buffer, arena: tir.Buffer
+        self, sizes: _Sizes, tensors: Sequence[tir.Buffer], constants: tir.Buffer, arena: tir.Buffer
     ) -> Iterator[Callable[[], None]]:
         """Opens the loops over samples, and gives a function that writes each step."""
-        signature = (*self.plan.inputs, *self.plan.outputs)
+        b, signature = sizes.b, (*self.plan.inputs, *self.plan.outputs)
 
-        def pointer(view: View, worker: tir.Expr, sample: tir.Expr) -> tir.Expr:
-            storage, offset = view.storage, view.byte_offset
+        def value(argument: View | Dim, worker: tir.Expr, sample: tir.Expr) -> tir.Expr:
+            if not isinstance(argument, View):
+                return sizes(argument)
+            storage, offset = argument.storage, sizes(argument.byte_offset)
             if storage.argument is not None:
                 x = signature[storage.argument]
                 return tir.address(tensors[storage.argument], sample * (x.size * np.dtype(x.dtype).itemsize) + offset)
             if storage.constant is not None:
                 return tir.address(constants, self._constant_offsets[storage] + offset)
-            return tir.address(arena, worker * self._arena_share + (self._arena_offsets[storage] + offset))
+            return tir.address(arena, worker * self._arena_share + (sizes(self._arena_offsets[storage]) + offset))
+
+        def repeat(loop: placement.Loop, calls: Sequence[Call]) -> None:
+            with sizes.turns(loop):
+                for call in calls:
+                    call.write(b, [value(x, 0, 0) for x in call.arguments])
 
         with b.loop(self.workers, "parallel") as worker:
             start, end = (b.let((worker + n) * self.batch // self.workers) for n in (0, 1))
             with b.loop(end - start) as turn:
-                for call in self.calls:
-                    pointers = [pointer(view, worker, start + turn) for view in call.arguments]
-                    yield functools.partial(call.write, b, pointers)
+                for step, calls in zip(self.plan.steps, self.calls, strict=True):
+                    if isinstance(step, placement.Loop):
+                        yield functools.partial(repeat, step, calls)
+                    else:
+                        yield functools.partial(
+                            calls[0].write, b, [value(x, worker, start + turn) for x in calls[0].arguments]
+                        )
 
     def function(self) -> PrimFunc:
         """The function of a `Program`."""
-        b = tir.Builder()
-        tensors = self._tensors(b.tensor_argument, "t", (*self.plan.inputs, *self.plan.outputs))
+        sizes = _Sizes(b := tir.Builder())
+        tensors = self._tensors(b.tensor_argument, sizes, (*self.plan.declared, *self.plan.outputs), "t")
         constants = b.tensor_argument("constants", self.constants.shape, "uint8")
-        arena = b.tensor_argument("arena", [self.arena_size], "uint8")
+        arena = b.tensor_argument("arena", [sizes.declared(self.arena_size)], "uint8")
         first, last = b.scalar_argument("first"), b.scalar_argument("last")
-        for number, write in enumerate(self._calls(b, tensors, constants, arena)):
+        for number, write in enumerate(self._calls(sizes, tensors, constants, arena)):
             with b.when(tir.tir.And(first <= tir.index(number), tir.index(number) < last)):
                 write()
         return b.entry()
 
-    def as_operator(self, on_gpu: bool) -> PrimFunc:
+    def _check(self, sizes: _Sizes) -> None:
+        for wanted in self.plan.requirements:
+            left, right = (tir.as_index(sizes(x)) for x in (wanted.left, wanted.right))
+            relation = "be at most" if wanted.is_order else "equal"
+            message = f"The inputs' shapes don't fit: at {wanted.node!r}, {wanted.left} must {relation} {wanted.right}."
+            sizes.b.require(left <= right if wanted.is_order else tir.tir.EQ(left, right), message)
+
+    def as_operator(self, on_gpu: bool, takes_shapes: bool = False) -> PrimFunc:
         """A function that TVM's executors can call: `(*inputs, constants, *outputs, arena)`.
 
-        The arena passes for one more result, so that the executor plans its memory.
+        A fixed arena passes for one more result, so that the executor plans its memory. An open one comes from TVM's
+        pool. With `takes_shapes`, each open output's shape follows the constants, as a vector that goes unread.
         """
-        b = tir.Builder()
+        sizes = _Sizes(b := tir.Builder())
         # A GPU's code learns from its checked tensors which device to run on.
         declare = b.tensor_argument if on_gpu else b.planned_argument
-        inputs = self._tensors(declare, "input", self.plan.inputs)
+        inputs = self._tensors(declare, sizes, self.plan.declared, "input")
         constants = declare("constants", self.constants.shape, "uint8")
-        outputs = self._tensors(declare, "output", self.plan.outputs)
-        arena = declare("arena", [self.arena_size], "uint8")
-        for write in self._calls(b, [*inputs, *outputs], constants, arena):
-            write()
+        for number, x in enumerate(x for x in self.plan.outputs if takes_shapes and not x.is_static):
+            b.planned_argument(f"shape{number}", [x.rank], "int64")
+        outputs = self._tensors(declare, sizes, self.plan.outputs, "output")
+        self._check(sizes)
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.arena_size, int):
+                arena = declare("arena", [self.arena_size], "uint8")
+            else:
+                arena = stack.enter_context(b.workspace("uint8", sizes(self.arena_size), on_gpu))
+            for write in self._calls(sizes, [*inputs, *outputs], constants, arena):
+                write()
         return b.entry()
 
     def program(self, code: Code) -> Program:
-        inputs, outputs = (tuple(map(self._whole, side)) for side in (self.plan.inputs, self.plan.outputs))
+        inputs, outputs = (tuple(map(self._whole, side)) for side in (self.plan.declared, self.plan.outputs))
         steps = tuple(replace(info, macs=self.batch * info.macs) for info in map(_describe, self.plan.steps))
-        sections = tuple((offset, x.size) for x, offset in self._constant_offsets.items() if x.size >= _LARGE_TENSOR)
+        sizes = ((offset, dims.estimate(x.size)) for x, offset in self._constant_offsets.items())
+        sections = tuple((offset, size) for offset, size in sizes if size >= _LARGE_TENSOR)
         module = code.compile({ENTRY: self.function()})
-        return Program(module, inputs, outputs, self.constants, self.arena_size, steps, sections)
+        return Program(
+            module, inputs, outputs, self.constants, self.arena_size, steps, sections, self.plan.requirements
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..ir import Graph, Node, ops
+from ..ir import Graph, Node, Shape, ops
 from ..ir.graph import topological
 from ..ir.types import BYTE_DTYPES
 
@@ -63,8 +63,8 @@ def fuse(graph: Graph) -> dict[Node, Kernel]:
     members: dict[Node, set[Node]] = {}
     roots: list[Node] = []
 
-    def space(host: Node) -> tuple[int, ...]:
-        return (host.inputs[0] if isinstance(host, ops.Reduction) else host).dims
+    def space(host: Node) -> Shape:
+        return (host.inputs[0] if isinstance(host, ops.Reduction) else host).shape
 
     for node in reversed(graph.nodes):
         if not isinstance(node, ops.Elementwise) and not is_anchor(node):
@@ -72,7 +72,7 @@ def fuse(graph: Graph) -> dict[Node, Kernel]:
         users = graph.users[node]
         can_inline = node not in graph.outputs and all(user in hosts for user in users)
         wanted_by = set().union(*(hosts[user] for user in users)) if can_inline else set()
-        if any(space(host) != node.dims for host in wanted_by):
+        if any(space(host) != node.shape for host in wanted_by):
             wanted_by = set()
         if isinstance(node, ops.Elementwise):
             if len(wanted_by) != 1 and not (wanted_by and _is_cheaper_to_repeat(node)):

@@ -1,7 +1,8 @@
-"""Compiles a graph for each set of input shapes that it meets."""
+"""Compiles a graph once, or, where its open dimensions allow no one program, for each set of shapes that it meets."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Sequence
@@ -11,9 +12,11 @@ from ..compat import Tensor
 from ..errors import QuantizationError, Unsupported
 from ..io.dialects import dialect
 from ..io.dialects.specialize import specialize
+from ..io.open_shapes import with_shape_ops
 from ..ir import Array, Graph, Node, ops
 from ..runtime.build import Build, Fallback
 from ..runtime.executables import Interpreted
+from ..runtime.sizing import NeedsOwnCode, Shapes, shapes_of
 from ..runtime.threads import start_pool
 from .backend import Backend, backend_for
 from .lowering.installed import lowering_for
@@ -21,7 +24,6 @@ from .lowering.modules import with_graphs
 from .lowering.regions import layers_left
 
 _SHAPES_KEPT = 16
-Shapes = tuple[tuple[int, ...], ...]
 
 
 def interpret(graph: Graph, backend: Backend) -> Interpreted:
@@ -40,24 +42,32 @@ def interpret(graph: Graph, backend: Backend) -> Interpreted:
 
 
 def compile_build(graph: Graph, backend: Backend) -> Build:
+    """For inputs of fixed shapes."""
     try:
         return Build(graph, backend.device, backend.compile(graph))
     except Unsupported as cause:
+        backend.require_virtual_machine(cause)
         start = functools.partial(interpret, graph, backend)
         return Build(graph, backend.device, Fallback(str(cause), bool(layers_left(graph)), start))
+
+
+def compile_once(graph: Graph, backend: Backend) -> Build | str:
+    """Or what the graph has that needs a build for each shape."""
+    if all(x.is_static for x in graph.inputs):
+        return compile_build(graph, backend)
+    try:
+        return Build(graph := with_shape_ops(graph), backend.device, backend.compile(graph))
+    except Unsupported as cause:
+        return str(cause)
 
 
 class PerShape:
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph, self.backend = graph, backend
-        self.fixed = compile_build(graph, backend) if all(x.is_static for x in graph.inputs) else None
         self._builds: dict[Shapes, Build] = {}
         self._lock = threading.Lock()
 
-    def build_for(self, inputs: Sequence[Tensor]) -> Build:
-        if self.fixed:
-            return self.fixed
-        shapes = tuple(tuple(array.shape) for array in inputs)
+    def build_for(self, shapes: Shapes) -> Build:
         with self._lock:
             # Most recently used last.
             known = self._builds.pop(shapes, None)
@@ -71,11 +81,20 @@ class PerShape:
         by_name = {variable.name: shape for variable, shape in zip(self.graph.inputs, shapes, strict=True)}
         return specialize(self.graph, by_name)
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Array]:
-        return self.build_for(inputs).local.run(inputs) if self.graph.outputs else []
 
-
-def probe(graph: Graph, tensors: Sequence[Node], threads: int | None = None) -> PerShape:
+class Probe:
     """Computes `tensors`, which are nodes over `graph`'s inputs, on this machine."""
-    tapped = replace(graph, outputs=tuple(tensors), structure=tuple(range(len(tensors))))
-    return PerShape(tapped, backend_for("llvm", threads))
+
+    def __init__(self, graph: Graph, tensors: Sequence[Node], threads: int | None = None) -> None:
+        tapped = replace(graph, outputs=tuple(tensors), structure=tuple(range(len(tensors))))
+        self._per_shape = PerShape(tapped, backend_for("llvm", threads))
+        self._whole = compile_once(tapped, self._per_shape.backend)
+
+    def build_for(self, inputs: Sequence[Tensor]) -> Build:
+        with contextlib.suppress(NeedsOwnCode):
+            if isinstance(self._whole, Build):
+                return self._whole.checked(shapes_of(inputs))
+        return self._per_shape.build_for(shapes_of(inputs))
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Array]:
+        return self.build_for(inputs).local.run(inputs) if self._per_shape.graph.outputs else []

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import TypeAlias, overload
 
 import numpy as np
 
-from ..compat import tir
+from ..compat import arith, tir
 from ..compat.tir import Buffer, Expr
-from ..ir import Array, Node, ops
+from ..ir import Array, Dim, Node, Symbol, dims, ops
 from .fusion import Kernel
 from .views import Storage, View, coalesce
 
@@ -22,38 +21,93 @@ ViewKey: TypeAlias = Node | str  # a tensor of the graph, or the role of another
 _constants: weakref.WeakValueDictionary[tuple[str, bytes], Storage] = weakref.WeakValueDictionary()
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def unravel(b: tir.Builder, position: Expr, extents: Sequence[int]) -> list[Expr]:
-    coordinates = []
-    for axis, extent in enumerate(extents):
-        inner = math.prod(extents[axis + 1 :])
-        part = position if inner == 1 or extent == 1 else tir.tir.truncdiv(position, inner)
-        wraps = extent > 1 and math.prod(extents[:axis]) > 1
-        coordinates.append(0 if extent == 1 else b.let(tir.tir.truncmod(part, extent) if wraps else part))
-    return coordinates
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Dim, b: Dim) -> Dim: ...
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + (b - 1)) // b
 
 
 def dot(coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
     return sum(coordinate * stride for coordinate, stride in zip(coordinates, strides, strict=True) if stride)
 
 
+def is_multiple(dim: Dim, size: int) -> bool:
+    """For certain."""
+    return dims.known_factor(dim) % size == 0
+
+
 def memory_order(view: View) -> list[int]:
-    return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
+    return sorted(range(len(view.shape)), key=lambda axis: -abs(dims.estimate(view.strides[axis])))
+
+
+def operation(op: str, left: Expr | int, right: Expr | int) -> Expr:
+    """One step of a dimension's arithmetic."""
+    divides = op in ("//", "%") and not isinstance(right, int)
+    operands = tir.as_index(left), tir.as_index(right)
+    if divides:
+        return arith.node(op, operands[0], tir.tir.Select(tir.tir.EQ(right, tir.index(0)), tir.index(1), right))
+    return arith.node(op, *operands)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The only ones that the kernels being written take, of all but the last axis of their tensors."""
+
+    first: Expr
+    count: Expr
+
+
+_ROWS = Symbol("rows of a block")
 
 
 class KernelWriter:
+    """An open dimension, or any expression of them, becomes an argument of the kernel where it is first used."""
+
     def __init__(self, b: tir.Builder, views: Mapping[Node, View]) -> None:
         self.b = b
         self.views = views
-        self.arguments: list[View] = []
+        self.arguments: list[View | Dim] = []
+        self.rows: Rows | None = None
+        self._sizes: dict[Dim, Expr] = {}
+        self._buffers: dict[tuple[Storage, Dim, str], Buffer] = {}
+
+    def size(self, dim: Dim) -> Expr | int:
+        if isinstance(dim, int):
+            return dim
+        if self.rows and dim == _ROWS:
+            return self.rows.count
+        if dim not in self._sizes:
+            self.arguments.append(dim)
+            self._sizes[dim] = self.b.scalar_argument(f"size{len(self._sizes)}")
+        return self._sizes[dim]
+
+    def dot(self, coordinates: Sequence[Expr], strides: Sequence[Dim]) -> Expr:
+        pairs = zip(coordinates, strides, strict=True)
+        return sum(at * self.size(stride) for at, stride in pairs if stride and not (isinstance(at, int) and not at))
+
+    def unravel(self, position: Expr, extents: Sequence[Dim]) -> list[Expr]:
+        """None of `extents` is 0."""
+        coordinates = []
+        for axis, extent in enumerate(extents):
+            inner = 1 if extent == 1 else dims.product(extents[axis + 1 :])
+            part = position if inner == 1 else tir.tir.truncdiv(position, self.size(inner))
+            wraps = extent != 1 and any(outer != 1 for outer in extents[:axis])
+            coordinates.append(
+                0 if extent == 1 else self.b.let(tir.tir.truncmod(part, self.size(extent)) if wraps else part)
+            )
+        return coordinates
 
     def buffer(self, view: View, dtype: str = "") -> Buffer:
-        """A new argument, which points to the view's first element, and may read it as another `dtype`."""
-        self.arguments.append(view)
-        return self.b.pointer_argument(dtype or stored_dtype(view.dtype))
+        """The argument that points to the view's first element, and may read it as another `dtype`.
+
+        There is one for each place, since the compiler is told that what one argument writes, no other reads.
+        """
+        if (key := (view.storage, view.offset, dtype or stored_dtype(view.dtype))) not in self._buffers:
+            self.arguments.append(view)
+            self._buffers[key] = self.b.pointer_argument(key[2])
+        return self._buffers[key]
 
     def constant(self, array: Array) -> Buffer:
         """Layers with the same weights, such as the steps of a recurrent one, share them."""
@@ -61,14 +115,14 @@ class KernelWriter:
         key = view.dtype, hashlib.sha256(np.ascontiguousarray(array).data).digest()
         return self.buffer(replace(view, storage=_constants.setdefault(key, view.storage)))
 
-    def scratch(self, size: int, dtype: str) -> Buffer:
+    def scratch(self, size: Dim, dtype: str) -> Buffer:
         """Part of the arena, for this kernel alone."""
         return self.buffer(View.whole(ops.var("", (size,), dtype)))
 
     @contextlib.contextmanager
-    def loops(self, extents: Sequence[int], kind: str = "serial") -> Iterator[list[Expr]]:
+    def loops(self, extents: Sequence[Dim], kind: str = "serial") -> Iterator[list[Expr]]:
         with contextlib.ExitStack() as stack:
-            yield [stack.enter_context(self.b.loop(extent, kind)) for extent in extents]
+            yield [stack.enter_context(self.b.loop(self.size(extent), kind)) for extent in extents]
 
 
 def stored_dtype(dtype: str) -> str:
@@ -82,29 +136,27 @@ class IndexSpace:
     def __init__(
         self,
         writer: KernelWriter,
-        shape: Sequence[int],
+        shape: Sequence[Dim],
         views: Mapping[ViewKey, View],
         order: Sequence[int] | None = None,
         separate: int = 0,
     ) -> None:
         """Axes are taken in `order`, and the last `separate` of them stay as they are."""
-        self.writer = writer
+        self.writer, self._rows = writer, writer.rows
+        order, separate = (None, 1) if self._rows else (order, separate)
         self.views = {key: view.broadcast(shape).transposed(order or range(len(shape))) for key, view in views.items()}
         shape = [shape[axis] for axis in order or range(len(shape))]
         cut = len(shape) - separate
         merged, strides = coalesce(shape[:cut], [view.strides[:cut] for view in self.views.values()])
-        self.extents = [*(merged or [1]), *shape[cut:]]
+        self.extents = [*([_ROWS] if self._rows else merged or [1]), *shape[cut:]]
         pairs = zip(self.views.items(), strides, strict=True)
         self.strides = {key: [*(outer or [0]), *view.strides[cut:]] for (key, view), outer in pairs}
-        self._buffers: dict[ViewKey, Buffer] = {}
 
     def buffer(self, key: ViewKey) -> Buffer:
-        if key not in self._buffers:
-            self._buffers[key] = self.writer.buffer(self.views[key])
-        return self._buffers[key]
+        return self.writer.buffer(self.views[key])
 
     def offset(self, key: ViewKey, at: Sequence[Expr]) -> Expr:
-        return dot(at, self.strides[key])
+        return self.writer.dot([at[0] + self._rows.first, *at[1:]] if self._rows else at, self.strides[key])
 
 
 def epilogue_views(writer: KernelWriter, kernel: Kernel) -> dict[ViewKey, View]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..ir import Node, ops
+from ..ir import Dim, Node, ops
 from .loops import IndexSpace, ViewKey
 from .views import View
 
@@ -15,13 +15,13 @@ def is_per_channel(node: Node) -> bool:
     return isinstance(node, ops.Pool) or ops.is_depthwise(node)
 
 
-def positions_view(node: ops.Window, data: View, channel_stride: int) -> View:
+def positions_view(node: ops.Window, data: View, channel_stride: Dim) -> View:
     """The first element of each output's window, for a channels-last convolution or pool."""
     spatial = (stride * step for stride, step in zip(data.strides[1:-1], node.strides, strict=True))
-    return replace(data, shape=node.dims, strides=(data.strides[0], *spatial, channel_stride))
+    return replace(data, shape=node.shape, strides=(data.strides[0], *spatial, channel_stride))
 
 
-def tap_strides(node: ops.Window, data: View) -> list[int]:
+def tap_strides(node: ops.Window, data: View) -> list[Dim]:
     return [stride * step for stride, step in zip(data.strides[1:-1], node.dilation, strict=True)]
 
 
@@ -30,8 +30,8 @@ def take_views(node: ops.Take, data: View, indices: View) -> dict[ViewKey, View]
     axis, count = node.axis, len(indices.shape)
     before, after = data.strides[:axis], data.strides[axis + 1 :]
     return {
-        "data": replace(data, shape=node.dims, strides=(*before, *[0] * count, *after)),
-        "indices": replace(indices, shape=node.dims, strides=(*[0] * axis, *indices.strides, *[0] * len(after))),
+        "data": replace(data, shape=node.shape, strides=(*before, *[0] * count, *after)),
+        "indices": replace(indices, shape=node.shape, strides=(*[0] * axis, *indices.strides, *[0] * len(after))),
     }
 
 
@@ -42,18 +42,18 @@ class Product:
     data: View  # the first element for each output of the first group
     weights: View  # likewise
     taps: Sequence[int]
-    data_tap_strides: Sequence[int]
-    weight_strides: Sequence[int]  # for each axis of taps, then along a run
-    length: int
+    data_tap_strides: Sequence[Dim]
+    weight_strides: Sequence[Dim]  # for each axis of taps, then along a run
+    length: Dim
     groups: int = 1
 
     @staticmethod
     def of(node: ops.Layer, data: View, weights: View) -> Product:
         def per_channel(view: View) -> View:
-            return replace(view, shape=node.dims[-1:], strides=view.strides[:1])
+            return replace(view, shape=node.shape[-1:], strides=view.strides[:1])
 
         if isinstance(node, ops.Conv):
-            taps, strides, length = list(weights.shape[2:]), tap_strides(node, data), weights.shape[1]
+            taps, strides, length = list(node.taps), tap_strides(node, data), weights.shape[1]
             while node.has_matrices and taps and (taps[-1] == 1 or strides[-1] == length):
                 length *= taps.pop()
                 strides.pop()
@@ -67,7 +67,7 @@ class Product:
         return Product(first, row, (), (), weights.strides[-2:-1], data.shape[-1])
 
 
-def batch_and_positions(space: IndexSpace) -> tuple[list[int], list[int]]:
+def batch_and_positions(space: IndexSpace) -> tuple[list[Dim], list[Dim]]:
     """The leading axes along which the weights change are separate products; the rest share their weights."""
     count = max((axis + 1 for axis, stride in enumerate(space.strides["weights"][:-1]) if stride), default=0)
     return space.extents[:count], space.extents[count:-1]

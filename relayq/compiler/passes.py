@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ..compat import Target
 from ..ir import Graph, Node, layout, ops, simplify
 from ..ir.passes import Pass, run_passes
 from . import decompose, placement
+from .attention import fuse_attention
+from .open_dims.resolve import resolve
+from .open_dims.unflatten import unflatten_rows
 from .signedness import set_signedness
 
 
@@ -44,11 +47,13 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("takes_to_slices", decompose.takes_to_slices),
         Pass("absorb_reshapes", simplify.absorb_reshapes),
         Pass("fold_scales", simplify.fold_scales),
+        Pass("fuse_attention", partial(fuse_attention, has_kernel=needs.has_kernel)),
         Pass("decompose", partial(decompose.decompose, has_kernel=needs.has_kernel), is_compound),
         Pass("merge_small_groups", partial(decompose.merge_small_groups, lanes=needs.lanes)),
         Pass("set_signedness", partial(set_signedness, dtype=needs.data_dtype), is_of_other_signedness),
         Pass("merge_offsets", simplify.merge_offsets),
         Pass("expand_quantize", partial(simplify.expand, chosen=is_quantize), is_quantize),
+        Pass("unflatten_rows", unflatten_rows),
         *([pad_channels] if needs.channel_multiple > 1 else []),
         Pass("channels_last", partial(layout.sink_transposes, channels_last=True), is_channels_first),
         Pass("split_long_reductions", decompose.split_long_reductions),
@@ -58,6 +63,8 @@ def passes_for(needs: Needs) -> list[Pass]:
 
 
 def plan_for(graph: Graph, needs: Needs) -> placement.Plan:
-    """Raises Unsupported, naming the cause, for a graph that only TVM's virtual machine can run."""
-    decompose.require_static(graph)
-    return placement.plan(run_passes("compile", passes_for(needs), graph))
+    """Raises Unsupported, naming the cause, for a graph that needs TVM's virtual machine, or fixed shapes."""
+    resolved, requirements = resolve(graph)
+    decompose.require_kernels(resolved)
+    plan = placement.plan(run_passes("compile", passes_for(needs), resolved))
+    return replace(plan, declared=graph.inputs, requirements=requirements)

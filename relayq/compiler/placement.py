@@ -6,6 +6,7 @@ whenever its other readers can follow those strides. Only what can't be placed t
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -13,10 +14,12 @@ from typing import cast
 import numpy as np
 
 from ..compat import tir
-from ..ir import Graph, Node, TupleType, ops
+from ..ir import Dim, Graph, Node, Symbol, TupleType, ops
 from ..ir.ops import is_depthwise
+from ..ir.requirements import Requirement
 from ..ir.types import Type
 from .fusion import Kernel, fuse
+from .open_dims.loops import Carried, Repeat
 from .views import View
 
 
@@ -53,11 +56,34 @@ class CallPrimFunc:
     node: ops.PrimFuncCall
     tensors: tuple[View, ...]
 
-    def tensors_at(self, pointers: Sequence[tir.Expr]) -> list[tuple[tir.Expr, Sequence[int], str]]:
-        return [(pointer, view.shape, view.dtype) for pointer, view in zip(pointers, self.tensors, strict=True)]
+    @property
+    def arguments(self) -> list[View | Dim]:
+        """Each tensor, followed by its shape."""
+        return [part for view in self.tensors for part in (view, *view.shape)]
+
+    def tensors_at(self, values: Sequence[tir.Expr]) -> list[tuple[tir.Expr, Sequence[tir.Expr], str]]:
+        """Given the value of each of its `arguments`."""
+        left = iter(values)
+        return [(next(left), [next(left) for _ in view.shape], view.dtype) for view in self.tensors]
 
 
-Step = Compute | Copy | Fill | CallPrimFunc
+@dataclass(frozen=True)
+class ByRows:
+    """Kernels that each take a few rows in turn, which stay in the cache. No row depends on another."""
+
+    kernels: tuple[Kernel, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Its steps run `count` times, and their offsets may name the `turn`."""
+
+    steps: tuple[Step, ...]
+    turn: Symbol
+    count: Dim
+
+
+Step = Compute | Loop | ByRows | Copy | Fill | CallPrimFunc
 
 
 @dataclass(frozen=True)
@@ -66,6 +92,8 @@ class Plan:
     outputs: tuple[Node, ...]
     steps: list[Step]
     views: dict[Node, View]
+    declared: tuple[Node, ...]  # the inputs, before any open dimensions were taken to be equal
+    requirements: tuple[Requirement, ...] = ()
 
 
 def _reads_past_the_end(user: Node) -> bool:
@@ -97,7 +125,10 @@ def _insert_copies(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         for position, source in enumerate(inputs):
-            if isinstance(source, ops.View | ops.Var) and not _can_read(node, _view_if_contiguous(source)):
+            # A view of a loop's state would change while the next state is copied into that.
+            if isinstance(source, ops.View | ops.Var) and (
+                isinstance(node, Repeat) or not _can_read(node, _view_if_contiguous(source))
+            ):
                 inputs[position] = copies.setdefault(source, _Copied((source,)))
         return node.with_inputs(inputs)
 
@@ -107,24 +138,24 @@ def _insert_copies(graph: Graph) -> Graph:
 
 def _parts(node: Node, view: View) -> Iterator[tuple[Node, View]]:
     """Each input of an assembly, with the part of `view` that it fills."""
-    start = 0
+    start: Dim = 0
     for source in node.inputs:
-        ranges = list(map(range, source.dims))
+        ranges = [ops.Span(0, dim) for dim in source.shape]
         if isinstance(node, ops.Pad):
-            ranges = [range(pad[0], pad[0] + dim) for pad, dim in zip(node.pad_width, source.dims, strict=True)]
+            ranges = [ops.Span(pad[0], dim) for pad, dim in zip(node.pad_width, source.shape, strict=True)]
         elif isinstance(node, ops.Concatenate):
-            axis = node.axis
-            ranges[axis] = range(start, start := start + source.dims[axis])
+            ranges[node.axis] = ops.Span(start, source.shape[node.axis])
+            start += source.shape[node.axis]
         yield source, view.sliced(ranges)
 
 
 def _borders(node: ops.Pad, view: View) -> Iterator[View]:
     for axis, (before, after) in enumerate(node.pad_width):
         size, whole = view.shape[axis], [None] * node.rank
-        for part in (range(before), range(size - after, size)):
-            if part:
+        for part in (ops.Span(0, before), ops.Span(size - after, after)):
+            if part.length:
                 yield view.sliced([*whole[:axis], part, *whole[axis + 1 :]])
-        view = view.sliced([*whole[:axis], range(before, size - after), *whole[axis + 1 :]])
+        view = view.sliced([*whole[:axis], ops.Span(before, size - (before + after)), *whole[axis + 1 :]])
 
 
 class _Placer:
@@ -144,7 +175,7 @@ class _Placer:
     def try_to_place(self, node: Node, view: View | None) -> None:
         while view and isinstance(node, ops.Transpose | ops.Reshape):
             undo = np.argsort(node.axes).tolist() if isinstance(node, ops.Transpose) else None
-            node, view = node.inputs[0], view.transposed(undo) if undo else view.reshaped(node.inputs[0].dims)
+            node, view = node.inputs[0], view.transposed(undo) if undo else view.reshaped(node.inputs[0].shape)
         if view is None or node in self.views or not (node in self.kernels or isinstance(node, _ASSEMBLIES)):
             return
         stores_rows = node in self.kernels and self.kernels[node].anchor is not None
@@ -167,12 +198,41 @@ class _Placer:
                 results = [read.get(i) or ops.get_item(node, i) for i in range(len(node.type.fields))]
             views.update({result: View.whole(result) for result in results})
             yield CallPrimFunc(node, tuple(views[x] for x in (*node.inputs, *results)))
+        elif isinstance(node, Carried):
+            views[node] = View.whole(node)
+            yield Copy(views[node.inputs[0]], views[node])
         elif isinstance(node, _ASSEMBLIES):
             for source, part in _parts(node, views[node]):
                 if not source.is_empty and not _same_elements(views[source], part):
                     yield Copy(views[source], part)
             if isinstance(node, ops.Pad):
                 yield Fill(node.pad_value, tuple(_borders(node, views[node])))
+
+    def end_of_turn(self, node: Repeat) -> Iterator[Step]:
+        """Items are stored before the state changes, since one may be that state."""
+        views, carried, following = self.views, node.inputs[: node.kept], node.inputs[node.kept : 2 * node.kept]
+        for result in (user for user in self.graph.users[node] if isinstance(user, ops.TupleGetItem)):
+            if result.index < node.kept:
+                views[result] = views[carried[result.index]]
+                continue
+            item, views[result] = node.inputs[node.kept + result.index], View.whole(result)
+            place = views[result].sliced([ops.Span(node.turn, 1), *[None] * item.rank])
+            yield Copy(views[item].broadcast(place.shape), place)
+        yield from (Copy(views[new], views[old]) for old, new in zip(carried, following, strict=True) if new is not old)
+
+    def all_steps(self) -> list[Step]:
+        """Those that depend on a loop's state wait until that loop ends, and are then its body."""
+        steps: dict[Symbol | None, list[Step]] = collections.defaultdict(list)
+        loops: dict[Node, Symbol | None] = {}
+        for node in self.graph.nodes:
+            loops[node] = next(filter(None, map(loops.get, node.inputs)), None)
+            steps[loops[node]] += self.steps(node)
+            if isinstance(node, Carried):
+                loops[node] = node.turn
+            elif isinstance(node, Repeat):
+                loops[node] = None
+                steps[None].append(Loop((*steps.pop(node.turn), *self.end_of_turn(node)), node.turn, node.count))
+        return steps[None]
 
 
 def _same_elements(a: View, b: View) -> bool:
@@ -186,5 +246,4 @@ def plan(graph: Graph) -> Plan:
         if isinstance(node, _ASSEMBLIES):
             for source, part in _parts(node, placer.views.setdefault(node, View.whole(node))):
                 placer.try_to_place(source, part)
-    steps = [step for node in graph.nodes for step in placer.steps(node)]
-    return Plan(graph.inputs, graph.outputs, steps, placer.views)
+    return Plan(graph.inputs, graph.outputs, placer.all_steps(), placer.views, graph.inputs)

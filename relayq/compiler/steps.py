@@ -54,12 +54,16 @@ class KernelSet(Generic[W]):
     copy: Callable[[W, View, View], None]
     fill: Callable[[W, float, Sequence[View]], None]
 
+    def compute(self, writer: W, kernel: Kernel) -> None:
+        if kernel.anchor:
+            self.anchored.write(writer, kernel, kernel.anchor)
+        else:
+            self.elementwise(writer, kernel)
+
     def write(self, writer: W, step: placement.Step) -> None:
         match step:
-            case placement.Compute(kernel) if kernel.anchor:
-                self.anchored.write(writer, kernel, kernel.anchor)
             case placement.Compute(kernel):
-                self.elementwise(writer, kernel)
+                self.compute(writer, kernel)
             case placement.Copy(source, target):
                 self.copy(writer, source, target)
             case placement.Fill(value, targets):

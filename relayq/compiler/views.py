@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir import Array, Node, ops
+from ..ir import Array, Dim, Node, Shape, dims, ops
 from ..runtime.memory import ALIGNMENT
 
 
@@ -16,7 +15,7 @@ from ..runtime.memory import ALIGNMENT
 class Storage:
     """A block of memory: part of the arena, a constant, or the entry function's tensor number `argument`."""
 
-    size: int
+    size: Dim
     constant: Array | None = None
     argument: int | None = None
 
@@ -25,18 +24,19 @@ class Storage:
 class View:
     storage: Storage
     dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements, like the offset
-    offset: int = 0
+    shape: Shape
+    strides: Shape  # in elements, like the offset
+    offset: Dim = 0
 
     @staticmethod
     def whole(node: Node, argument: int | None = None) -> View:
         """A contiguous view of new storage."""
-        storage = Storage(node.size * np.dtype(node.dtype).itemsize, node.value if node.is_const else None, argument)
-        return View(storage, node.dtype, node.dims, contiguous_strides(node.dims))
+        size = dims.product(node.shape) * np.dtype(node.dtype).itemsize
+        storage = Storage(size, node.value if node.is_const else None, argument)
+        return View(storage, node.dtype, node.shape, contiguous_strides(node.shape))
 
     @property
-    def byte_offset(self) -> int:
+    def byte_offset(self) -> Dim:
         return self.offset * np.dtype(self.dtype).itemsize
 
     @property
@@ -46,36 +46,40 @@ class View:
     @property
     def is_plain(self) -> bool:
         """Whether it can be passed as a DLTensor without strides."""
-        flat = self.reshaped([math.prod(self.shape)])
-        return flat is not None and flat.has_contiguous_rows and self.byte_offset % ALIGNMENT == 0
+        flat = self.reshaped([dims.product(self.shape)])
+        return flat is not None and flat.has_contiguous_rows and dims.known_factor(self.byte_offset) % ALIGNMENT == 0
 
     def transposed(self, axes: Sequence[int]) -> View:
         return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
 
-    def sliced(self, ranges: Sequence[range | None]) -> View:
-        parts = [range(dim) if part is None else part for part, dim in zip(ranges, self.shape, strict=True)]
+    def sliced(self, ranges: Sequence[range | ops.Span | None]) -> View:
+        wanted = zip(ranges, self.shape, strict=True)
+        parts = [ops.Span(0, dim) if part is None else ops.Span.of(part) for part, dim in wanted]
         pairs = list(zip(parts, self.strides, strict=True))
         offset = self.offset + sum(part.start * stride for part, stride in pairs)
         strides = tuple(part.step * stride for part, stride in pairs)
-        return replace(self, shape=tuple(map(len, parts)), strides=strides, offset=offset)
+        return replace(self, shape=tuple(part.length for part in parts), strides=strides, offset=offset)
 
-    def broadcast(self, shape: Sequence[int]) -> View:
+    def broadcast(self, shape: Sequence[Dim]) -> View:
         strides = tuple(0 if dim == 1 else stride for dim, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(strides)) + strides)
 
-    def reshaped(self, shape: Sequence[int]) -> View | None:
+    def reshaped(self, shape: Sequence[Dim]) -> View | None:
         """None if no strides can express it."""
         extents, [steps] = coalesce(self.shape, [self.strides])
-        runs = list(zip(extents, steps, strict=True))
-        strides, left, step = [], 1, 1
+        if steps in ([], [1]):
+            return replace(self, shape=tuple(shape), strides=contiguous_strides(shape))
+        runs, strides = list(zip(extents, steps, strict=True)), list[Dim]()
+        left: Dim = 1
+        step: Dim = 1
         for dim in reversed(shape):
-            if left == 1 and dim > 1:
+            if left == 1 and dim != 1 and runs:
                 left, step = runs.pop()
-            if left % dim:
+            if (rest := dims.exact_quotient(left, dim)) is None:
                 return None
             strides.append(step)
-            left, step = left // dim, step * dim
-        return replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
+            left, step = rest, step * dim
+        return None if runs or left != 1 else replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
 
     def through(self, node: Node) -> View | None:
         """The view of `node`, a shape op whose input has this view."""
@@ -85,23 +89,23 @@ class View:
             case ops.StridedSlice():
                 return self.sliced(node.ranges)
             case ops.BroadcastTo():
-                return self.broadcast(node.dims)
-        return self.reshaped(node.dims)
+                return self.broadcast(node.shape)
+        return self.reshaped(node.shape)
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def contiguous_strides(shape: Sequence[Dim]) -> Shape:
+    return tuple(dims.product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def coalesce(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]]]:
+def coalesce(shape: Sequence[Dim], strides: Sequence[Sequence[Dim]]) -> tuple[list[Dim], list[list[Dim]]]:
     """Drop axes of one element, and merge neighbours that every operand steps through evenly."""
-    extents: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
+    extents: list[Dim] = []
+    merged: list[list[Dim]] = [[] for _ in strides]
     for axis, dim in enumerate(shape):
         if dim == 1:
             continue
         pairs = list(zip(merged, strides, strict=True))
-        joins = bool(extents) and all(done[-1] == steps[axis] * dim for done, steps in pairs)
+        joins = bool(extents) and all(dims.are_equal(done[-1], steps[axis] * dim) for done, steps in pairs)
         extents.append(extents.pop() * dim if joins else dim)
         for done, steps in pairs:
             done[len(done) - joins :] = [steps[axis]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ..errors import QuantizationError
 from ..files import PathLike
 from ..ir import Array, Graph, Node, ops, storage
 from ..ir.node import Constant
+from ..ir.requirements import Requirement
 from ..runtime.device import Device, checked_threads
 from ..runtime.host import missing_here
 from ..runtime.memory import aligned_zeros
@@ -25,7 +26,7 @@ from .dialects import dialect
 from .quantized import read_typed, recover_types
 from .tensor_table import IN_PROGRAM, OWN, TableWriter
 
-_FORMAT, _VERSION = "relayq model", 3
+_FORMAT, _VERSION = "relayq model", 4
 _MODULE, _LONGEST_HEADER = "graph/module.json", 4096
 
 
@@ -52,11 +53,15 @@ def _description(program: Program, table: TableWriter) -> Json:
     def signature(variables: Sequence[Node]) -> Json:
         return [{"name": x.name, "shape": storage.encoded(x.shape, table.store), "dtype": x.dtype} for x in variables]
 
+    def fields(record: StepInfo | Requirement) -> Json:
+        return {key: storage.encoded(value, table.store) for key, value in vars(record).items()}
+
     return {
         "inputs": signature(program.inputs),
         "outputs": signature(program.outputs),
         "arena": storage.encoded(program.arena_size, table.store),
-        "steps": list(map(asdict, program.steps)),
+        "steps": list(map(fields, program.steps)),
+        "requirements": list(map(fields, program.requirements)),
         "sections": program.sections,
     }
 
@@ -124,7 +129,7 @@ class _Reader:
         return read_typed(load_json(self.archive.read(_MODULE).decode()))
 
     def program(self) -> Program:
-        described, library = storage.Decoder(self._tensor), self.archive.read("model.so")
+        described, library = storage.Decoder(self._tensor, simplifies=False), self.archive.read("model.so")
         fields, constants = self.manifest["program"], self._members[IN_PROGRAM]
         try:
             module = libraries.load(library)
@@ -137,8 +142,10 @@ class _Reader:
             tuple(ops.var(x["name"], described(x["shape"]), x["dtype"]) for x in fields[side])
             for side in ("inputs", "outputs")
         )
-        steps, sections = tuple(StepInfo(**step) for step in fields["steps"]), described(fields.get("sections", []))
-        return Program(module, inputs, outputs, constants, described(fields["arena"]), steps, sections, library)
+        steps = tuple(StepInfo(**described.fields(step)) for step in fields["steps"])
+        requirements = tuple(Requirement(**described.fields(x)) for x in fields.get("requirements", ()))
+        arena, sections = described(fields["arena"]), described(fields.get("sections", []))
+        return Program(module, inputs, outputs, constants, arena, steps, sections, requirements, library)
 
 
 def _device(manifest: Json, threads: int | None = None) -> Device:

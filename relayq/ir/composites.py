@@ -91,16 +91,8 @@ def pool(
     return ops.multiply(pooled.folded(), math.prod(size) / np.maximum(counts.sum(tuple(range(-rank, 0))), 1))
 
 
-def conv_transpose(
-    x: Node,
-    weight: Node,
-    strides: Sequence[int],
-    padding: Sequence[int],
-    output_padding: Sequence[int],
-    dilation: Sequence[int],
-    groups: int,
-) -> Node:
-    """A transposed convolution with weights (in, out, *taps), for static spatial dimensions.
+def phases_of_transposed(x: Node, weight: Node, strides: Sequence[int], dilation: Sequence[int], groups: int) -> Node:
+    """Of a transposed convolution with weights (in, out, *taps), as (batch, channel and phase, *positions).
 
     Each phase of the stride is an ordinary convolution of the input, so one with a set of output channels
     for each phase, followed by interleaving them, multiplies no inserted zeros and needs no rule of its own.
@@ -122,10 +114,29 @@ def conv_transpose(
     weight = ops.reshape(weight, (-1, channels_in // groups, *taps))
 
     phases = ops.conv(x, weight, padding=[count - 1 for count in taps], groups=groups)
-    phases = replace(phases, transposed=True) if isinstance(phases, ops.Conv) else phases
-    positions, channels = phases.dims[2:], groups * per_group
+    return replace(phases, transposed=True) if isinstance(phases, ops.Conv) else phases
+
+
+def interleaved_axes(rank: int) -> tuple[int, ...]:
+    """From (batch, channel, *phases, *positions), with `rank` of each."""
+    return 0, 1, *(a for axis in range(2, 2 + rank) for a in (axis + rank, axis))
+
+
+def conv_transpose(
+    x: Node,
+    weight: Node,
+    strides: Sequence[int],
+    padding: Sequence[int],
+    output_padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Node:
+    """For static spatial dimensions."""
+    rank, phases = x.rank - 2, phases_of_transposed(x, weight, strides, dilation, groups)
+    spans = [(size - 1) * step + 1 for size, step in zip(weight.dims[2:], dilation, strict=True)]
+    positions, channels = phases.dims[2:], groups * weight.dims[1]
     phases = ops.reshape(phases, (-1, channels, *strides, *positions))
-    phases = ops.transpose(phases, (0, 1, *(a for axis in range(2, 2 + rank) for a in (axis + rank, axis))))
+    phases = ops.transpose(phases, interleaved_axes(rank))
     full = ops.reshape(phases, (-1, channels, *(n * stride for n, stride in zip(positions, strides, strict=True))))
 
     ends = [

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from ..compat import arith
 
@@ -62,6 +64,13 @@ class Binary(Expression):
     left: Dim
     right: Dim
 
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.op, self.left, self.right))
+
+    def __hash__(self) -> int:
+        return self._hash
+
     def __repr__(self) -> str:
         if (own := _PRECEDENCE.get(self.op)) is None:
             return f"{self.op}({self.left}, {self.right})"
@@ -91,19 +100,25 @@ def to_tvm(dim: Dim, variables: dict[Symbol, arith.Expr]) -> arith.Expr:
     return arith.number(dim)
 
 
-def from_tvm(expr: arith.Expr, known: dict[arith.Expr, Symbol]) -> Dim:
+def from_tvm(expr: arith.Expr, known: dict[arith.Expr, Dim]) -> Dim:
     """Variables that `known` lacks are added to it. TVM's may share a name, and still differ."""
     match arith.parse(expr):
         case int(number):
             return number
         case str(name):
             if expr not in known:
-                is_free = not name.startswith(ANONYMOUS) and all(symbol.name != name for symbol in known.values())
+                is_free = not name.startswith(ANONYMOUS) and all(getattr(x, "name", "") != name for x in known.values())
                 known[expr] = Symbol(name) if is_free else Symbol()
             return known[expr]
         case op, left, right:
             return _ordered(op, from_tvm(left, known), from_tvm(right, known))
     return Symbol()
+
+
+def variables_for(shapes: Iterable[Shape]) -> dict[Dim, arith.Expr]:
+    """One of TVM's for each open dimension, even if that is an expression. A kernel can't solve for a symbol."""
+    distinct = dict.fromkeys(dim for shape in shapes for dim in shape if not isinstance(dim, int))
+    return {dim: arith.variable(f"size{number}") for number, dim in enumerate(distinct)}
 
 
 def _ordered(op: str, left: Dim, right: Dim) -> Dim:
@@ -138,16 +153,88 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
+@functools.lru_cache(4096)
+def _terms(dim: Dim) -> Mapping[Shape, int]:
+    """The coefficient of each product of factors, once all is multiplied out, which TVM doesn't do."""
+    if isinstance(dim, int):
+        return {(): dim} if dim else {}
+    if not isinstance(dim, Binary) or dim.op not in ("+", "-", "*"):
+        return {(dim,): 1}
+    left, right, total = _terms(dim.left), _terms(dim.right), Counter[Shape]()
+    if dim.op == "*":
+        for (a, m), (b, n) in itertools.product(left.items(), right.items()):
+            total[tuple(sorted(a + b, key=str))] += m * n
+    else:
+        total.update(left)
+        (total.update if dim.op == "+" else total.subtract)(right)
+    return {term: count for term, count in total.items() if count}
+
+
 def are_equal(a: Dim, b: Dim) -> bool:
     """For certain, whatever the symbols' values."""
-    return a == b or a - b == 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return a == b or _terms(a) == _terms(b) or a - b == 0
+
+
+def known_factor(dim: Dim) -> int:
+    """The largest number that is sure to divide it. Of 0, that is 0."""
+    return abs(dim) if isinstance(dim, int) else math.gcd(*_terms(dim).values())
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """None unless `b` divides `a`, whatever the symbols' values."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and not a % b else None
+
+    def leading(dim: Dim) -> tuple[Shape, int]:
+        return max(_terms(dim).items(), key=lambda term: (len(term[0]), list(map(str, term[0]))))
+
+    if not _terms(b):
+        return None
+    (divisor, factor), result = leading(b), cast(Dim, 0)
+    while _terms(a):
+        term, count = leading(a)
+        if count % factor or not Counter(divisor) <= Counter(term):
+            return None
+        part = product((Counter(term) - Counter(divisor)).elements()) * (count // factor)
+        result, a = result + part, Binary("-", a, Binary("*", part, b))
+    return result
+
+
+def quotient(a: Dim, b: Dim) -> Dim:
+    """Rounded down. Open dimensions that both have cancel, since they may be 0."""
+    if (exact := exact_quotient(a, b)) is not None:
+        return exact
+    above, below = factors(a), []
+    for factor in factors(b):
+        above.remove(factor) if factor in above else below.append(factor)
+    return product(above) // product(below)
+
+
+def one_if_less(a: Dim, b: Dim) -> Dim:
+    """And 0 if not."""
+    verdict = is_less(a, b)
+    return combine("min", combine("max", b - a, 0), 1) if verdict is None else int(verdict)
+
+
+def choose(condition: Dim, then: Dim, otherwise: Dim) -> Dim:
+    """`condition` is 0 or 1."""
+    return then if are_equal(then, otherwise) else condition * then + (1 - condition) * otherwise
+
+
+def estimate(dim: Dim, size: int = 224) -> int:
+    """To guide a choice that is right for any value: that with `size` for each symbol."""
+    if isinstance(dim, Binary):
+        return arith.OPERATORS[dim.op].on_numbers(estimate(dim.left, size), estimate(dim.right, size))
+    return dim if isinstance(dim, int) else size
 
 
 def upper_bound(dim: Dim) -> int | None:
     return dim if isinstance(dim, int) else arith.upper_bound(*_bounded(dim))
 
 
-def substitute(dim: Dim, values: Mapping[Symbol, int]) -> Dim:
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     if isinstance(dim, Binary):
         return combine(dim.op, substitute(dim.left, values), substitute(dim.right, values))
     return values.get(dim, dim) if isinstance(dim, Symbol) else dim

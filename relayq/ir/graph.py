@@ -94,6 +94,18 @@ class Graph:
             new[node] = node if node.is_leaf else visit(node, [new[source] for source in node.inputs])
         return self.with_outputs(new[output] for output in self.outputs)
 
+    def with_replacements(self, replacements: Mapping[Node, Node]) -> Graph:
+        """A replacement may read other replaced nodes, which `rewrite` doesn't allow."""
+        new: dict[Node, Node] = {}
+        stack = list(self.outputs)
+        while stack:
+            node = replacements.get(stack[-1], stack[-1])
+            if missing := [x for x in node.inputs if x not in new]:
+                stack += missing
+            elif (old := stack.pop()) not in new:
+                new[old] = node.with_inputs([new[x] for x in node.inputs])
+        return self.with_outputs(new[x] for x in self.outputs)
+
 
 def unflatten(structure: Structure, values: Sequence[T], make_tuple: Callable[[list[T]], T]) -> T:
     if isinstance(structure, int):

@@ -40,25 +40,25 @@ def _leading_order(node: Node, sources: Sequence[_Permuted]) -> Order | None:
     return max(full, key=lambda source: (source.node.size, source.order is not None)).order if full else None
 
 
-def _all_in_order(node: Node, sources: Sequence[_Permuted], order: Order) -> list[Node] | None:
+def _all_in_order(node: Node, sources: Sequence[_Permuted], order: Order, may_be_open: bool) -> list[Node] | None:
     inputs = []
     for source in sources:
         missing = node.rank - source.node.rank
         if missing and source.node.rank:
-            if not source.node.is_static:
+            if not (source.node.is_static or may_be_open):
                 return None
             plain = source.arranged(None)
-            source = _Permuted(ops.reshape(plain, (1,) * missing + plain.dims))
+            source = _Permuted(ops.reshape(plain, (1,) * missing + plain.shape))
         inputs.append(source.arranged(order) if source.node.rank else source.node)
     return inputs
 
 
-def _in_order(node: Op, sources: Sequence[_Permuted]) -> _Permuted | None:
+def _in_order(node: Op, sources: Sequence[_Permuted], may_be_open: bool) -> _Permuted | None:
     """`node` computed directly on permuted tensors, or None if it can't be."""
     inputs: list[Node] | None
     if isinstance(node, ops.Elementwise | ops.Concatenate):
         order = _leading_order(node, sources)
-        inputs = _all_in_order(node, sources, order) if order else None
+        inputs = _all_in_order(node, sources, order, may_be_open) if order else None
     else:
         order, inputs = sources[0].order, [sources[0].node, *(source.arranged(None) for source in sources[1:])]
     if not (order and inputs and (result := node.permuted(inputs, order))):
@@ -70,7 +70,7 @@ def _in_order(node: Op, sources: Sequence[_Permuted]) -> _Permuted | None:
 
 
 def sink_transposes(graph: Graph, channels_last: bool = False) -> Graph:
-    """With `channels_last`, convolutions and pools take that layout, which no dialect is written in."""
+    """With `channels_last`, windows take that layout, and reshapes may be open. No dialect is written so."""
     held: dict[Node, _Permuted] = {}
     for node in graph.nodes:
         sources = [held[source] for source in node.inputs]
@@ -83,6 +83,6 @@ def sink_transposes(graph: Graph, channels_last: bool = False) -> Graph:
             inputs = (sources[0].arranged(last), *(source.arranged(None) for source in sources[1:]))
             result = _Permuted(replace(node, inputs=inputs, channels_last=True), last)
         elif isinstance(node, Op) and any(source.order for source in sources):
-            result = _in_order(node, sources)
+            result = _in_order(node, sources, may_be_open=channels_last)
         held[node] = result or _Permuted(node.with_inputs([source.arranged(None) for source in sources]))
     return graph.with_outputs(held[output].arranged(None) for output in graph.outputs)

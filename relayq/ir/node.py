@@ -216,7 +216,7 @@ class Op(Node):
     def folded(self) -> Node:
         if self.is_empty:
             return const(np.empty(self.dims, self.dtype))
-        if not all(source.is_const or source.is_empty for source in self.inputs):
+        if not (self.is_static and all(source.is_const or source.is_empty for source in self.inputs)):
             return self
         args = [x.value if x.is_const else np.empty(x.dims, x.dtype) for x in self.inputs]
         # The name of a weight outlives its reshapes, because it may be all that names its layer.

@@ -49,19 +49,19 @@ def absorb_reshapes(graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.reshape(inputs[0], node.newshape) if isinstance(node, ops.Reshape) else ops.rebuild(node, inputs)
-        if not isinstance(new, ops.Reshape) or not new.is_static or not graph.has_one_use(node.inputs[0]):
+        if not isinstance(new, ops.Reshape) or -1 in new.newshape or not graph.has_one_use(node.inputs[0]):
             return new
         product = new.inputs[0]
-        if not all(x.is_static for x in product.inputs):
+        if new.is_static and not all(x.is_static for x in product.inputs):
             return new
         if isinstance(product, ops.Dense) and new.shape[-1:] == product.shape[-1:] and new.rank > product.rank:
             data, weight = product.inputs
-            return ops.rebuild(product, [ops.reshape(data, (*new.dims[:-1], data.dims[-1])), weight])
+            return ops.rebuild(product, [ops.reshape(data, (*new.shape[:-1], data.shape[-1])), weight])
         is_stack = isinstance(product, ops.BatchMatmul) and all(
             x.shape[:-2] == product.shape[:-2] for x in product.inputs
         )
         if is_stack and new.shape[-2:] == product.shape[-2:]:
-            return ops.rebuild(product, [ops.reshape(x, new.dims[:-2] + x.dims[-2:]) for x in product.inputs])
+            return ops.rebuild(product, [ops.reshape(x, new.shape[:-2] + x.shape[-2:]) for x in product.inputs])
         return new
 
     return graph.rewrite(visit)

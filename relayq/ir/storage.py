@@ -43,8 +43,8 @@ def encoded(value: object, store: Store) -> Json:
 
 
 class Decoder:
-    def __init__(self, load: Load) -> None:
-        self._load = load
+    def __init__(self, load: Load, simplifies: bool = True) -> None:
+        self._load, self._combine = load, dims.combine if simplifies else dims.Binary
         # Anonymous symbols get new names, since theirs are unique only within the process that made them.
         self._anonymous = collections.defaultdict[str, dims.Symbol](dims.Symbol)
 
@@ -58,11 +58,14 @@ class Decoder:
                 symbol = self._anonymous[name] if name.startswith(dims.ANONYMOUS) else dims.Symbol(name)
                 return replace(symbol, most=value.get("most"))
             case {"op": op, "of": operands}:
-                return dims.combine(op, *self(operands))
+                return self._combine(op, *self(operands))
             case {"bits": bits, "per": [per, *fields], "scale": scale, "zero_point": zero_point}:
                 granularity = _GRANULARITIES[per](*self(fields))
                 return Quantization(bits, granularity, scale and self._load(scale).value, zero_point)
         return tuple(map(self, value)) if isinstance(value, list) else value
+
+    def fields(self, record: Json) -> Json:
+        return {key: self(value) for key, value in record.items()}
 
 
 def can_describe(graph: Graph) -> bool:
@@ -87,7 +90,7 @@ def restore(description: Json, load: Load) -> Graph:
     nodes: list[Node] = []
     decoded = Decoder(load)
     for entry in description["nodes"]:
-        op, name, attrs = entry["op"], entry["name"], {key: decoded(x) for key, x in entry.get("attrs", {}).items()}
+        op, name, attrs = entry["op"], entry["name"], decoded.fields(entry.get("attrs", {}))
         if op == "const":
             nodes.append(load(entry["tensor"]).quantized(decoded(entry.get("quantization"))).named(name))
         elif op == "var":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .node import Node
 
 _DISCRETE = ("nms", "non_max", "valid_counts", "sort", "topk", "argm", "unique", "nonzero", "argwhere")
+_BINARY = ("mod", "_divide", "_shift", "atan2", "log_add_exp", "power")
 _SELECTING = ("argwhere", "nonzero", "unique", "strided_slice")
 
 
@@ -16,3 +17,8 @@ def is_discrete(node: Node) -> bool:
 def selects_elements(op: str) -> bool:
     """Whether no dimension of its result exceeds the number of elements in its first operand."""
     return op.endswith(_SELECTING)
+
+
+def broadcasts(node: Node) -> bool:
+    """Whether it is elementwise, on two operands."""
+    return node.op_name.endswith(_BINARY) or node.op_name.startswith(("bitwise_", "logical_"))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..aliases import Array
-from .dims import Shape
+from .dims import Shape, Symbol, symbols
 from .quantization import Quantization
 
-__all__ = ["BYTE_DTYPES", "Array", "TensorType", "TupleType", "Type", "is_static"]
+__all__ = ["BYTE_DTYPES", "Array", "TensorType", "TupleType", "Type", "is_static", "symbols_of"]
 
 BYTE_DTYPES = frozenset({"int8", "uint8"})
 
@@ -41,3 +41,10 @@ def is_static(type_: Type) -> bool:
     if isinstance(type_, TupleType):
         return all(map(is_static, type_.fields))
     return type_ is not None and all(isinstance(dim, int) for dim in type_.shape)
+
+
+def symbols_of(type_: Type) -> set[Symbol]:
+    """What isn't modelled has a new one."""
+    if isinstance(type_, TupleType):
+        return set().union(*map(symbols_of, type_.fields))
+    return {Symbol()} if type_ is None else {symbol for dim in type_.shape for symbol in symbols(dim)}

@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from ..compiler.jit import probe
+from ..compiler.jit import Probe
 from ..errors import QuantizationError
 from ..ir import Graph, Node, layout, ops, simplify
 from ..ir.ops import is_layer
@@ -46,7 +46,7 @@ def _fold_opaque_constants(graph: Graph) -> Graph:
     ]
     if not results:
         return graph
-    values = dict(zip(results, probe(Graph((), (), (), graph.origin), results).run([]), strict=True))
+    values = dict(zip(results, Probe(Graph((), (), (), graph.origin), results).run([]), strict=True))
     return graph.rewrite(lambda node, new: ops.const(values[node]) if node in values else ops.rebuild(node, new))
 
 

@@ -20,6 +20,7 @@ from ..ir.passes import Pass, run_passes
 from ..ir.quantization import shift_into_int8
 from ..ir.types import BYTE_DTYPES
 from ..numerics.values import Grid, LayerWeights
+from ..rules.embeddings import is_lookup
 from ..rules.movement import fill_of
 from .calibration import geometry
 from .calibration.calibrator import Calibrator
@@ -133,6 +134,8 @@ def adopt(mod: Module, scales: Sequence[Array]) -> Module:
     graph = run_passes("qdq", passes, dialect.read(mod))
     calibrator = _Given(graph, scales)
     reasons = partition(graph, calibrator.config)
+    tables = (x for x in graph.nodes if is_lookup(x) and x.is_float and x not in reasons)
+    reasons.update(dict.fromkeys(tables, "the model's own values are kept"))
     for layer in (x for x in graph.nodes if isinstance(x, ops.Layer) and x.is_float and x not in reasons):
         data, weights = layer.inputs
         if not _is_rounded(data, reasons):

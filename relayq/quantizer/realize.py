@@ -9,7 +9,7 @@ from ..ir import Graph, Node, intervals, ops
 from ..ir.graph import topological
 from ..numerics import requantize
 from ..numerics.values import Grid, Narrow, Value, Wide
-from ..rules import movement
+from ..rules import embeddings, movement
 from ..rules.registry import REALIZE, Kind, Operand
 from . import verify
 from .annotate import Annotations
@@ -151,6 +151,8 @@ class Realizer:
         if tensor not in self.annotations.of_op or REALIZE[tensor.op] is not movement.realize:
             return False
         source, *others = tensor.moved
+        if embeddings.is_lookup(tensor):
+            return False
         return bool(others) or self.graph.has_one_use(source) or tensor.size > source.size
 
     def _on_run_time_grid(self, tensor: Node, axes: tuple[int, ...], config: QConfig) -> Narrow:

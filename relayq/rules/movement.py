@@ -12,6 +12,7 @@ from ..config import QConfig
 from ..ir import Node, ops
 from ..numerics.requantize import settle_alike
 from ..numerics.values import Grid, Narrow, Wide
+from . import embeddings
 from .registry import Annotation, Kind, Operand, register_annotate, register_partition, register_realize
 
 # Padding beyond this is a mask, which no grid holds.
@@ -24,14 +25,14 @@ def fill_of(node: ops.Movement) -> float:
 
 @register_partition(ops.Movement.names())
 def partition(node: ops.Movement, config: QConfig) -> str | None:
-    if isinstance(node, ops.Take) and node.inputs[0].is_const:
-        return "an embedding table is read a few rows at a time, so 8 bits would gain no speed"
+    if isinstance(node, ops.Take) and embeddings.is_lookup(node):
+        return embeddings.reason_to_stay_float(node, config)
     return None if abs(fill_of(node)) < _LARGEST_PAD else "it pads with a mask"
 
 
 @register_annotate(ops.Movement.names())
 def annotate(node: ops.Movement, config: QConfig) -> Annotation:
-    moved = len(node.moved)
+    moved = 0 if embeddings.is_lookup(node) else len(node.moved)
     return Annotation([Kind.ACTIVATION] * moved + [Kind.FLOAT] * (len(node.inputs) - moved), Kind.ACTIVATION)
 
 
@@ -56,6 +57,8 @@ def _moved_narrow(node: ops.Movement, x: Narrow, others: Sequence[Node]) -> Wide
 
 @register_realize(ops.Movement.names())
 def realize(node: ops.Movement, operands: list[Operand], config: QConfig) -> Wide:
+    if isinstance(node, ops.Take) and embeddings.is_lookup(node):
+        return embeddings.looked_up(node, operands[1])
     count = len(node.moved)
     values, others = operands[:count], operands[count:]
     if count == 1 and values[0].stored and (result := _moved_narrow(node, values[0].stored, others)):

@@ -1,4 +1,4 @@
-"""A graph whose input shapes are fixed, ready to run here or on another machine."""
+"""A compiled graph, ready to run here or on another machine."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .host import missing_here
 from .index_checks import IndexChecks
 from .program import Program
 from .remote import Remote, session_for
+from .sizing import Shapes
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,12 @@ class Build:
                 "save it for another, or run it there with `remote=`."
             )
         return self.device.start(self._code) if isinstance(self._code, Program) else self._code.start()
+
+    def checked(self, shapes: Shapes) -> Build:
+        """Raises for input shapes that its open dimensions can't take."""
+        if self.program:
+            self.program.sizes_for(shapes)
+        return self
 
     def compiled(self, wanted: str) -> Program:
         if self.program is None:

@@ -1,8 +1,9 @@
-"""The ways to run a model whose input shapes are fixed."""
+"""The ways to run a compiled model."""
 
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -12,10 +13,11 @@ import numpy as np
 
 from .. import compat
 from ..compat import Library, Tensor, TvmObject
-from ..ir import Array, Node
+from ..ir import Array
 from .memory import aligned_zeros
 from .pacing import Pacer
 from .program import ENTRY, Program
+from .sizing import Sizes, shapes_of
 
 
 def _seconds_of(function: Callable[..., object], *args: object) -> float:
@@ -48,18 +50,45 @@ class Compiled(Executable):
         """Run some steps on what the last `run` on this thread left in memory."""
 
 
-def _aligned(variable: Node) -> Array:
-    dtype = np.dtype(variable.dtype)
-    return aligned_zeros(variable.size * dtype.itemsize).view(dtype).reshape(variable.dims)
+class _Memory:
+    """A program's inputs, outputs and arena. Each block grows to the largest request, and no further."""
+
+    def __init__(self, program: Program, allocate: Callable[[int, str], Tensor], view: Callable[..., Tensor]) -> None:
+        self._allocate, self._view, self._count = allocate, view, len(program.inputs)
+        self._dtypes = [*(x.dtype for x in (*program.inputs, *program.outputs)), "uint8"]
+        self._blocks: list[Tensor] = [None] * len(self._dtypes)
+        self._sizes: Sizes | None = None
+
+    def fit(self, sizes: Sizes) -> bool:
+        """Whether the tensors changed."""
+        if sizes is self._sizes:
+            return False
+        self._sizes, self.inputs, self.outputs, self.arena, tensors = None, [], [], None, []
+        for number, shape in enumerate((*sizes.inputs, *sizes.outputs, (sizes.arena,))):
+            if self._blocks[number] is None or self._blocks[number].shape[0] < math.prod(shape):
+                self._blocks[number] = None  # freed first
+                self._blocks[number] = self._allocate(max(math.prod(shape), 1), self._dtypes[number])
+            tensors.append(self._view(self._blocks[number], shape))
+        self._sizes, self.inputs, (*self.outputs, self.arena) = sizes, tensors[: self._count], tensors[self._count :]
+        return True
+
+
+def _aligned(count: int, dtype: str) -> Array:
+    return aligned_zeros(count * np.dtype(dtype).itemsize).view(dtype)
 
 
 class _Workspace(threading.local):
     """Each Python thread has its own, so that one model can serve several at once."""
 
     def __init__(self, program: Program) -> None:
-        self.inputs, self.outputs = list(map(_aligned, program.inputs)), list(map(_aligned, program.outputs))
-        blocks = [*self.inputs, *self.outputs, program.constants, aligned_zeros(program.arena_size)]
-        self.arguments = list(map(compat.tensor_view, blocks))
+        self.memory = _Memory(program, _aligned, lambda block, shape: block[: math.prod(shape)].reshape(shape))
+        self.constants, self.arguments = compat.tensor_view(program.constants), list[Tensor]()
+
+    def fit(self, sizes: Sizes) -> _Memory:
+        if (memory := self.memory).fit(sizes):
+            *tensors, arena = map(compat.tensor_view, (*memory.inputs, *memory.outputs, memory.arena))
+            self.arguments = [*tensors, self.constants, arena]
+        return memory
 
 
 class OnThisCpu(Compiled):
@@ -70,10 +99,11 @@ class OnThisCpu(Compiled):
         self._workspace = _Workspace(program)
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
-        for buffer, array in zip(self._workspace.inputs, inputs, strict=True):
+        memory = self._workspace.fit(sizes := self.program.sizes_for(shapes_of(inputs)))
+        for buffer, array in zip(memory.inputs, inputs, strict=True):
             np.copyto(buffer, array)
-        self._pacer.run(self._steps(0, len(self.program.steps)))
-        return [buffer.copy() for buffer in self._workspace.outputs]
+        self._pacer.run(self._steps(0, len(self.program.steps)), sizes.work)
+        return [buffer.copy() for buffer in memory.outputs]
 
     def time_steps(self, first: int, last: int) -> float:
         return self._pacer.run_part(functools.partial(_seconds_of, self._steps(first, last)))
@@ -94,35 +124,36 @@ class OnDevice(OffHost):
         super().__init__(program)
         self._device, self._entry = device, module[ENTRY]
         self._timed = module.time_evaluator(ENTRY, device, number=1, repeat=1)
-        self._inputs, self._outputs = self._empty(program.inputs), self._empty(program.outputs)
-        self._memory = [
-            compat.empty_tensor((n,), "uint8", device) for n in (program.constants.size, program.arena_size)
-        ]
-        self._memory[0].copyfrom(program.constants)
+        self._memory = _Memory(
+            program, lambda count, dtype: compat.empty_tensor((count,), dtype, device), compat.front_of
+        )
+        self._constants = self._empty(program.constants.shape, "uint8").copyfrom(program.constants)
         self._lock = threading.Lock()
 
-    def _empty(self, variables: Sequence[Node]) -> list[Tensor]:
-        return [compat.empty_tensor(x.dims, x.dtype, self._device) for x in variables]
+    def _empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return compat.empty_tensor(shape, dtype, self._device)
 
-    def _launch(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        pairs = zip(self._inputs, inputs, strict=True)
+    def _launch(self, inputs: Sequence[Tensor], to_new_tensors: bool) -> list[Tensor]:
+        (memory := self._memory).fit(self.program.sizes_for(shapes_of(inputs)))
+        pairs = zip(memory.inputs, inputs, strict=True)
         tensors = [own.copyfrom(np.asarray(x, order="C")) if isinstance(x, np.ndarray) else x for own, x in pairs]
-        self._entry(*tensors, *outputs, *self._memory, 0, len(self.program.steps))
+        outputs = [self._empty(x.shape, x.dtype) for x in memory.outputs] if to_new_tensors else memory.outputs
+        self._entry(*tensors, *outputs, self._constants, memory.arena, 0, len(self.program.steps))
         self._device.sync()
+        return outputs
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         with self._lock:
-            self._launch(inputs, self._outputs)
-            return [tensor.numpy() for tensor in self._outputs]
+            return [tensor.numpy() for tensor in self._launch(inputs, to_new_tensors=False)]
 
     def run_dlpack(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with self._lock:
-            self._launch(inputs, outputs := self._empty(self.program.outputs))
-            return outputs
+            return self._launch(inputs, to_new_tensors=True)
 
     def time_steps(self, first: int, last: int) -> float:
         with self._lock:
-            return self._timed(*self._inputs, *self._outputs, *self._memory, first, last).mean
+            memory = self._memory
+            return self._timed(*memory.inputs, *memory.outputs, self._constants, memory.arena, first, last).mean
 
 
 class Interpreted(Executable):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..arrays import to_numpy
 from ..compat import Tensor
 from ..errors import QuantizationError
-from ..ir import Array, Graph, Node, ops
+from ..ir import Array, Dim, Graph, Node, Symbol, dims, ops
 from ..ir.graph import topological
 from ..ir.intervals import interval
 from ..ir.reference import evaluate_nodes
+from ..ir.types import symbols_of
+from .sizing import bind, shapes_of
 
 
 @dataclass(frozen=True)
@@ -23,24 +25,27 @@ class _Lookup:
     take: Node
     indices: Node
     least: int
-    size: int
+    size: Dim
 
     @property
     def always_holds(self) -> bool:
         low, high = interval(self.indices)
-        return self.least <= low and high < self.size
+        return isinstance(self.size, int) and self.least <= low and high < self.size
 
     def a_step_earlier(self) -> _Lookup | None:
         """The same demand of what `indices` is made from, which is quicker to check, and is what the user gave."""
         node = self.indices
         is_wide_cast = isinstance(node, ops.Cast) and node.dtype.endswith(("32", "64"))
-        if is_wide_cast or isinstance(node, ops.Reshape | ops.Transpose | ops.BroadcastTo):
+        if is_wide_cast or isinstance(
+            node, ops.Reshape | ops.Transpose | ops.BroadcastTo | ops.SizedReshape | ops.SizedBroadcast
+        ):
             return _Lookup(self.take, node.inputs[0], self.least, self.size)
-        if self.least == 0 and _counts_from_the_end(node, self.size):
+        if self.least == 0 and isinstance(self.size, int) and _counts_from_the_end(node, self.size):
             return _Lookup(self.take, node.inputs[2], -self.size, self.size)
         return None
 
     def outliers(self, values: Array) -> Sequence[float]:
+        assert isinstance(self.size, int)
         # A cast truncates toward zero. NaN fails every comparison.
         if not values.size or (values.min().item() > self.least - 1 and values.max().item() < self.size):
             return ()
@@ -51,7 +56,9 @@ def _is_cheap(node: Node) -> bool:
     """And exact: an op that differs from its kernel in the last bit could do so at the end of a table."""
     if isinstance(node, ops.Elementwise):
         return node.is_exact
-    return isinstance(node, ops.Movement | ops.Reduction | ops.Constant | ops.If) and not isinstance(node, ops.Pool)
+    return isinstance(node, ops.Movement | ops.Reduction | ops.Constant | ops.If | ops.Sized) and not isinstance(
+        node, ops.Pool
+    )
 
 
 def _counts_from_the_end(node: Node, size: int) -> bool:
@@ -67,10 +74,31 @@ def _counts_from_the_end(node: Node, size: int) -> bool:
     )
 
 
+def _is_shape(node: Node) -> bool:
+    return isinstance(node, ops.ShapeOf)
+
+
+def _steps_to(roots: Sequence[Node]) -> list[Node]:
+    """A shape is known without its tensor."""
+    steps = topological(roots, stop=_is_shape)
+    return [*filter(_is_shape, dict.fromkeys([*roots, *(x for step in steps for x in step.inputs)])), *steps]
+
+
+def _is_slice(indices: Node) -> bool:
+    while isinstance(indices, ops.Add | ops.Subtract | ops.Multiply | ops.Cast):
+        indices = indices.inputs[0]
+    return isinstance(indices, ops.Arange)
+
+
+def _can_go_wrong(take: ops.Take) -> bool:
+    """Indices that follow from shapes alone may only outgrow a fixed table. The compiler sees to those of a slice."""
+    indices, is_table = take.inputs[1], isinstance(take.inputs[0].shape[take.axis], int)
+    reads_data = any(isinstance(x, ops.Var) for x in topological([indices], stop=_is_shape))
+    return reads_data or (is_table and not indices.is_const and not _is_slice(indices))
+
+
 def _lookup(take: ops.Take) -> _Lookup | None:
-    if not isinstance(size := take.inputs[0].shape[take.axis], int):
-        return None
-    lookup = _Lookup(take, take.inputs[1], 0, size)
+    lookup = _Lookup(take, take.inputs[1], 0, take.inputs[0].shape[take.axis])
     while not lookup.always_holds:
         if (earlier := lookup.a_step_earlier()) is None:
             return lookup
@@ -83,28 +111,37 @@ class IndexChecks:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._cheap = graph, {x for x in graph.inputs if x.is_tensor}
+        known = {dim for x in self._cheap for dim in x.shape if isinstance(dim, Symbol)}
         for node in graph.nodes:
-            if _is_cheap(node) and self._cheap.issuperset(node.inputs):
+            if (
+                symbols_of(node.inputs[0].type) <= known
+                if _is_shape(node)
+                else _is_cheap(node) and self._cheap.issuperset(node.inputs)
+            ):
                 self._cheap.add(node)
-        takes = [
-            x
-            for x in graph.nodes
-            if isinstance(x, ops.Take) and x.inputs[1] in self._cheap and not x.inputs[1].is_const
-        ]
-        self._lookups = list(filter(None, map(_lookup, takes)))
-        self._steps = topological(lookup.indices for lookup in self._lookups)
+        takes = [x for x in graph.nodes if isinstance(x, ops.Take) and x.inputs[1] in self._cheap and _can_go_wrong(x)]
+        self._lookups = [x for x in map(_lookup, takes) if x and known.issuperset(dims.symbols(x.size))]
+        self._steps = _steps_to([lookup.indices for lookup in self._lookups])
+        self._needs_symbols = any(map(_is_shape, self._steps)) or not all(
+            isinstance(x.size, int) for x in self._lookups
+        )
 
     def check(self, inputs: Sequence[Tensor]) -> None:
         if not self._lookups:
             return
-        values = self._evaluate(self._steps, inputs)
+        symbols = bind(self._graph.inputs, shapes_of(inputs)) if self._needs_symbols else {}
+        values = self._evaluate(self._steps, inputs, symbols)
         for lookup in self._lookups:
-            if (outliers := lookup.outliers(values[lookup.indices])) and self._is_reached(lookup.take, inputs):
-                raise _out_of_range(lookup, outliers[0])
+            sized = replace(lookup, size=dims.substitute(lookup.size, symbols)) if symbols else lookup
+            if (outliers := sized.outliers(values[lookup.indices])) and self._is_reached(lookup.take, inputs):
+                raise _out_of_range(sized, outliers[0])
 
-    def _evaluate(self, steps: Sequence[Node], inputs: Sequence[object]) -> dict[Node, Array]:
+    def _evaluate(
+        self, steps: Sequence[Node], inputs: Sequence[object], symbols: Mapping[Symbol, int]
+    ) -> dict[Node, Array]:
         given = {x: to_numpy(value, x.name) for x, value in zip(self._graph.inputs, inputs, strict=True) if x in steps}
-        return evaluate_nodes(steps, given)
+        shapes = {x: [dims.substitute(dim, symbols) for dim in x.inputs[0].shape] for x in filter(_is_shape, steps)}
+        return evaluate_nodes(steps, given | {x: np.array(shape, "int64") for x, shape in shapes.items()})
 
     def _is_reached(self, take: Node, inputs: Sequence[Tensor]) -> bool:
         """For certain. An `if` may keep bad indices from a branch, and only a cheap condition shows that here."""
@@ -116,7 +153,8 @@ class IndexChecks:
             condition, then, otherwise = node.inputs
             needed.add(condition)
             if condition in self._cheap:
-                needed.add(then if self._evaluate(topological([condition]), inputs)[condition].item() else otherwise)
+                values = self._evaluate(_steps_to([condition]), inputs, bind(self._graph.inputs, shapes_of(inputs)))
+                needed.add(then if values[condition].item() else otherwise)
             elif all(take in topological([branch]) for branch in (then, otherwise)):
                 needed.update((then, otherwise))
         return take in needed

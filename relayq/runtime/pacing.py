@@ -45,6 +45,7 @@ class Pace:
         self._most, self._lower = most, dict(pairwise(counts))
         self._higher = {lower: count for count, lower in self._lower.items()}
         self._seconds = dict.fromkeys(counts, math.inf)  # of a run, lately
+        self._work = dict.fromkeys(counts, 1)  # of that run
         self._retry_at = math.inf
         self._move_to(most)
 
@@ -58,22 +59,27 @@ class Pace:
             self._move_to(self._higher.get(self.count, self._most))
         return self._sampled or self.count
 
-    def record(self, count: int, seconds: float, cpu_seconds: float, now: float) -> None:
+    def _at_most(self, count: int, work: int) -> float:
+        """A smaller request may take as long, so that no run seems slow for its size alone."""
+        return self._seconds[count] * max(1, work / self._work[count])
+
+    def record(self, count: int, seconds: float, cpu_seconds: float, now: float, work: int = 1) -> None:
         """Of a run on `count` threads, and the time for which the calling one had a CPU."""
         if count != self.count:
             # A time that is too low is corrected by the move that it causes. One that is too high would stay.
-            self._seconds[count] = min(seconds, self._seconds[count])
-            is_slower = seconds > _CLEARLY_SLOWER * self._seconds[self.count]
+            self._seconds[count], self._work[count] = min(seconds, self._at_most(count, work)), work
+            is_slower = seconds > _CLEARLY_SLOWER * self._at_most(self.count, work)
             self._sampled = 0 if is_slower else self._lower.get(count, 0)
             return
-        lately = self._seconds[count] if self._runs and self._seconds[count] < math.inf else seconds
+        lately = self._at_most(count, work) if self._runs and self._seconds[count] < math.inf else seconds
         self._seconds[count], self._runs = lately + _SMOOTHING * (seconds - lately), self._runs + 1
+        self._work[count] = work
         if self._runs >= self._next_sample:
             self._sampled, self._next_sample = self._lower.get(count, 0), _SAMPLE_SPACING * self._runs
         if self._runs == _RUNS_TO_CLIMB and count < self._most and self._retry_at == math.inf:
             self._retry_at = now
         if count > 1:
-            best = min(taken for fewer, taken in self._seconds.items() if fewer < count)
+            best = min(self._at_most(fewer, work) for fewer in self._seconds if fewer < count)
             # The caller does its share of every layer, so one thread would need at most `count` times as long.
             self._compare(count, seconds, best if best < math.inf else count * cpu_seconds, now)
 
@@ -118,14 +124,14 @@ class Pacer:
         share = max(1, min(self._threads, self._cores // _callers.count(now)))
         return self._paces.get(share) or self._paces.setdefault(share, Pace(share))
 
-    def run(self, function: Callable[[], T]) -> T:
-        """`function` is a whole run, which takes about as long each time."""
+    def run(self, function: Callable[[], T], work: int = 1) -> T:
+        """`function` is a whole run, which takes about as long each time for the same `work`."""
 
         def timed() -> T:
             start, cpu_start = time.perf_counter(), time.thread_time()
             result = function()
             end = time.perf_counter()
-            pace.record(count, end - start, time.thread_time() - cpu_start, end)
+            pace.record(count, end - start, time.thread_time() - cpu_start, end, work)
             return result
 
         start_pool(self._threads)

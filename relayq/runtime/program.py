@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from ..compat import Library
-from ..ir import Array, Node
+from ..ir import Array, Dim, Node
+from ..ir.requirements import Requirement
+from .sizing import Sizer
 
 ENTRY = "run"
 
@@ -15,7 +18,7 @@ class StepInfo:
     name: str
     op: str
     dtype: str  # of the weights that it multiplies, or else of its result
-    macs: int
+    macs: Dim
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,12 @@ class Program:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     constants: Array
-    arena_size: int
+    arena_size: Dim
     steps: tuple[StepInfo, ...]
     sections: tuple[tuple[int, int], ...]  # the offset and size of each large tensor in `constants`
+    requirements: tuple[Requirement, ...]  # of the inputs' open dimensions. The code checks none.
     library: bytes = b""  # the shared library that `module` was loaded from, if it was
+
+    @functools.cached_property
+    def sizes_for(self) -> Sizer:
+        return Sizer(self.inputs, self.outputs, self.requirements, self.arena_size, (x.macs for x in self.steps))

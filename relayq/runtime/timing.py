@@ -59,7 +59,9 @@ def summarize(measure_once: Callable[[], float], runs: int) -> Timing:
     return Timing(float(np.median(times)), float(times.min()), float(np.percentile(times, 90)), runs)
 
 
-def profile(executable: Compiled, peak_of: Callable[[bool], float | None] | None, runs: int) -> Profile:
+def profile(
+    executable: Compiled, macs: Sequence[int], peak_of: Callable[[bool], float | None] | None, runs: int
+) -> Profile:
     """Steps run in their order, so that each finds the caches as it does in a whole run.
 
     `peak_of(is_integer)` measures the most multiply-adds that the device does in a second.
@@ -67,12 +69,12 @@ def profile(executable: Compiled, peak_of: Callable[[bool], float | None] | None
     infos = executable.program.steps
     ranges: Sequence[tuple[int, int]] = [(0, 0), *((number, number + 1) for number in range(len(infos)))]
     call, *seconds = np.median([[executable.time_steps(*part) for part in ranges] for _ in range(runs)], 0)
-    kinds = {"float" not in info.dtype for info in infos if info.macs}
+    kinds = {"float" not in info.dtype for info, count in zip(infos, macs, strict=True) if count}
     peaks = {is_integer: peak_of(is_integer) if peak_of else None for is_integer in kinds}
     steps = []
-    for info, measured in zip(infos, seconds, strict=True):
+    for info, count, measured in zip(infos, macs, seconds, strict=True):
         own = float(max(measured - call, 1e-8))
-        rate, peak = info.macs / own, peaks.get("float" not in info.dtype)
-        figures = (rate / 1e9, rate / peak if peak else None) if info.macs else (None, None)
-        steps.append(Step(info.name, info.op, info.dtype, 1e3 * own, info.macs, *figures))
+        rate, peak = count / own, peaks.get("float" not in info.dtype)
+        figures = (rate / 1e9, rate / peak if peak else None) if count else (None, None)
+        steps.append(Step(info.name, info.op, info.dtype, 1e3 * own, count, *figures))
     return Profile(tuple(steps))

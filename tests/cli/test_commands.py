@@ -14,7 +14,7 @@ from tests import nets, onnx_models
 def test_the_main_job(relayq_command):
     quantized = relayq_command("quantize net.onnx --calibration photos -o model.rq")
     assert "100.0% of the multiply-adds are quantized" in quantized.out
-    assert all(text in quantized.err for text in ("mean 0.485 0.456 0.406", "broken.jpg is not an image", "1x3x16x16"))
+    assert all(text in quantized.err for text in ("mean 0.485 0.456 0.406", "broken.jpg is not an image"))
     timed = relayq_command("benchmark model.rq --json --profile --runs 2")
     assert "mean 0.485" in timed.err
     assert json.loads(timed.out)["median_ms"] > 0
@@ -47,9 +47,14 @@ def test_a_tvm_module_with_arrays_or_statistics(mod, qmod, name, relayq_command)
 
 def test_open_dimensions_take_flags(relayq_command):
     onnx.save(onnx_models.classifier("batch", "height", "width"), "open.onnx")
-    assert "--shape x=1,3,N,N" in relayq_command("quantize open.onnx -o model.rq", 1).err
+    assert "stay open" in relayq_command("quantize open.onnx --calibration photos -o model.rq").err
+    assert "--shape x=1,3,N,N" in relayq_command("benchmark model.rq", 1).err
+    assert "/stem/Conv" in relayq_command("benchmark model.rq --shape 2,3,9,20 --profile --runs 1").out
+    Path("arrays").mkdir(), np.save("arrays/a.npy", np.ones((3, 8, 5))), np.save("arrays/b.npy", np.ones((2, 3, 4, 9)))
+    relayq_command("run model.rq arrays -o outputs.npz")
+    assert np.load("outputs.npz")["output0"].shape == (3, 1, 10)
     for flags, shape in {"--size 12x20": (1, 3, 12, 20), "--shape x=2,3,8,8": (2, 3, 8, 8)}.items():
-        relayq_command(f"quantize open.onnx --calibration photos -o model.rq {flags}")
+        relayq_command(f"quantize open.onnx -o model.rq {flags}")
         assert relayq.load("model.rq").inputs == {"x": (shape, "float32")}
 
 

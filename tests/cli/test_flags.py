@@ -73,7 +73,7 @@ def test_a_saved_model_refuses_what_would_change_it(qmod, relayq_command):
 
 
 def test_shape_fixes_what_a_saved_model_leaves_open(relayq_command):
-    relayq.build(relayq.from_onnx("net.onnx")[0]).save("a.rq")
+    relayq.build(relayq.from_onnx(onnx_models.classifier("batch"))[0]).save("a.rq")
     [result] = json.loads(relayq_command("run a.rq photos/a.jpg --shape x=2,3,16,16 --json").out)
     assert np.shape(result["outputs"]) == (1, 2, 10)
     assert json.loads(relayq_command("benchmark a.rq --runs 1 --shape x=2,3,16,16 --json").out)["median_ms"] > 0

@@ -25,14 +25,15 @@ def in_qemu(model, feed, architecture, cpu, folder):
     emulator, compiler = f"qemu-{architecture}", _COMPILERS[architecture]
     if not (shutil.which(emulator) and shutil.which(compiler)):
         pytest.skip(f"needs {emulator} and {compiler}")
-    program = model._fixed.program
+    program = model._whole.program
     with tarfile.open(fileobj=io.BytesIO(libraries.export(program.module, None))) as objects:
         (folder / "model.o").write_bytes(objects.extractfile(objects.getmembers()[0]).read())
     sources = [Path(__file__).with_name("run_object.c"), folder / "model.o", f"-DRELAY={int(compat.HAS_RELAY)}"]
     options = ["-static", "-lm", "-Wl,--unresolved-symbols=ignore-all", "-o", folder / "model"]
     subprocess.run([compiler, *sources, *options], check=True)
-    outputs = [np.zeros(x.dims, x.dtype) for x in program.outputs]
-    tensors = [*feed.values(), *outputs, program.constants, np.zeros(program.arena_size, "uint8")]
+    sizes = program.sizes_for(tuple(x.shape for x in feed.values()))
+    outputs = [np.zeros(shape, x.dtype) for x, shape in zip(program.outputs, sizes.outputs, strict=True)]
+    tensors = [*feed.values(), *outputs, program.constants, np.zeros(sizes.arena, "uint8")]
     stream = np.array([len(program.steps), len(tensors)]).tobytes()
     for x in tensors:
         stream += np.array(["iuf".index(x.dtype.kind), 8 * x.itemsize, x.ndim, *x.shape]).tobytes() + x.tobytes()

@@ -63,4 +63,4 @@ def test_threads_that_take_whole_samples_are_exact(batch, threads, calibrated):
     model, [feed] = nets.built(qmod, threads=threads), nets.samples(qmod, 1)
     assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], model.run(feed)[0]) > 100
     one = nets.built(nets.quantized(nets.classifier(), calibrated), threads=1)
-    assert model._fixed.program.arena_size == threads * one._fixed.program.arena_size
+    assert model._whole.program.arena_size == threads * one._whole.program.arena_size

@@ -1,5 +1,6 @@
 """Every micro-kernel matches the NumPy reference bit for bit, on every kernel case."""
 
+import contextlib
 import re
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from relayq.compiler.backend import backend_for
 from relayq.compiler.cpu import machine
 from relayq.compiler.cpu.isa import MICRO_KERNELS
 from relayq.runtime.host import missing_here
-from tests import nets
+from tests import nets, open_cases
 from tests.compiler import other_cpus
 from tests.kernel_cases import CASES, WITHOUT_BYTE_LAYERS, case
 
@@ -78,6 +79,15 @@ def test_each_instruction_set(name, isa, tmp_path):
             model = built(mod, isa.target)
         isa = SETS["avx2"]
     nets.assert_same(expected, run(model, feed, isa, tmp_path))
+
+
+@pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
+@pytest.mark.parametrize("name", open_cases.CASES)
+def test_open_shapes_on_each(name, isa, tmp_path):
+    own, is_emulated = open_cases.case(name), lacks(isa.target) and not isa.qemu_cpu
+    with other_cpus.as_avx2(SETS["avx2"].target) if is_emulated else contextlib.nullcontext():
+        model = built(own.mod, isa.target)
+    own.check(lambda feed: run(model, feed, SETS["avx2"] if is_emulated else isa, tmp_path), [(1, 1, 2), (2, 19, 33)])
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -72,7 +72,7 @@ def test_blocks_are_aligned_and_zero(size):
 @pytest.mark.parametrize("name", ["fused epilogues", "run-time ranges"])
 def test_kernels_read_nothing_stale_and_stay_inside_the_arena(name):
     mod, feed, expected = case(name)
-    program = nets.built(mod, threads=1)._fixed.program
+    program = nets.built(mod, threads=1)._whole.program
     tensors = [aligned_zeros(x.nbytes).view(x.dtype).reshape(x.shape) for x in (*feed.values(), *expected)]
     tensors[0][:] = feed["x"]
     guarded = aligned_zeros(program.arena_size + 2 * 4096)
@@ -97,7 +97,7 @@ def test_kernels_stay_inside_the_callers_tensors(target):
     """TVM's executors leave no slack after them."""
     net = nets.Net()
     mod = net.module(ops.dense(net.input(64, 5, dtype="int8"), ops.const(np.ones((3, 5)), "int8"), "int32"))
-    program = nets.built(mod, target, threads=1)._fixed.program
+    program = nets.built(mod, target, threads=1)._whole.program
 
     def run():
         tensors = [before_a_guard_page(x) for x in (np.ones((64, 5), "int8"), np.zeros((64, 3), "int32"))]

@@ -36,7 +36,7 @@ def test_quantized(calibrated):
     assert nets.db(mod, qmod) > 30
     if calibrated and not HAS_RELAY:
         assert not any(layer.reason for layer in relayq.report(qmod).layers)
-        steps = [(step.op, step.dtype) for step in nets.built(qmod)._fixed.program.steps]
+        steps = [(step.op, step.dtype) for step in nets.built(qmod)._whole.program.steps]
         assert steps[1:4] == [("nn.dense", "int8"), ("nn.rms_norm", steps[0][1]), ("nn.dense", "int8")]
 
 

@@ -7,8 +7,8 @@ import relayq
 from relayq.compat import tvm
 from relayq.compiler.cuda import gemm
 from relayq.io.dialects import dialect
-from relayq.ir import Graph, ops
-from tests import edge_values, nets, rms_norms
+from relayq.ir import Graph, Symbol, ops
+from tests import edge_values, nets, open_cases, rms_norms
 from tests.kernel_cases import CASES, case
 from tests.random_graphs import random_module
 from tests.tvm_scripts import EXECUTORS, Script
@@ -128,3 +128,20 @@ def test_float16_is_converted_exactly(cuda):
     mod = dialect.write(Graph.of([x], [ops.multiply(x, 0.3)]))
     with np.errstate(all="ignore"):
         nets.assert_same([halves * np.float16(0.3)], nets.built(mod, cuda).run(halves))
+
+
+@once
+@pytest.mark.parametrize("name", open_cases.CASES)
+def test_open_shapes(cuda, name):
+    own = open_cases.case(name)
+    own.check(nets.built(own.mod, cuda).run, [(0, 3, 5), (1, 1, 1), (2, 0, 4), (1, 3, 0), (3, 5, 17), (1, 33, 2)])
+
+
+@once
+def test_an_open_transformer_saved_and_lowered(cuda, tmp_path):
+    qmod = nets.quantized(nets.transformer(Symbol("batch"), Symbol("length")), calibrated=False)
+    nets.built(qmod, cuda).save(tmp_path / "model.rq")
+    target, feeds = tvm.target.Target(cuda, host="llvm"), [nets.samples(qmod, 1, symbol=n)[0] for n in (5, 1, 3)]
+    script = Script(relayq.lower(qmod, target), target, "vm")
+    for run in (relayq.load(tmp_path / "model.rq").run, lambda feed: script.run(feed, device=tvm.cuda())):
+        assert min(nets.sqnr(nets.in_numpy(qmod)(feed)[0], run(feed)[0]) for feed in feeds) > 45

@@ -124,10 +124,10 @@ def test_recurrent_layers_are_int8_and_their_steps_share_weights(kind, gates, le
     model = net.model(
         net.op(kind, "x", *weights, net.weights(2, 2 * gates * 128), hidden_size=128, direction="bidirectional")
     )
-    qmod = nets.quantized(mod := assert_exact(model, symbols=(3,)))
+    qmod = nets.quantized(mod := assert_exact(model, symbols=(3, 1)))
     built, feeds = relayq.build(qmod), nets.samples(mod, 2, seed=2, symbol=4)
     assert nets.worst_db(in_onnxruntime(model), built.run, feeds) > 30
-    program = built._build(built._arrays(feeds[0])).program
+    program = built._whole.program
     assert {step.dtype for step in program.steps if step.macs} == {"int8"}
     assert program.constants.size < 2.5 * sum(x.size for x in weights)
 

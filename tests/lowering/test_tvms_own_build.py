@@ -91,13 +91,27 @@ def test_recursion():
     assert nets.worst_db(lambda feed: [feed["x"] @ weights @ weights @ weights], script.run, nets.samples(mod)) > 30
 
 
-def test_open_shapes_are_exact_on_tvms_kernels():
+def test_open_shapes_get_relayqs_kernels():
     net = nets.Net()
-    qmod = nets.quantized(net.module(net.dense(nets.relu(net.dense(net.input(Symbol("n"), 16))))))
+    qmod = nets.quantized(net.module(net.dense(nets.relu(net.dense(net.input(Symbol("n"), 16))))), calibrated=False)
+    script, [feed] = Script(qmod, executor="vm"), nets.samples(qmod, 1, symbol=3)
+    assert operators(script)
+    nets.assert_same(nets.in_numpy(qmod)(feed), script.run(feed))
+
+
+@pytest.mark.skipif(not HAS_RELAY, reason="needs Relay")
+def test_open_dimensions_that_may_broadcast_keep_tvms_kernels():
+    net = nets.Net()
+    qmod = nets.quantized(
+        net.module(net.dense(ops.add(*(net.input(Symbol(), 16) for _ in range(2))))), calibrated=False
+    )
     relayq.errors.warn_once.cache_clear()
     with pytest.warns(relayq.RelayqWarning, match="known only at run time"):
-        script, [feed] = Script(qmod, executor="vm"), nets.samples(qmod, 1, symbol=3)
-    assert nets.sqnr(relayq.build(qmod).run(feed)[0], script.run(feed)[0]) > 60
+        script = Script(qmod, executor="vm")
+    feed = {"x": np.ones((3, 16), "float32"), "y": np.ones((1, 16), "float32")}
+    assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], script.run(feed)[0]) > 60
+    with pytest.raises(Exception, match="shapes don't fit"):
+        Script(relayq.lower(qmod), executor="vm").run(feed)
 
 
 def test_partitioned_conversions(mod):

@@ -56,7 +56,7 @@ def test_computed_indices_and_made_up_inputs():
 def test_a_model_that_clips_its_indices_is_not_checked():
     model = looking_up(lambda take, x: take(ops.cast(ops.clip(x, 0, 49), "int32")), (2, "float32"))
     assert model.run([-7, 70])[0].tolist() == [0, 49]
-    assert not model._fixed.index_checks._lookups
+    assert not model._whole.index_checks._lookups
 
 
 def test_only_the_branch_that_is_taken_counts():

@@ -188,7 +188,7 @@ def mappings():
 
 def test_a_library_lasts_as_long_as_what_uses_it(qmod, path):
     before, [feed] = mappings(), nets.samples(qmod, 1)
-    executable = relayq.load(path)._fixed.local
+    executable = relayq.load(path)._whole.local
     assert mappings() > before
     results = executable.run(list(feed.values()))
     del executable
@@ -212,7 +212,7 @@ def test_copies_and_pickles(kind, qmod, monkeypatch):
 
 
 def threads_of(model):
-    build = model._fixed
+    build = model._whole
     return build.local.threads, "loaded" if build.program.library else "rebuilt"
 
 

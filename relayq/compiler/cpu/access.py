@@ -29,10 +29,11 @@ def load(buffer: Buffer, base: Expr, offsets: Sequence[int]) -> Expr:
     return tir.shuffle(loaded, [places[offset] for offset in offsets])
 
 
-def store(b: Builder, buffer: Buffer, base: Expr, offsets: Sequence[int], value: Expr) -> None:
+def store(b: Builder, buffer: Buffer, base: Expr, offsets: Sequence[int], value: Expr, lanes: Sequence[int]) -> None:
+    """`lanes` has the one of `value` for each offset."""
     lane = 0
     for run in _runs(offsets):
-        b.store(buffer, base + run.start, tir.shuffle([value], range(lane, lane + len(run))))
+        b.store(buffer, base + run.start, tir.shuffle([value], lanes[lane : lane + len(run)]))
         lane += len(run)
 
 

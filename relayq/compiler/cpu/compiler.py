@@ -1,26 +1,30 @@
-"""Writes a static graph's kernels for a CPU."""
+"""Writes a graph's kernels for a CPU."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
+from ...compat import tir
 from ...compat.code import Code
-from ...ir import Graph, ops
+from ...ir import Graph, dims, ops
 from ..batch_split import one_sample
 from ..entry import Call, Entry, Functions
-from ..loops import ceil_div
+from ..loops import Rows, ceil_div
 from ..passes import Needs, plan_for
-from ..placement import CallPrimFunc, Step
+from ..placement import ByRows, CallPrimFunc, Step
+from ..row_groups import group_rows, row_space
 from ..steps import KernelSet
-from . import depthwise, elementwise, gemm, reduction  # noqa: F401  They register their kernels.
+from . import attention, depthwise, elementwise, gemm, reduction  # noqa: F401  They register their kernels.
 from .machine import Machine
-from .writer import ANCHORED, Writer
+from .writer import ANCHORED, Writer, at_most
 
 _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_copy, elementwise.write_fill)
 
 # With fewer in one sample, fetching the weights once for the whole batch matters more than the activations do.
 _USES_PER_WEIGHT = 100
 _EVEN_LOAD = 0.85
+_ROWS_TOGETHER = 4  # so that one row's sums overlap the next one's
 # For any number of threads: the smallest batch that keeps enough of them busy, and the most that get an arena.
 _ELASTIC_BATCH, _ELASTIC_WORKERS = 8, 16
 
@@ -39,22 +43,58 @@ def _sample_for_each_thread(graph: Graph, machine: Machine) -> tuple[Graph, int]
     return (sample, batch) if (sample := one_sample(graph, batch)) else None
 
 
+def _write_by_rows(writer: Writer, step: ByRows) -> None:
+    shape = max(map(row_space, step.kernels), key=lambda shape: dims.estimate(shape[-1]))
+    rows, ops_per_element = dims.product(shape[:-1]), sum(2 + len(kernel.inlined) / 2 for kernel in step.kernels)
+    with writer.grid([ceil_div(rows, _ROWS_TOGETHER)], dims.product(shape), ops_per_element / writer.machine.lanes) as [
+        block
+    ]:
+        first = writer.b.let(block * _ROWS_TOGETHER)
+        writer.rows = Rows(first, writer.b.let(at_most(_ROWS_TOGETHER, writer.size(rows) - first)))
+        for kernel in step.kernels:
+            _KERNELS.compute(writer, kernel)
+
+
+def _call_of(name: str, writer: Writer) -> Call:
+    """That of a kernel which takes a share of its work starts the threads, if there is enough."""
+    count, position = len(writer.arguments), writer.share_position
+
+    def write(b: tir.Builder, values: list[tir.Expr]) -> None:
+        def call(share: tir.Expr, shares: int) -> None:
+            given = [*values[:position], tir.as_index(share), tir.index(shares), *values[position:count]]
+            b.call_kernel(name, given)
+
+        pairs = zip(values[count:], writer.worth_sharing.values(), strict=True)
+        is_large = functools.reduce(tir.tir.Or, (tir.as_index(size) >= tir.index(least) for size, least in pairs))
+        with b.when(is_large), b.loop(writer.share_count, "parallel") as share:
+            call(share, writer.share_count)
+        with b.when(tir.tir.Not(is_large)):
+            call(0, 1)
+
+    if not writer.worth_sharing:
+        return Call(writer.arguments, lambda b, values: b.call_kernel(name, values))
+    return Call([*writer.arguments, *writer.worth_sharing], write)
+
+
 def write_graph(graph: Graph, machine: Machine, prefix: str) -> tuple[Entry, Code]:
     batch = workers = 1
     if split := _sample_for_each_thread(graph, machine):
         graph, batch = split
         workers = min(batch, max(machine.threads, _ELASTIC_WORKERS)) if machine.is_elastic else machine.threads
         machine = replace(machine, threads=1, is_elastic=False)
-    plan = plan_for(graph, Needs(machine.target, machine.lanes, machine.integer.data_dtype, ANCHORED.has))
+    plan = group_rows(plan_for(graph, Needs(machine.target, machine.lanes, machine.integer.data_dtype, ANCHORED.has)))
     kernels, unlowered = Functions(f"{prefix}_kernel"), Functions(f"{prefix}_op")
 
     def call(step: Step) -> Call:
         if isinstance(step, CallPrimFunc):
             name = unlowered.add(step.node.function)
-            return Call(step.tensors, lambda b, pointers: b.call_with_tensors(name, step.tensors_at(pointers)))
-        _KERNELS.write(writer := Writer(machine, plan.views), step)
-        name = kernels.add(writer.b.kernel())
-        return Call(writer.arguments, lambda b, pointers: b.call_kernel(name, pointers))
+            return Call(step.arguments, lambda b, values: b.call_with_tensors(name, step.tensors_at(values)))
+        writer = Writer(machine, plan.views, kernels.add)
+        if isinstance(step, ByRows):
+            _write_by_rows(writer, step)
+        else:
+            _KERNELS.write(writer, step)
+        return _call_of(kernels.add(writer.b.kernel()), writer)
 
-    entry = Entry(plan, list(map(call, plan.steps)), batch, workers)
+    entry = Entry(plan, call, batch, workers)
     return entry, Code(kernels.by_name, unlowered.by_name, machine.target)

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ...compat import tir
 from ...compat.tir import Expr
-from ...ir import Array, ops
+from ...ir import Array, Dim, dims, ops
 from ..fusion import Kernel
-from ..loops import ceil_div, dot, epilogue_views
+from ..loops import ceil_div, epilogue_views, is_multiple
 from ..operands import is_per_channel, positions_view, tap_strides
 from ..views import contiguous_strides
 from . import access
 from .isa import MicroKernel
-from .writer import ANCHORED, Space, Writer, tile_start
+from .writer import ANCHORED, Space, Writer
 
 _LONGEST_UNROLLED_ROW = 7
+_OVERLAP, _WIDEST_TILE, _WIDEST_OPEN_TILE = 2, 8, 4
 
 
-def _tile_width(extent: int, most: int, overlap: int) -> int:
+def _tile_widths(writer: Writer, extent: Dim, most: int) -> Iterable[int]:
     """Wide tiles load the inputs that their windows share less often; the last one may repeat work."""
-    return min(range(1, min(extent, most) + 1), key=lambda width: ceil_div(extent, width) * (width + overlap))
+    if not isinstance(extent, int):
+        return writer.widths(extent, access.floor_power_of_two(min(most, _WIDEST_OPEN_TILE)))
+    best = min(range(1, min(extent, most) + 1), key=lambda width: ceil_div(extent, width) * (width + _OVERLAP))
+    return [min(best, _WIDEST_TILE)]
 
 
 def _rows_together(weights: Array, depth: int) -> Array:
@@ -35,22 +39,23 @@ def _rows_together(weights: Array, depth: int) -> Array:
 
 @ANCHORED.writes(ops.Window, when=is_per_channel)
 def write_depthwise(writer: Writer, kernel: Kernel, node: ops.Window) -> None:
+    vectors = 1 if isinstance(node, ops.Conv) else 4 // np.dtype(node.dtype).itemsize or 1
+    for lanes in writer.widths(node.shape[-1], writer.machine.lanes_for(node.dtype) * vectors):
+        _write_with_lanes(writer, kernel, node, lanes)
+
+
+def _write_with_lanes(writer: Writer, kernel: Kernel, node: ops.Window, lanes: int) -> None:
     b, machine, data = writer.b, writer.machine, writer.views[node.inputs[0]]
     is_conv = isinstance(node, ops.Conv)
     # A window has rows, if only one.
     taps = [1, *node.taps]
     data_strides = [0, *tap_strides(node, data)]
     views = {**epilogue_views(writer, kernel), "data": positions_view(node, data, data.strides[-1])}
-    space = Space(writer, node.dims, views, separate=2)
+    space = Space(writer, node.shape, views, separate=2)
     *outer, columns, channels = space.extents
     last = len(space.extents) - 1
-    lanes = access.floor_power_of_two(
-        min(channels, machine.lanes_for(node.dtype) * (1 if is_conv else 4 // np.dtype(node.dtype).itemsize or 1))
-    )
-    vectors = 2 if is_conv and machine.registers > 16 and channels % (2 * lanes) == 0 else 1
+    vectors = 2 if is_conv and machine.registers > 16 and is_multiple(channels, 2 * lanes) else 1
     most = (machine.registers - 4 - vectors * taps[-1]) // vectors if taps[-1] <= _LONGEST_UNROLLED_ROW else 4
-    width = _tile_width(columns, max(most, 2), 2)
-    width = min(width, 8)
 
     micro = MicroKernel(lanes)
     if is_conv:
@@ -69,37 +74,46 @@ def write_depthwise(writer: Writer, kernel: Kernel, node: ops.Window) -> None:
     def combine(total: Expr, values: Sequence[Expr], tap: Sequence[Expr], channel: Expr) -> Expr:
         if not is_conv:
             return tir.tir.Max(values[0], total) if isinstance(node, ops.MaxPool) else total + values[0]
-        position = dot(tap, weight_strides) + channel * channel_stride
-        weight = access.load(weight_buffer, position, [lane * channel_stride for lane in range(lanes)])
+        step = dims.estimate(channel_stride)
+        weight = access.load(
+            weight_buffer, writer.dot(tap, weight_strides) + channel * step, [n * step for n in range(lanes)]
+        )
         return micro.multiply_add_lanes(total, values, weight)
 
     start = ops.identity("max" if isinstance(node, ops.MaxPool) else "sum", node.dtype)
-    counts = [*outer, ceil_div(columns, width), ceil_div(channels, lanes * vectors)]
-    with writer.grid(counts, node.size * (math.prod(taps) + 8) / lanes) as (*at, column_tile, channel_tile):
-        column = b.let(tile_start(column_tile, width, columns))
-        channel = b.let(tile_start(channel_tile, lanes * vectors, channels))
-        totals = b.local(tir.vector_dtype(node.dtype, lanes), width * vectors)
-        with b.loop(width * vectors, "unrolled") as slot:
-            b.store(totals, slot, tir.constant(start, node.dtype, lanes), 1)
-        row_kind = "unrolled" if taps[-1] <= _LONGEST_UNROLLED_ROW else "serial"
-        whole, rest = divmod(taps[-2], micro.lane_depth)
-        for start_group, groups, depth in [(0, whole, micro.lane_depth)] * (whole > 0) + [(whole, 1, rest)] * (
-            rest > 0
+    for width in _tile_widths(writer, columns, max(most, 2)):
+        counts = [*outer, ceil_div(columns, width), ceil_div(channels, lanes * vectors)]
+        with writer.grid(counts, dims.product(node.shape), (math.prod(taps) + 8) / lanes) as (
+            *at,
+            column_tile,
+            channel_tile,
         ):
-            with (
-                writer.loops([*taps[:-2], groups]) as (*leading, group),
-                b.loop(vectors, "unrolled") as vector,
-                b.loop(width, "unrolled") as step,
-                b.loop(taps[-1], row_kind) as trailing,
+            column = b.let(writer.tile_start(column_tile, width, columns))
+            channel = b.let(writer.tile_start(channel_tile, lanes * vectors, channels))
+            totals = b.local(tir.vector_dtype(node.dtype, lanes), width * vectors)
+            with b.loop(width * vectors, "unrolled") as slot:
+                b.store(totals, slot, tir.constant(start, node.dtype, lanes), 1)
+            row_kind = "unrolled" if taps[-1] <= _LONGEST_UNROLLED_ROW else "serial"
+            whole, rest = divmod(taps[-2], micro.lane_depth)
+            for start_group, groups, depth in [(0, whole, micro.lane_depth)] * (whole > 0) + [(whole, 1, rest)] * (
+                rest > 0
             ):
-                slot, first = step * vectors + vector, channel + vector * lanes
-                top = (start_group + group) * micro.lane_depth
-                shifts = (dot([*leading, top + row, trailing], data_strides) for row in range(depth))
-                values = [space.load("data", [*at, column + step, first], {last: lanes}, shift) for shift in shifts]
-                tap = [*leading, start_group + group, trailing]
-                b.store(totals, slot, combine(tir.load(totals, slot), values, tap, first), 1)
-        with b.loop(width, "unrolled") as step:
-            total = tir.shuffle([tir.load(totals, step * vectors + v) for v in range(vectors)], range(lanes * vectors))
-            if isinstance(node, ops.AvgPool):
-                total = tir.tir.Div(total, tir.like(math.prod(taps), total))
-            space.finish(kernel, [*at, column + step, channel], {last: lanes * vectors}, total)
+                with (
+                    writer.loops([*taps[:-2], groups]) as (*leading, group),
+                    b.loop(vectors, "unrolled") as vector,
+                    b.loop(width, "unrolled") as step,
+                    b.loop(taps[-1], row_kind) as trailing,
+                ):
+                    slot, first = step * vectors + vector, channel + vector * lanes
+                    top = (start_group + group) * micro.lane_depth
+                    shifts = (writer.dot([*leading, top + row, trailing], data_strides) for row in range(depth))
+                    values = [space.load("data", [*at, column + step, first], {last: lanes}, shift) for shift in shifts]
+                    tap = [*leading, start_group + group, trailing]
+                    b.store(totals, slot, combine(tir.load(totals, slot), values, tap, first), 1)
+            with b.loop(width, "unrolled") as step:
+                total = tir.shuffle(
+                    [tir.load(totals, step * vectors + v) for v in range(vectors)], range(lanes * vectors)
+                )
+                if isinstance(node, ops.AvgPool):
+                    total = tir.tir.Div(total, tir.like(math.prod(taps), total))
+                space.finish(kernel, [*at, column + step, channel], {last: lanes * vectors}, total)

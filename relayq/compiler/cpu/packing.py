@@ -17,14 +17,12 @@ class ExtraSteps:
     """The steps that a micro-kernel needs beyond one for each position, listed by (block, vector)."""
 
     starts: Array
-    data_offsets: Array
+    steps: Array  # the number of the step whose data each multiplies
     weights: Array
 
 
-def pack_weights(
-    weights: Array, run_offsets: Array, micro: MicroKernel, tiling: Tiling
-) -> tuple[Array, ExtraSteps | None]:
-    """`weights` is (group, channel, run, element), where each run of data is contiguous from its offset.
+def pack_weights(weights: Array, micro: MicroKernel, tiling: Tiling) -> tuple[Array, ExtraSteps | None]:
+    """`weights` is (group, channel, run, element), where each run of data is contiguous.
 
     The result is (block, step, vector, column, depth), with zeros where a run or a block ends early.
     """
@@ -38,11 +36,10 @@ def pack_weights(
     main, remainder = micro.split_weights(blocks)
     extra = None
     if remainder is not None and (needed := np.asarray(remainder.any((3, 4)))).any():
-        step_offsets = (run_offsets[:, None] + micro.depth * np.arange(steps)).ravel()
         counts = np.concatenate([[0], needed.sum(2).ravel()])
         extra = ExtraSteps(
             counts.cumsum(dtype="int32"),
-            step_offsets[needed.nonzero()[2]].astype("int32"),
+            needed.nonzero()[2],
             micro.arrange_weights(remainder[needed]),
         )
     return np.ascontiguousarray(micro.arrange_weights(main).swapaxes(1, 2)), extra

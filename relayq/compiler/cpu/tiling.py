@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...ir import Dim, dims
 from ..loops import ceil_div
 from .isa import MicroKernel
 from .machine import Machine
@@ -47,7 +48,16 @@ def _count(problem: Problem, height: int, width: int) -> int:
     return math.prod(outer) * ceil_div(rows, height) * ceil_div(columns, width)
 
 
-def choose_tiling(problem: Problem, micro: MicroKernel, machine: Machine) -> Tiling:
+def tiles_per_chunk(problem: Problem, micro: MicroKernel, machine: Machine, positions: Dim, tiles: Dim) -> Dim:
+    weight_bytes = problem.steps * problem.vector_bytes * ceil_div(problem.channels, micro.columns)
+    data_bytes = positions * problem.row_bytes
+    # Each thread keeps its rows from layer to layer, and all the weights stay in its cache.
+    are_resident = dims.one_if_less(weight_bytes, 2 * data_bytes) * (weight_bytes <= machine.cache_bytes // 3)
+    # Or each block of weights is fetched once for as much data as the cache holds.
+    return dims.choose(are_resident, 1, ceil_div(tiles, ceil_div(data_bytes, machine.cache_bytes // 2)))
+
+
+def choose_tiling(problem: Problem, micro: MicroKernel, machine: Machine, most_rows: int = _MOST_ROWS) -> Tiling:
     def cycles(height: int, width: int, vectors: int) -> float:
         rows = ceil_div(height * width, micro.rows)
         step = max(
@@ -65,16 +75,8 @@ def choose_tiling(problem: Problem, micro: MicroKernel, machine: Machine) -> Til
     candidates = [
         (*tile, vectors)
         for vectors in range(1, min(micro.most_vectors, ceil_div(problem.channels, micro.columns)) + 1)
-        for tile in _tiles(problem, min(micro.most_rows(machine.registers, vectors), _MOST_ROWS))
+        for tile in _tiles(problem, min(micro.most_rows(machine.registers, vectors), most_rows))
     ]
     height, width, vectors = min(candidates, key=lambda candidate: cycles(*candidate))
-    tiles = _count(problem, height, width)
-    weight_bytes = problem.steps * problem.vector_bytes * ceil_div(problem.channels, micro.columns)
-    data_bytes = math.prod(problem.positions) * problem.row_bytes
-    if weight_bytes <= machine.cache_bytes // 3 and weight_bytes < 2 * data_bytes:
-        # Each thread keeps its rows from layer to layer, and all the weights stay in its cache.
-        chunk = 1
-    else:
-        # Each block of weights is fetched once for as much data as the cache holds.
-        chunk = ceil_div(tiles, ceil_div(data_bytes, machine.cache_bytes // 2))
-    return Tiling(height, width, vectors, min(problem.channels, vectors * micro.columns), chunk)
+    chunk = tiles_per_chunk(problem, micro, machine, math.prod(problem.positions), _count(problem, height, width))
+    return Tiling(height, width, vectors, min(problem.channels, vectors * micro.columns), dims.estimate(chunk))

@@ -12,9 +12,9 @@ from ..expressions import clamp
 # ln 2 in two parts, the first with few enough bits that its multiples are exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Abramowitz and Stegun, formula 7.1.26; the error is below 1.5e-7.
-_ERF_P = 0.3275911
-_ERF_COEFFICIENTS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# A minimax fit of erf(x) / x as a ratio of polynomials in x**2, up to x = 4. In float32 it is within 4e-7.
+_ERF_ABOVE = (1.12837909, 0.207127284, 0.0515251542, 0.00399066539, 1.47289287e-4, -1.94233559e-6, 1.91110533e-8)
+_ERF_BELOW = (1.0, 0.516893023, 0.117971591, 0.0149582488, 0.00102113722)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -54,23 +54,18 @@ def sigmoid(b: Builder, x: Expr) -> Expr:
     return like(1, x) / (like(1, x) + narrow_exp(b, like(0, x) - x))
 
 
-def _odd(b: Builder, x: Expr, magnitude: Expr, series: Sequence[float]) -> Expr:
-    """An odd function from its magnitude, and from its series near zero, where the magnitude's terms cancel."""
-    magnitude = b.let(magnitude)
+def tanh(b: Builder, x: Expr) -> Expr:
+    """From its series near zero, where the terms of its magnitude cancel."""
+    magnitude = b.let(like(1, x) - like(2, x) / (narrow_exp(b, like(2, x) * tir.tir.abs(x)) + like(1, x)))
     signed = tir.tir.Select(x < like(0, x), like(0, x) - magnitude, magnitude)
     square = b.let(x * x)
-    return tir.tir.Select(square < like(1 / 64, x), x * _polynomial(square, series), signed)
-
-
-def tanh(b: Builder, x: Expr) -> Expr:
-    magnitude = like(1, x) - like(2, x) / (narrow_exp(b, like(2, x) * tir.tir.abs(x)) + like(1, x))
-    return _odd(b, x, magnitude, (1, -1 / 3, 2 / 15))
+    return tir.tir.Select(square < like(1 / 64, x), x * _polynomial(square, (1, -1 / 3, 2 / 15)), signed)
 
 
 def erf(b: Builder, x: Expr) -> Expr:
-    t = b.let(like(1, x) / (tir.tir.abs(x) * like(_ERF_P, x) + like(1, x)))
-    magnitude = like(1, x) - _polynomial(t, _ERF_COEFFICIENTS) * narrow_exp(b, like(0, x) - x * x)
-    return _odd(b, x, magnitude, [term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10)])
+    """Past the fit the ratio stays as it is, so the product passes 1, and is clamped."""
+    square = b.let(tir.tir.Min(x * x, like(16, x)))
+    return clamp(b.let(x * (_polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW))), -1, 1)
 
 
 FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}

@@ -11,18 +11,19 @@ import numpy as np
 
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Node, ops
+from ...ir import Dim, Node, Shape, dims, ops
 from ..fusion import Kernel
-from ..loops import ceil_div, dot, epilogue_views, unravel
+from ..loops import ceil_div, epilogue_views
 from .machine import CACHE_LINE, Machine
 from .winograd_forms import FORMS, Form, Transform
-from .writer import Space, Writer, tile_start
+from .writer import Space, Writer, at_most
 
 _VECTORS = 2  # of sums, for each tile
 _WORTHWHILE = 0.8  # of the direct kernel's time; the model is rough, and larger weights crowd other layers' out
 _CYCLES_PER_POINT = 2.5  # to transform one vector
 # From beyond the core's caches. Transformed weights are up to eight times as large.
 _BYTES_PER_CYCLE = 8
+_BYTES_FOR_A_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,13 @@ class Schedule:
     parts: int  # into which the output channels are split, to give each thread work
 
 
-def _tile_counts(node: Node, form: Form) -> list[int]:
-    return [node.dims[0], *(ceil_div(extent, form.outputs) for extent in node.dims[1:3])]
+def _tile_counts(shape: Shape, form: Form) -> list[Dim]:
+    return [shape[0], *(ceil_div(extent, form.outputs) for extent in shape[1:3])]
+
+
+def _usual_shape(node: Node) -> tuple[int, ...]:
+    """An open batch is taken to be of one image."""
+    return dims.estimate(node.shape[0], 1) or 1, *(max(dims.estimate(dim), 1) for dim in node.shape[1:])
 
 
 def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
@@ -43,7 +49,8 @@ def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
     word_cycles = micro.word_cycles
     if not (word_cycles and isinstance(node, ops.Conv) and node.multiplies_bytes and node.taps == (3, 3)):
         return None
-    outputs, inputs = weights.dims[:2]
+    (outputs, inputs), shape = weights.dims[:2], _usual_shape(node)
+    size = math.prod(shape)
     if {*node.strides, *node.dilation, node.groups} != {1} or min(outputs, inputs) < block or inputs % 2:
         return None
 
@@ -52,11 +59,11 @@ def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
         blocks = ceil_div(ceil_div(outputs, block), schedule.parts)
         multiplying = blocks * tiles * _VECTORS * inputs / 2 * word_cycles * (1 + 0.6 / schedule.rows)
         transforming = tiles * (inputs / block + blocks * _VECTORS) * _CYCLES_PER_POINT
-        items = ceil_div(math.prod(_tile_counts(node, schedule.form)), tiles) * schedule.parts
+        items = ceil_div(dims.estimate(dims.product(_tile_counts(shape, schedule.form))), tiles) * schedule.parts
         turns, weight_bytes = ceil_div(items, machine.threads), points * blocks * block * inputs * 2
         fetches = 1 if weight_bytes + points * tiles * inputs * 2 < machine.cache_bytes else (1 + turns) / 2
         # Threads that share the channels trade their pixels, there and back.
-        traded_bytes = 2 * (node.inputs[0].size + node.size) * (schedule.parts > 1)
+        traded_bytes = 2 * (math.prod(_usual_shape(node.inputs[0])) + size) * (schedule.parts > 1)
         return (
             turns * points * (multiplying + transforming) + (fetches * weight_bytes + traded_bytes) / _BYTES_PER_CYCLE
         )
@@ -64,15 +71,26 @@ def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
     candidates = [
         Schedule(form, rows, groups, parts)
         for form in FORMS
-        if min(node.dims[1:3]) >= form.outputs and form.holds(weights.value)
+        if min(shape[1:3]) >= form.outputs and form.holds(weights.value)
         for rows, groups, parts in itertools.product(
             range(4, 9 if machine.registers > 16 else 7), range(1, 13), {1, machine.threads}
         )
         if form.points**2 * rows * groups * (inputs * 2 + block * 4) <= machine.cache_bytes
     ]
-    direct = node.size * 9 * inputs / (micro.lanes * micro.depth) * micro.cycles * micro.slowdown / machine.threads
+    direct = size * 9 * inputs / (micro.lanes * micro.depth) * micro.cycles * micro.slowdown / machine.threads
     best = min(candidates, key=cycles, default=None)
     return best if best and cycles(best) < _WORTHWHILE * direct else None
+
+
+def pays_off(node: ops.Layer, schedule: Schedule, machine: Machine) -> Dim:
+    """1 at the sizes where it beats the direct kernel, and 0 where an image is too small to repay its weights."""
+    micro, points, (outputs, inputs) = machine.integer, schedule.form.points**2, node.inputs[1].dims[:2]
+    pairs = outputs * inputs // machine.threads
+    per_tile = points * pairs / machine.lanes / 2 * (micro.word_cycles or 1) * (1 + 0.6 / schedule.rows)
+    per_position = 9 * pairs / (micro.lanes * micro.depth) * micro.cycles * micro.slowdown
+    fetching = (2 * points - 9) * pairs // _BYTES_PER_CYCLE
+    tiles, positions = dims.product(_tile_counts(node.shape, schedule.form)), dims.product(node.shape[:-1])
+    return dims.one_if_less(tiles * round(per_tile) + fetching, positions * round(_WORTHWHILE * per_position))
 
 
 class _Winograd:
@@ -88,8 +106,8 @@ class _Winograd:
             self.form.points**2,
             schedule.rows * schedule.groups,
         )
-        self.blocks, self.tile_counts = ceil_div(self.outputs, self.block), _tile_counts(node, self.form)
-        self.space = Space(writer, node.dims, epilogue_views(writer, kernel), separate=3)
+        self.blocks, self.tile_counts = ceil_div(self.outputs, self.block), _tile_counts(node.shape, self.form)
+        self.space = Space(writer, node.shape, epilogue_views(writer, kernel), separate=3)
         self.data = writer.views[node.inputs[0]]
         self.source, self.weights = writer.buffer(self.data), writer.constant(self._packed())
         # An odd number of cache lines apart, so that a tile's points fall into different sets of the cache.
@@ -105,11 +123,16 @@ class _Winograd:
         )
 
     def _corner(self, tile: Expr) -> list[Expr]:
-        """Tiles past the end repeat the last one."""
-        b, last = self.b, math.prod(self.tile_counts) - 1
-        sample, *plane = unravel(b, b.let(tir.tir.Min(tir.as_index(tile), tir.index(last))), self.tile_counts)
-        pairs = zip(plane, self.node.dims[1:3], strict=True)
-        return [sample, *(b.let(tile_start(index, self.form.outputs, extent)) for index, extent in pairs)]
+        """Tiles past the end repeat the last one. Along an open axis, the last hangs over the edge."""
+        b, writer, size = self.b, self.writer, self.form.outputs
+        last = writer.size(dims.product(self.tile_counts)) - 1
+        sample, *plane = writer.unravel(b.let(at_most(tile, last)), self.tile_counts)
+        pairs = zip(plane, self.node.shape[1:3], strict=True)
+        return [sample, *(b.let(writer.tile_start(n, size, x) if isinstance(x, int) else n * size) for n, x in pairs)]
+
+    def _within(self, axis: int, place: Expr) -> Expr | bool:
+        extent = self.node.shape[axis]
+        return isinstance(extent, int) or tir.as_index(place) < self.writer.size(extent)
 
     def _along_both_axes(
         self,
@@ -129,14 +152,22 @@ class _Winograd:
             write(row, transform([b.let(tir.load(halfway, row * points + column)) for column in range(points)]))
 
     def _transform_data(self, tile: Expr, start: Expr) -> None:
-        b, strides, points = self.b, self.data.strides, self.form.points
-        origin = b.let(dot(self._corner(tile), strides[:3]))
+        b, writer, strides, points = self.b, self.writer, self.data.strides, self.form.points
+        origin = b.let(writer.dot(corner := self._corner(tile), strides[:3]))
+
+        def offset(axis: int, step: Expr) -> Expr:
+            """What is read past the edge reaches only results that aren't stored."""
+            is_open = not isinstance(extent := self.data.shape[axis], int)
+            return (at_most(step, writer.size(extent) - 1 - corner[axis]) if is_open else step) * writer.size(
+                strides[axis]
+            )
+
         with b.loop(ceil_div(self.inputs, self.block)) as part:
-            channel = b.let(tile_start(part, self.block, self.inputs))
+            channel = b.let(self.writer.tile_start(part, self.block, self.inputs))
 
             def read(row: Expr, column: Expr) -> Expr:
                 return tir.cast(
-                    tir.load(self.source, origin + dot([row, column], strides[1:3]) + channel, self.block), "int16"
+                    tir.load(self.source, origin + offset(1, row) + offset(2, column) + channel, self.block), "int16"
                 )
 
             def write(row: Expr, values: Sequence[Expr]) -> None:
@@ -145,15 +176,15 @@ class _Winograd:
 
             self._along_both_axes(self.form.of_data, read, points, tir.vector_dtype("int16", self.block), write)
 
-    def _multiply(self, data: Expr, weights: Expr, sums: Expr, group: Expr) -> None:
-        b, rows, lanes, micro = self.b, self.schedule.rows, self.lanes, self.writer.machine.integer
+    def _multiply(self, rows: int, data: Expr, weights: Expr, sums: Expr, earlier_steps: Expr, fetched: Expr) -> None:
+        b, lanes, micro = self.b, self.lanes, self.writer.machine.integer
         totals: Buffer = b.local(tir.vector_dtype("int32", lanes), rows * _VECTORS)
         with b.loop(rows * _VECTORS, "unrolled") as slot:
             b.store(totals, slot, tir.constant(0, "int32", lanes), 1)
         with b.loop(self.inputs // 2) as pair:
             step = b.let(weights + pair * 2 * self.block)
             # The groups share the fetching of the next point's weights.
-            ahead = (group * (self.inputs // 2) + pair) * ceil_div(2 * self.block, self.schedule.groups)
+            ahead = (earlier_steps + pair) * fetched
             b.prefetch(self.weights, weights + self.inputs * self.block + ahead)
             vectors = [b.let(tir.load(self.weights, step + 2 * lanes * n, 2 * lanes)) for n in range(_VECTORS)]
             with b.loop(rows, "unrolled") as row:
@@ -174,37 +205,61 @@ class _Winograd:
         def write(row: Expr, values: Sequence[Expr]) -> None:
             for column, value in enumerate(values):
                 at = [sample, top + row, left + column, channel]
-                self.space.finish(self.kernel, at, {3: self.block}, b.let(form.unscaled(value)))
+                with b.when(self._within(1, at[1])), b.when(self._within(2, at[2])):
+                    self.space.finish(self.kernel, at, {3: self.block}, b.let(form.unscaled(value)))
 
         self._along_both_axes(form.of_sums, read, form.outputs, tir.vector_dtype("int32", self.block), write)
 
-    def _item(self, first_tile: Expr, part: Expr) -> None:
-        b, schedule = self.b, self.schedule
-        with b.loop(self.tiles) as tile:
+    def _item(self, first_tile: Expr, tiles: Expr, part: Expr, parts: Dim) -> None:
+        b, writer, rows = self.b, self.writer, self.schedule.rows
+        groups, share = b.let((tiles + rows - 1) // rows), writer.size(ceil_div(self.blocks, parts))
+        # Where their number is open, the last group may be short.
+        short = 0 if isinstance(tiles, int) else rows // 2
+        is_short = b.let(tir.cast(tiles + short <= groups * rows, "int64")) if short else 0
+        with b.loop(groups * rows - is_short * short) as tile:
             self._transform_data(first_tile + tile, b.let(tile * self.inputs))
-        share = ceil_div(self.blocks, schedule.parts)
-        with b.loop(tir.tir.Min(tir.index(share), tir.as_index(self.blocks - part * share))) as turn:
+        with b.loop(at_most(share, self.blocks - part * share)) as turn:
             block = b.let(part * share + turn)
-            with self.writer.loops([self.points, schedule.groups]) as (point, group):
-                self._multiply(
-                    b.let(point * self.data_pitch + group * schedule.rows * self.inputs),
+            with b.loop(self.points) as point, b.loop(groups) as group:
+                operands = (
+                    b.let(point * self.data_pitch + group * rows * self.inputs),
                     b.let((block * self.points + point) * self.inputs * self.block),
-                    b.let(point * self.sums_pitch + group * schedule.rows * self.block),
-                    group,
+                    b.let(point * self.sums_pitch + group * rows * self.block),
+                    b.let(group * (self.inputs // 2)),
+                    b.let((2 * self.block + groups - 1) // groups),
                 )
-            with b.loop(self.tiles) as tile:
-                self._finish(
-                    first_tile + tile,
-                    b.let(tile * self.block),
-                    b.let(tile_start(block, self.block, self.outputs)),
-                )
+                with b.when(not short or group + is_short < groups):
+                    self._multiply(rows, *operands)
+                if short:
+                    with b.when(group + is_short >= groups):
+                        self._multiply(rows - short, *operands)
+            with b.loop(tiles) as tile:
+                channel = b.let(writer.tile_start(block, self.block, self.outputs))
+                self._finish(first_tile + tile, b.let(tile * self.block), channel)
+
+    def _division(self, total: Dim) -> tuple[Dim, Dim]:
+        """Into how many parts the channels are split, and how many tiles an item has."""
+        if isinstance(total, int):
+            return self.schedule.parts, self.tiles
+        threads, rows = self.writer.machine.threads, self.schedule.rows
+        # Threads that would each fetch all the weights for a few tiles share the channels instead.
+        has_few = dims.one_if_less(total * _BYTES_FOR_A_TILE, self.points * self.outputs * threads)
+        sharing = dims.choose(has_few, 1, threads)
+        items = ceil_div(total, self.tiles * sharing) * sharing
+        return dims.choose(has_few, threads, 1), ceil_div(ceil_div(total, rows), items) * rows
 
     def write(self) -> None:
-        counts = [self.schedule.parts, ceil_div(math.prod(self.tile_counts), self.tiles)]
-        scratch = {"int16": self.points * self.data_pitch, "int32": self.points * self.sums_pitch}
-        with self.writer.tasks(math.prod(counts), scratch) as (item, (self.transformed, self.sums)):
-            part, chunk = unravel(self.b, item, counts)
-            self._item(chunk * self.tiles, part)
+        b, writer, total = self.b, self.writer, dims.product(self.tile_counts)
+        parts, size = self._division(total)
+        scratch = [("int16", self.points * self.data_pitch), ("int32", self.points * self.sums_pitch)]
+        with (
+            writer.grid([parts * ceil_div(total, size)], dims.product(self.node.shape), self.inputs) as [item],
+            writer.workspaces(scratch) as (self.transformed, self.sums),
+        ):
+            part, chunk = writer.unravel(item, [parts, ceil_div(total, size)])
+            first = b.let(chunk * writer.size(size))
+            tiles = size if isinstance(size, int) else b.let(at_most(writer.size(size), writer.size(total) - first))
+            self._item(first, tiles, part, parts)
 
 
 def write_winograd(writer: Writer, kernel: Kernel, node: Node, schedule: Schedule) -> None:

@@ -6,14 +6,15 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 
-from ...compat import tir
+from ...compat import PrimFunc, tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Node
+from ...ir import Dim, Node, dims
 from ..expressions import as_bool, evaluate, from_bool
 from ..fusion import Kernel
-from ..loops import IndexSpace, KernelWriter, ViewKey, ceil_div, stored_dtype, unravel
+from ..loops import IndexSpace, KernelWriter, ViewKey, ceil_div, dot, is_multiple, stored_dtype
 from ..steps import AnchorKernels
 from ..views import View
 from . import access
@@ -24,25 +25,108 @@ from .machine import Machine
 _PARALLEL_CYCLES = 6000
 # Enough to share out fairly evenly among any likely number of threads.
 _ELASTIC_TASKS = 48
+_SHORT_LOOP = 32
 # The lanes of a vector: for each axis that they run along, how many.
 Lanes = Mapping[int, int]
 
 
-def tile_start(tile: Expr, size: int, extent: int) -> Expr:
-    """The last tile moves back to fit. It then repeats some work, with the same results, but needs no code."""
-    start = tile * size
-    return start if extent % size == 0 else tir.tir.Min(tir.as_index(start), tir.index(extent - size))
+def at_most(a: Expr | int, b: Expr | int) -> Expr:
+    return tir.tir.Min(tir.as_index(a), tir.as_index(b))
 
 
 class Writer(KernelWriter):
-    def __init__(self, machine: Machine, views: Mapping[Node, View]) -> None:
+    """Threads share a kernel of fixed shape in loops of its own.
+
+    Any other is called once for each share of its work, or once for all of it if there is little.
+    """
+
+    def __init__(self, machine: Machine, views: Mapping[Node, View], name_of: Callable[[PrimFunc], str]) -> None:
+        """`name_of` adds a function that the kernel calls to its module."""
         super().__init__(tir.Builder(), views)
-        self.machine = machine
+        self.machine, self.name_of = machine, name_of
         self.is_parallel = machine.threads > 1 or machine.is_elastic
+        self.share_count = _ELASTIC_TASKS if machine.is_elastic else machine.threads
+        # The variables for the number of a share and for how many there are, and their places among the arguments.
+        self._share: tuple[Expr, Expr] | None = None
+        self.share_position = -1
+        self.worth_sharing: dict[Dim, int] = {}  # from these sizes on
+
+    def tile_start(self, tile: Expr, size: int, extent: Dim) -> Expr:
+        """The last tile moves back to fit. It then repeats some work, with the same results, but needs no code."""
+        return tile * size if is_multiple(extent, size) else at_most(tile * size, self.size(extent) - size)
+
+    def widths(self, extent: Dim, widest: int, *narrower: int) -> Iterator[int]:
+        """The largest power of two up to `widest` that fits in `extent`.
+
+        If that is open, the code is written for `widest`, for each of `narrower` and for 1, and chooses as it runs.
+        """
+        if isinstance(extent, int):
+            yield access.floor_power_of_two(min(extent, widest))
+            return
+        sure, size = math.gcd(dims.known_factor(extent), widest), self.size(extent)
+        choices = [sure] if sure >= self.machine.lanes else [x for x in (widest, *narrower) if sure < x <= widest]
+        ordered = sorted({*choices, sure}, reverse=True)
+        for wider, width in zip([0, *ordered], ordered, strict=False):
+            with self.b.when(tir.tir.And(size >= width, size < wider) if wider else size >= width):
+                yield width
+
+    def _own_part(self, total: Expr, count: Dim, cycles: float) -> tuple[Expr, Expr]:
+        if not self.is_parallel or self.rows:
+            return 0, total
+        if self._share is None:
+            self.share_position = len(self.arguments)
+            self._share = self.b.scalar_argument("share"), self.b.scalar_argument("shares")
+        self.worth_sharing[count] = min(math.ceil(_PARALLEL_CYCLES / cycles), self.worth_sharing.get(count, 2**62))
+        share, shares = self._share
+        return self.b.hidden(tir.tir.truncdiv(total * share, shares)), self.b.hidden(
+            tir.tir.truncdiv(total * (share + 1), shares)
+        )
 
     @contextlib.contextmanager
-    def grid(self, extents: Sequence[int], cycles: float) -> Iterator[list[Expr]]:
-        """Nested loops. If `cycles` of work repay it, threads share as many outer ones as balance them."""
+    def stretches(self, extents: Sequence[Dim], count: Dim, cycles: float) -> Iterator[tuple[list[Expr], Expr, Expr]]:
+        """This share of a grid: places on its outer axes, each with a start and an end on its last.
+
+        The whole takes `cycles` for each of `count` things.
+        """
+        b, (*outer, last) = self.b, extents
+        length = tir.as_index(self.size(last))
+        start, end = map(
+            tir.as_index, self._own_part(b.hidden(tir.as_index(self.size(dims.product(extents)))), count, cycles)
+        )
+        with b.when(start < end):
+            if all(extent == 1 for extent in outer):
+                yield [0] * len(outer), start, end
+                return
+            first = b.hidden(tir.tir.truncdiv(start, length))
+            with b.loop(tir.tir.truncdiv(end - 1, length) + 1 - first) as turn:
+                before = b.hidden((row := b.hidden(first + turn)) * length)
+                own = b.hidden(tir.tir.Max(start - before, tir.index(0))), b.hidden(at_most(end - before, length))
+                yield self.unravel(row, outer), *own
+
+    @contextlib.contextmanager
+    def grid(self, extents: Sequence[Dim], count: Dim, cycles: float) -> Iterator[list[Expr]]:
+        """Nested loops, which take `cycles` for each of `count` things. If that repays it, threads share them."""
+        if self.rows:
+            with self.loops(extents) as at:
+                yield at
+        elif isinstance(count, int) and all(isinstance(extent, int) for extent in extents):
+            with self._fixed_grid(cast(Sequence[int], extents), count * cycles) as at:
+                yield at
+        else:
+            # Short inner loops stay whole, which spares each turn its divisions.
+            cut = len(extents)
+            while cut > 1 and isinstance(size := dims.product(extents[cut - 1 :]), int) and size <= _SHORT_LOOP:
+                cut -= 1
+            with (
+                self.stretches(extents[:cut], count, cycles) as (outer, start, end),
+                self.b.loop(end - start) as turn,
+                self.loops(extents[cut:]) as inner,
+            ):
+                yield [*outer, start + turn, *inner]
+
+    @contextlib.contextmanager
+    def _fixed_grid(self, extents: Sequence[int], cycles: float) -> Iterator[list[Expr]]:
+        """Threads share as many outer loops as balance them."""
         threads, fewest_tasks = self.machine.threads, _ELASTIC_TASKS if self.machine.is_elastic else 1
         fused = 0
         while self.is_parallel and cycles >= _PARALLEL_CYCLES and fused < len(extents):
@@ -51,18 +135,18 @@ class Writer(KernelWriter):
             if tasks >= max(fewest_tasks, 0.97 * threads * ceil_div(tasks, threads)):
                 break
         with self.b.loop(math.prod(extents[:fused]), "parallel") as task:
-            outer = unravel(self.b, task, extents[:fused])
+            outer = self.unravel(task, extents[:fused])
             with self.loops(extents[fused:]) as inner:
                 yield [*outer, *inner]
 
     @contextlib.contextmanager
-    def tasks(self, count: int, scratch: Mapping[str, int]) -> Iterator[tuple[Expr, list[Buffer]]]:
-        """A loop that threads share, each with an array of its own for every dtype and size in `scratch`."""
-        with self.b.loop(count, "parallel" if self.is_parallel else "serial") as task, contextlib.ExitStack() as stack:
+    def workspaces(self, sizes: Sequence[tuple[str, Dim]]) -> Iterator[list[Buffer]]:
+        """An array of the running thread's own for each dtype and size."""
+        with contextlib.ExitStack() as stack:
             if self.is_parallel:
-                yield task, [stack.enter_context(self.b.workspace(dtype, size)) for dtype, size in scratch.items()]
+                yield [stack.enter_context(self.b.workspace(dtype, self.size(size))) for dtype, size in sizes]
             else:
-                yield task, [self.scratch(size, dtype) for dtype, size in scratch.items()]
+                yield [self.scratch(size, dtype) for dtype, size in sizes]
 
 
 ANCHORED = AnchorKernels[Writer]()
@@ -73,18 +157,28 @@ class Space(IndexSpace):
 
     writer: Writer
 
-    def lane_offsets(self, key: ViewKey, lanes: Lanes) -> list[int]:
-        steps = [[lane * self.strides[key][axis] for lane in range(count)] for axis, count in lanes.items()]
-        return list(map(sum, itertools.product(*steps)))
+    def _groups(self, key: ViewKey, lanes: Lanes) -> list[tuple[Expr, list[int], list[int]]]:
+        """Lanes that are a fixed distance apart: the place of each such group, its lanes, and their offsets."""
+        strides = [self.strides[key][axis] for axis in lanes]
+        fixed = [stride if isinstance(stride, int) else 0 for stride in strides]
+        groups: dict[tuple[int, ...], dict[int, int]] = {}
+        for lane, steps in enumerate(itertools.product(*map(range, lanes.values()))):
+            open_steps = tuple(0 if isinstance(stride, int) else n for n, stride in zip(steps, strides, strict=True))
+            groups.setdefault(open_steps, {})[lane] = dot(steps, fixed)
+        return [(self.writer.dot(steps, strides), list(own), list(own.values())) for steps, own in groups.items()]
 
     def load(self, key: ViewKey, at: Sequence[Expr], lanes: Lanes, shift: Expr = 0) -> Expr:
-        value = access.load(self.buffer(key), self.offset(key, at) + shift, self.lane_offsets(key, lanes))
+        buffer, base, groups = self.buffer(key), self.offset(key, at) + shift, self._groups(key, lanes)
+        parts = [access.load(buffer, base + place, offsets) for place, _, offsets in groups]
+        loaded = [lane for _, own, _ in groups for lane in own]
+        value = tir.shuffle(parts, sorted(range(len(loaded)), key=loaded.__getitem__))
         return as_bool(value) if self.views[key].dtype == "bool" else value
 
     def store(self, key: ViewKey, at: Sequence[Expr], lanes: Lanes, value: Expr) -> None:
         if self.views[key].dtype == "bool":
             value = from_bool(value, stored_dtype("bool"))
-        access.store(self.writer.b, self.buffer(key), self.offset(key, at), self.lane_offsets(key, lanes), value)
+        for place, own, offsets in self._groups(key, lanes):
+            access.store(self.writer.b, self.buffer(key), self.offset(key, at) + place, offsets, value, own)
 
     def evaluate(self, kernel: Kernel, root: Node, at: Sequence[Expr], lanes: Lanes, anchor: Expr = None) -> Expr:
         """The elementwise expression of `root`, given the value of the kernel's anchor."""

@@ -11,7 +11,7 @@ from ...compat import tir
 from ...ir import Node, ops
 from ...ir.types import BYTE_DTYPES
 from ..fusion import Kernel
-from ..loops import dot, epilogue_views
+from ..loops import epilogue_views
 from ..operands import is_per_channel, positions_view, tap_strides
 from ..views import View
 from .writer import ANCHORED, Space, Writer
@@ -39,13 +39,13 @@ def write_depthwise(writer: Writer, kernel: Kernel, node: ops.Window) -> None:
     taps = node.taps
     op = "max" if isinstance(node, ops.MaxPool) else "sum"
     combine = tir.tir.Max if op == "max" else tir.tir.Add  # as on a CPU, a max pool ignores NaN
-    space = Space(writer, node.dims, views, separate=1)
+    space = Space(writer, node.shape, views, separate=1)
     with space.runs(8 if data.dtype in BYTE_DTYPES else 4) as (at, count):
         totals = b.local(node.dtype, count)
         with b.loop(count, "unrolled") as lane:
             b.store(totals, lane, tir.constant(ops.identity(op, node.dtype), node.dtype))
         with writer.loops(taps, "unrolled" if math.prod(taps) <= _MOST_UNROLLED_TAPS else "serial") as tap:
-            runs = [space.load(key, at, count, dot(tap, strides), strides) for key, strides in shifts.items()]
+            runs = [space.load(key, at, count, writer.dot(tap, strides), strides) for key, strides in shifts.items()]
             with b.loop(count, "unrolled") as lane:
                 value, *weight = (tir.cast(run(lane), node.dtype) for run in runs)
                 b.store(totals, lane, combine(value * weight[0] if weight else value, tir.load(totals, lane)))

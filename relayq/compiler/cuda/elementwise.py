@@ -12,7 +12,7 @@ from ..fusion import Kernel
 from ..loops import ViewKey, epilogue_views, memory_order
 from ..operands import take_views
 from ..views import View
-from .writer import ANCHORED, Space, Writer, widest_access
+from .writer import ANCHORED, Space, Writer, at_most, widest_access
 
 
 def _space(writer: Writer, target: View, views: Mapping[ViewKey, View]) -> Space:
@@ -45,5 +45,14 @@ def write_take(writer: Writer, kernel: Kernel, node: ops.Take) -> None:
     axis, views = node.axis, {**epilogue_views(writer, kernel), **take_views(node, data, indices)}
     space, stride = _space(writer, writer.views[kernel.result], views), data.strides[axis]
     with space.runs(1 if space.strides["indices"][-1] else 4) as (at, count):
-        index: Expr = clamp(tir.cast(space.load("indices", at, 1)(0), "int64"), 0, data.shape[axis] - 1)
-        space.finish(kernel, at, count, space.load("data", at, count, tir.cast(index, "int32") * stride, [stride]))
+        index: Expr = clamp(tir.cast(space.load("indices", at, 1)(0), "int64"), 0, 2**31 - 1)
+        shift = at_most(tir.cast(index, "int32"), writer.size(data.shape[axis]) - 1) * writer.size(stride)
+        space.finish(kernel, at, count, space.load("data", at, count, shift, [stride]))
+
+
+@ANCHORED.writes(ops.Count)
+def write_count(writer: Writer, kernel: Kernel, node: ops.Count) -> None:
+    space = Space(writer, node.shape, epilogue_views(writer, kernel))
+    with space.runs(1) as (at, count):
+        value = tir.constant(0, "int32") + at[0] + writer.size(node.start)
+        space.finish(kernel, at, count, lambda lane: tir.cast(value, "int64"))

@@ -9,17 +9,18 @@ import numpy as np
 
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Node, ops
+from ...ir import Node, dims, ops
 from ..fusion import Kernel
-from ..loops import ceil_div, epilogue_views, unravel
+from ..loops import ceil_div, epilogue_views
 from ..operands import Product, batch_and_positions
 from ..views import View
 from .machine import Gpu
 from .staging import Matrix, Stage
 from .warps import LANE_CHANNELS, SLAB, WARP_CHANNELS, Dp4a, MultiplyAdd, Slabs, TensorCores
-from .writer import ANCHORED, Space, Writer, at_most
+from .writer import ANCHORED, Space, Writer, at_most, run_length
 
 _SHARED_BYTES = 48 << 10
+_USUAL_SIZE = 64  # of an open dimension
 _BYTES_PER_CYCLE = 32  # from the second-level cache into one processor
 
 
@@ -80,32 +81,37 @@ class _Gemm:
             weights = replace(packed, shape=packed.shape[:1], strides=packed.strides[:1])
             self.weight_walk = [packed.shape[1]], [1]
         views = {**epilogue_views(writer, kernel), "data": product.data, "weights": weights}
-        self.space = Space(writer, node.dims, views, separate=1)
+        self.space = Space(writer, node.shape, views, separate=1)
         self.batch, self.positions = batch_and_positions(self.space)
-        self.rows, self.channels = math.prod(self.positions), node.dims[-1] // product.groups
-        repeats = math.prod(self.batch) * product.groups
-        self.block = block = _choose_block(self.rows, self.channels, repeats, micro, writer.device)
+        self.rows, self.channels = dims.product(self.positions), node.shape[-1] // product.groups
+        usual = (
+            max(dims.estimate(x, _USUAL_SIZE), 1)
+            for x in (self.rows, self.channels, dims.product([*self.batch, product.groups]))
+        )
+        self.block = block = _choose_block(next(usual), next(usual), next(usual), micro, writer.device)
 
         counts = [*self.batch, ceil_div(self.rows, block.rows), product.groups, ceil_div(self.channels, block.channels)]
-        writer.blocks, writer.threads = math.prod(counts), 32 * block.row_warps * block.channel_warps
-        *self.batch_at, row_block, self.group, channel_block = unravel(self.b, self.b.block, counts)
+        writer.blocks, writer.threads = dims.product(counts), 32 * block.row_warps * block.channel_warps
+        *self.batch_at, row_block, self.group, channel_block = writer.unravel(self.b.block, counts)
         self.first_row, self.first_channel = row_block * block.rows, channel_block * block.channels
 
     def _at(self, row: Expr, channel: Expr) -> list[Expr]:
-        position = unravel(self.b, row, self.positions) if not isinstance(row, int) else [0] * len(self.positions)
-        return [*self.batch_at, *position, self.group * self.channels + channel]
+        position = self.writer.unravel(row, self.positions) if not isinstance(row, int) else [0] * len(self.positions)
+        return [*self.batch_at, *position, self.writer.dot([self.group], [self.channels]) + channel]
 
     def _stages(self) -> tuple[Stage, Stage]:
         """Rows and channels past the end repeat the last one. Their sums are never stored."""
         b, space, product = self.b, self.space, self.product
-        group_stride = self.node.inputs[1].dims[1] * (product.groups > 1)
+        group_stride = self.node.inputs[1].dims[1] if product.groups > 1 else 0
 
         def data_origin(row: Expr) -> Expr:
-            at = self._at(b.let(at_most(self.first_row + row, self.rows - 1)), 0)
+            at = self._at(b.let(at_most(self.first_row + row, self.writer.size(self.rows) - 1)), 0)
             return space.offset("data", at) + self.group * group_stride
 
         def weights_origin(row: Expr) -> Expr:
-            return space.offset("weights", self._at(0, at_most(self.first_channel + row, self.channels - 1)))
+            return space.offset(
+                "weights", self._at(0, at_most(self.first_channel + row, self.writer.size(self.channels) - 1))
+            )
 
         data_walk = [*product.taps, product.length], [*product.data_tap_strides, 1]
         data = Matrix(space.views["data"], data_origin, [*space.strides["data"], group_stride], *data_walk)
@@ -117,7 +123,7 @@ class _Gemm:
 
     def write(self) -> None:
         b, block, micro = self.b, self.block, self.micro
-        row_warp, channel_warp, g, t = unravel(b, b.thread, [block.row_warps, block.channel_warps, 8, 4])
+        row_warp, channel_warp, g, t = self.writer.unravel(b.thread, [block.row_warps, block.channel_warps, 8, 4])
         row, channel = row_warp * 16 * block.tiles, channel_warp * WARP_CHANNELS
         sums = b.local(micro.word, 2 * block.tiles * LANE_CHANNELS)
         with b.loop(2 * block.tiles * LANE_CHANNELS, "unrolled") as slot:
@@ -126,14 +132,14 @@ class _Gemm:
         steps = ceil_div(math.prod(self.product.taps) * self.product.length, SLAB * micro.depth)
         for stage in stages:
             stage.fetch(0)
-        with b.loop(steps) as step:
+        with self.writer.loops([steps]) as [step]:
             # The other slab may still be read, by warps that haven't reached this barrier.
             slab = b.let(step & 1)
             for stage in stages:
                 stage.commit(slab)
             b.barrier()
-            if steps > 1:
-                with b.when(step + 1 < steps):
+            if steps != 1:
+                with b.when(step + 1 < self.writer.size(steps)):
                     for stage in stages:
                         stage.fetch(step + 1)
             slabs = Slabs(data.shared, weights.shared, slab * block.rows + row, slab * block.channels + channel, g, t)
@@ -142,12 +148,12 @@ class _Gemm:
 
     def _finish(self, sums: Buffer, first_row: Expr, first_channel: Expr) -> None:
         b, writer, block = self.b, self.writer, self.block
-        count = math.gcd(self.channels, LANE_CHANNELS)
+        count = run_length(self.channels, LANE_CHANNELS)
         with writer.loops([2 * block.tiles, LANE_CHANNELS // count], "unrolled") as (i, run):
             row, channel = b.let(first_row + 8 * i), b.let(first_channel + run * count)
             with (
-                writer.below(row, self.rows, self.rows % block.rows != 0),
-                writer.below(channel, self.channels, self.channels % block.channels != 0),
+                writer.below(row, self.rows, block.rows),
+                writer.below(channel, self.channels, block.channels),
             ):
                 slot = LANE_CHANNELS * i + run * count
                 self.space.finish(self.kernel, self._at(row, channel), count, lambda lane: tir.load(sums, slot + lane))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...compat import tir
 from ...compat.tir import Expr
-from ..loops import dot, unravel
+from ...ir import Dim, dims
 from ..views import View
 from .warps import QUAD, SLAB, MultiplyAdd, slab_position
 from .writer import Writer, widest_access
@@ -20,9 +20,9 @@ class Matrix:
 
     view: View
     origin: Callable[[Expr], Expr]  # of a row of the block
-    row_strides: Sequence[int]  # every origin is a sum of their multiples
-    extents: Sequence[int]  # of the axes that a row walks
-    strides: Sequence[int]
+    row_strides: Sequence[Dim]  # every origin is a sum of their multiples
+    extents: Sequence[Dim]  # of the axes that a row walks
+    strides: Sequence[Dim]
 
 
 class Stage:
@@ -39,7 +39,7 @@ class Stage:
         self.shared = b.local(micro.word, 2 * rows * SLAB, "shared")
         self.rows_per_turn = writer.threads // (SLAB // QUAD)
         self.turns = rows // self.rows_per_turn
-        self.row, self.quad = unravel(b, b.thread, [self.rows_per_turn, SLAB // QUAD])
+        self.row, self.quad = writer.unravel(b.thread, [self.rows_per_turn, SLAB // QUAD])
         self.registers, self.origins = b.local(micro.word, self.turns * QUAD), b.local("int32", self.turns)
         with b.loop(self.turns, "unrolled") as turn:
             origin = matrix.origin(b.let(self.row + turn * self.rows_per_turn))
@@ -48,15 +48,21 @@ class Stage:
     def fetch(self, step: Expr) -> None:
         """Elements past the end of a row are zeros."""
         b, matrix, depth = self.writer.b, self.matrix, self.micro.depth
-        length, size = math.prod(matrix.extents), self.words_per_load * depth or 1
+        length, size = dims.product(matrix.extents), self.words_per_load * depth or 1
         with b.loop(self.turns * QUAD, "unrolled") as slot:
             b.store(self.registers, slot, tir.constant(0, self.micro.word))
         with b.loop(QUAD * depth // size, "unrolled") as piece:
             element = b.let((step * SLAB + self.quad * QUAD) * depth + piece * size)
-            with self.writer.below(element, length, length % (SLAB * depth) != 0):
-                offset = b.let(dot(unravel(b, element, matrix.extents), matrix.strides))
+            with self._within(element, length):
+                offset = b.let(self.writer.dot(self.writer.unravel(element, matrix.extents), matrix.strides))
                 with b.loop(self.turns, "unrolled") as turn:
                     self._fetch_piece(turn, piece, b.let(tir.load(self.origins, turn) + offset))
+
+    def _within(self, element: Expr, length: Dim) -> contextlib.AbstractContextManager[None]:
+        """The first slab is fetched even of an empty row."""
+        if isinstance(length, int):
+            return self.writer.below(element, length, SLAB * self.micro.depth)
+        return self.writer.b.when(element < self.writer.size(length))
 
     def _fetch_piece(self, turn: Expr, piece: Expr, position: Expr) -> None:
         b, depth, words = self.writer.b, self.micro.depth, self.words_per_load

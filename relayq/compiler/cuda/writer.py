@@ -10,10 +10,10 @@ import numpy as np
 
 from ...compat import gpu, tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Node
+from ...ir import Dim, Node, dims
 from ..expressions import as_bool, evaluate, from_bool
 from ..fusion import Kernel
-from ..loops import IndexSpace, KernelWriter, ViewKey, ceil_div, stored_dtype, unravel
+from ..loops import IndexSpace, KernelWriter, ViewKey, ceil_div, is_multiple, stored_dtype
 from ..steps import AnchorKernels
 from ..views import View
 from .machine import Gpu
@@ -37,10 +37,10 @@ def _spell(node: Node, args: list[Expr]) -> Expr | None:
     return call(_LIBRARY[node.op] + "f" * (node.dtype == "float32"), *args) if node.op in _LIBRARY else None
 
 
-def widest_access(dtype: str, *multiples: int) -> int:
+def widest_access(dtype: str, *multiples: Dim) -> int:
     """The most elements that one aligned instruction moves, if they start at any sum of `multiples`."""
     has_vectors = dtype in ("int8", "uint8", "int32", "float32")
-    return math.gcd(VECTOR_BYTES // np.dtype(dtype).itemsize, *multiples) if has_vectors else 1
+    return math.gcd(VECTOR_BYTES // np.dtype(dtype).itemsize, *map(dims.known_factor, multiples)) if has_vectors else 1
 
 
 def aligned(position: Expr, width: int) -> Expr:
@@ -48,8 +48,14 @@ def aligned(position: Expr, width: int) -> Expr:
     return position if width == 1 or isinstance(position, int) else (position >> (width.bit_length() - 1)) * width
 
 
-def at_most(position: Expr, limit: int) -> Expr:
-    return min(position, limit) if isinstance(position, int) else tir.tir.Min(position, tir.like(limit, position))
+def at_most(position: Expr | int, limit: Expr | int) -> Expr:
+    if isinstance(position, int) and isinstance(limit, int):
+        return min(position, limit)
+    return tir.tir.Min(*(tir.constant(x, "int32") if isinstance(x, int) else x for x in (position, limit)))
+
+
+def run_length(extent: Dim, longest: int) -> int:
+    return math.gcd(dims.known_factor(extent), longest)
 
 
 class Writer(KernelWriter):
@@ -58,20 +64,21 @@ class Writer(KernelWriter):
     def __init__(self, device: Gpu, views: Mapping[Node, View]) -> None:
         super().__init__(gpu.KernelBuilder(), views)
         self.device = device
-        self.blocks, self.threads = 0, THREADS
+        self.blocks: Dim = 0
+        self.threads = THREADS
 
     @contextlib.contextmanager
-    def grid(self, extents: Sequence[int]) -> Iterator[list[Expr]]:
+    def grid(self, extents: Sequence[Dim]) -> Iterator[list[Expr]]:
         """A thread for each point, in blocks that follow those of any earlier grid."""
-        b, count = self.b, math.prod(extents)
-        position = b.let((b.block - self.blocks) * THREADS + b.thread)
+        b, count = self.b, dims.product(extents)
+        position = b.let((b.block - self.size(self.blocks)) * THREADS + b.thread)
         self.blocks += ceil_div(count, THREADS)
-        with b.when(tir.tir.And(position >= 0, position < count)):
-            yield unravel(b, position, extents)
+        with b.when(tir.tir.And(position >= 0, position < self.size(count))):
+            yield self.unravel(position, extents)
 
-    def below(self, position: Expr, limit: int, may_pass: bool) -> contextlib.AbstractContextManager[None]:
-        """A guard, if one is needed."""
-        return self.b.when(position < limit) if may_pass else contextlib.nullcontext()
+    def below(self, position: Expr, limit: Dim, step: int) -> contextlib.AbstractContextManager[None]:
+        """A guard, if one is needed for positions that come `step` at a time."""
+        return contextlib.nullcontext() if is_multiple(limit, step) else self.b.when(position < self.size(limit))
 
     def copy(self, target: Buffer, to: Expr, source: Buffer, start: Expr, count: int, width: int) -> None:
         with self.b.loop(count // width, "unrolled") as piece:
@@ -87,13 +94,13 @@ class Space(IndexSpace):
 
     writer: Writer
 
-    def _width(self, key: ViewKey, count: int, shifts: Sequence[int] = ()) -> int:
+    def _width(self, key: ViewKey, count: int, shifts: Sequence[Dim] = ()) -> int:
         view, (*outer, last) = self.views[key], self.strides[key]
         return widest_access(stored_dtype(view.dtype), count, view.offset, *outer, *shifts) if last == 1 else 1
 
-    def load(self, key: ViewKey, at: Sequence[Expr], count: int, shift: Expr = 0, shifts: Sequence[int] = ()) -> Run:
+    def load(self, key: ViewKey, at: Sequence[Expr], count: int, shift: Expr = 0, shifts: Sequence[Dim] = ()) -> Run:
         """`shift` is a sum of multiples of `shifts`."""
-        b, dtype, step = self.writer.b, self.views[key].dtype, self.strides[key][-1]
+        b, dtype, step = self.writer.b, self.views[key].dtype, self.writer.size(self.strides[key][-1])
         source, start = self.buffer(key), b.let(self.offset(key, at) + shift)
         if (width := self._width(key, count, shifts)) > 1:
             self.writer.copy(registers := b.local(stored_dtype(dtype), count), 0, source, start, count, width)
@@ -111,7 +118,7 @@ class Space(IndexSpace):
         first_stop, offset = (b.local(stored_dtype(dtype), count), 0) if width > 1 else (target, start)
         with b.loop(count, "unrolled") as lane:
             value = from_bool(run(lane), stored_dtype("bool")) if dtype == "bool" else run(lane)
-            b.store(first_stop, offset + lane * self.strides[key][-1], value)
+            b.store(first_stop, offset + lane * self.writer.size(self.strides[key][-1]), value)
         if width > 1:
             self.writer.copy(target, start, first_stop, 0, count, width)
 
@@ -128,6 +135,6 @@ class Space(IndexSpace):
     @contextlib.contextmanager
     def runs(self, longest: int = 4) -> Iterator[tuple[list[Expr], int]]:
         """A thread for each run of the whole space."""
-        count = math.gcd(self.extents[-1], longest)
+        count = run_length(self.extents[-1], longest)
         with self.writer.grid([*self.extents[:-1], self.extents[-1] // count]) as (*at, run):
             yield [*at, run * count], count

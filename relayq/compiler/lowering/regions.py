@@ -70,17 +70,4 @@ def replace_regions(graph: Graph, make_call: Callable[[Graph, Sequence[Node]], S
         inputs = {x: ops.var(f"input{number}", x.shape, x.dtype) for number, x in enumerate(sources)}
         own = Graph.of(list(inputs.values()), outputs).rewrite(ops.rebuild, replacing=inputs)
         results.update(zip(outputs, make_call(own, sources), strict=True))
-    return _with_replacements(graph, results)
-
-
-def _with_replacements(graph: Graph, replacements: dict[Node, Node]) -> Graph:
-    """A replacement may read other replaced nodes, which `Graph.rewrite` doesn't allow."""
-    new: dict[Node, Node] = {}
-    stack = list(graph.outputs)
-    while stack:
-        node = replacements.get(stack[-1], stack[-1])
-        if missing := [x for x in node.inputs if x not in new]:
-            stack += missing
-        elif (old := stack.pop()) not in new:
-            new[old] = ops.rebuild(node, [new[x] for x in node.inputs])
-    return graph.with_outputs(new[x] for x in graph.outputs)
+    return graph.with_replacements(results)

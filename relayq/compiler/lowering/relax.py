@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from tvm import relax
 
 from ...compat import Expr, Module, TvmObject, tvm
+from ...errors import Unsupported
 from ...io import metadata
 from ...io.dialects import dialect
 from ...io.dialects.interface import LOWERED_FOR
+from ...io.dialects.relax.reader import dimensions
 from ...io.dialects.relax.writer import MARK
-from ...ir import Node, ops
+from ...ir import Node, Symbol, dims, ops
+from ...ir.types import symbols_of
 from .modules import lowered_graphs, with_graphs
 from .operators import Lowering, Operator
 from .targets import backend_as_tvm_reads, check_platform, is_lowered_unasked
@@ -19,13 +22,18 @@ from .targets import backend_as_tvm_reads, check_platform, is_lowered_unasked
 
 class DialectLowering(Lowering):
     def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
-        results = [relax.TensorType(x.shape, x.dtype) for x in operator.results]
+        stated = (zip(x.shape, dimensions(x.dialect_type), strict=False) for x in operands if isinstance(x, ops.Var))
+        symbols = {dim: variable for pairs in stated for dim, variable in pairs if isinstance(dim, Symbol)}
+        if not symbols_of(operator.type) <= symbols.keys():
+            raise Unsupported("an input that doesn't name its open dimensions")
+        results = [relax.TensorType([dims.to_tvm(dim, symbols) for dim in x.shape], x.dtype) for x in operator.results]
 
         # With exec_mode="compiled", only a function that is a value is looked for in the external modules.
         callee = ops.Opaque((), callee="extern", write=lambda _: relax.ExternFunc(operator.symbol), declared=None)
 
         def write(args: Sequence[Expr]) -> Expr:
-            return relax.call_dps_packed(args[0], list(args[1:]), results)
+            call = relax.call_dps_packed(args[0], list(args[1:]), results)
+            return call if len(results) > 1 else relax.Tuple([call])
 
         return ops.Opaque((callee, *operands), callee="call_dps_packed", write=write, declared=operator.type)
 

@@ -12,8 +12,8 @@ from ...errors import QuantizationError, warn_once
 from ...io import metadata
 from ...io.dialects.interface import COMPILER, LOWER_PASS
 from ...io.dialects.relay import mark, read_expression, writer
-from ...ir import Node, ops
-from ...ir.types import BYTE_DTYPES
+from ...ir import Node, ops, sizes
+from ...ir.types import BYTE_DTYPES, is_static
 from .operators import Lowering, Operator
 from .targets import backend_as_tvm_reads, check_platform, is_lowered_unasked, platform
 
@@ -21,18 +21,29 @@ _VERSION = 1
 
 
 class DialectLowering(Lowering):
+    takes_shapes = True
+
     def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
+        with sizes.tracking():
+            for x in operands:
+                sizes.tracked(x)
+            shapes = [sizes.vector(x.shape) for x in operator.results if not is_static(x)]
         code = {key: value for key, value in vars(operator.code).items() if value is not None}
         carried = {"version": _VERSION, "function": operator.function, "code": code}
-        params = [relay.var(f"input{number}", shape=x.dims, dtype=x.dtype) for number, x in enumerate(operands)]
-        # Relay never runs an external function's body, and only takes the result's type from it.
-        function = relay.Function(params, relay.Tuple([relay.zeros(x.shape, x.dtype) for x in operator.results]))
+        params = [writer.variable(x, f"input{number}") for number, x in enumerate((*operands, *shapes))]
+        # Relay never runs an external function's body, and only takes the result's type and shapes from it.
+        vectors = iter(params[len(operands) :])
+        first, *others = (relay.zeros(x.shape if is_static(x) else next(vectors), x.dtype) for x in operator.results)
+        for param in params[: len(operands)] if shapes else ():
+            # The virtual machine refuses a shape function that ignores an operand.
+            first = relay.where(relay.cast(relay.sum(relay.cast(param, "int32")), "bool"), first, first)
+        body = relay.Tuple([first, *others])
         attrs = {"Primitive": 1, "Compiler": COMPILER, "global_symbol": operator.symbol, COMPILER: carried}
 
         def write(args: Sequence[Expr]) -> Expr:
-            return mark.marked(relay.Call(function.with_attr(attrs), args))
+            return mark.marked(relay.Call(relay.Function(params, body).with_attr(attrs), args))
 
-        return ops.Opaque(tuple(operands), callee="call", write=write, declared=operator.type)
+        return ops.Opaque((*operands, *shapes), callee="call", write=write, declared=operator.type)
 
 
 def _module_in_progress() -> Module:
@@ -86,7 +97,7 @@ def _for_the_target(expr: Expr) -> Expr:
     may_lower = is_lowered_unasked(target) and not _is_for_the_c_runtime()
     graph, variables = read_expression(expr, _module_in_progress())
     if may_lower:
-        graph = DialectLowering(backend_as_tvm_reads(target)).of_graph(graph)
+        graph = DialectLowering(backend_as_tvm_reads(target)).of_graph(graph, may_refuse_shapes=False)
     # TVM demands a call.
     return mark.no_op(writer.write_body(graph, variables, widen=is_lowered_unasked(target)))
 

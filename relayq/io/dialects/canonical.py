@@ -297,14 +297,21 @@ def _adaptive_pool(call: Call) -> Value | None:
     return channels_first(call, compute)
 
 
+def repeats_its_elements(attrs: Attrs) -> bool:
+    """Whether, with a whole factor, a resize's output i reads its input i // factor."""
+    mode = attrs.get("coordinate_transformation_mode") or ("align_corners" if attrs["align_corners"] else "asymmetric")
+    roundings = {"asymmetric": ("", "floor"), "half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil")}
+    return attrs["method"] == "nearest_neighbor" and attrs.get("rounding_method", "") in roundings.get(mode, ())
+
+
 @converts(["nn.upsampling", "image.resize2d"], static=True)
 def _resize(call: Call) -> Value | None:
-    attrs, pairs = call.attrs, list(zip(call.result.dims, call.data.dims, strict=True))
-    mode = attrs.get("coordinate_transformation_mode") or ("align_corners" if attrs["align_corners"] else "asymmetric")
-    # With a whole factor, these are the conventions under which output i reads input i // factor.
-    roundings = {"asymmetric": ("", "floor"), "half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil")}
-    repeats = attrs["method"] == "nearest_neighbor" and attrs.get("rounding_method", "") in roundings.get(mode, ())
-    if not repeats or any(new % old for new, old in pairs) or call.result.dtype != call.data.dtype:
+    pairs = list(zip(call.result.dims, call.data.dims, strict=True))
+    if (
+        not repeats_its_elements(call.attrs)
+        or any(new % old for new, old in pairs)
+        or call.result.dtype != call.data.dtype
+    ):
         return None
     return composites.upsample_nearest(call.data, [new // old for new, old in pairs])
 

@@ -9,6 +9,7 @@ from ...compat import Expr, Function, Module, Target, TvmObject, tvm
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node
 from ...ir.ops import Opaque
+from ...ir.types import Type
 
 COMPILER = "relayq"  # as Relay's external functions name it
 LOWERED_FOR = "relayq_lowered_for"  # the attribute of a module from `lower`
@@ -86,6 +87,12 @@ class Dialect(ABC):
     @abstractmethod
     def call(self, build: Callable[..., Expr], inputs: Sequence[Node]) -> Node:
         """The node for `build(*expressions)`, a call of one op that may have no canonical form."""
+
+    @abstractmethod
+    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type:
+        """On operands with open dimensions. Each that doesn't follow from those is a new symbol.
+
+        Raises Unsupported if TVM can't tell."""
 
     @abstractmethod
     def lower(self, node: Opaque, graph: Graph, target: Target) -> Node:

@@ -6,18 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...errors import QuantizationError
-from ...ir import Graph, Node, Symbol, dims, ops
+from ...ir import Graph, Node, ops
+from ...runtime.sizing import bind
 from . import dialect
 
 Shapes = Mapping[str, Sequence[int]]
-
-
-def _check_agreement(inputs: Sequence[Node], shapes: Shapes) -> None:
-    pairs = [pair for x in inputs for pair in zip(x.shape, shapes[x.name], strict=True)]
-    sizes = {dim: size for dim, size in reversed(pairs) if isinstance(dim, Symbol)}
-    for dim, size in pairs:
-        if isinstance(wanted := dims.substitute(dim, sizes), int) and wanted != size:
-            raise QuantizationError(f"Dimension {dim} is {wanted} in one input, and {size} in another.")
 
 
 def _unrolled(call: ops.LoopCall, inputs: Sequence[Node], graph: Graph, may_run: bool) -> Node | None:
@@ -54,7 +47,7 @@ def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], may_run: bool) -> Gra
 def specialize(graph: Graph, shapes: Shapes) -> Graph:
     """Shapes that depend on data stay symbolic."""
     given = [x for x in graph.inputs if x.name in shapes and x.is_tensor]
-    _check_agreement(given, shapes)
+    bind(given, tuple(tuple(shapes[x.name]) for x in given))
     fixed = {x: ops.var(x.name, tuple(shapes[x.name]), x.dtype) for x in given}
     result = _with_inputs(graph, fixed, may_run=False)
     if all(node.is_static for node in result.nodes):

@@ -36,6 +36,6 @@ def slice_bounds(node: ops.StridedSlice) -> list[list[int]]:
         # A negative end counts from the back, so "past the front" is spelled as one before the first element.
         (axis, part.start, part[-1] + 1 if part.step > 0 else part[-1] - 1 - node.inputs[0].dims[axis], part.step)
         for axis, part in enumerate(node.ranges)
-        if part is not None
+        if isinstance(part, range)
     ]
     return [list(column) for column in zip(*rows, strict=True)]

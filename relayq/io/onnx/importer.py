@@ -8,12 +8,12 @@ from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from ...compat import Module
 from ...errors import QuantizationError
-from ...ir import Dim, Graph, Node, Symbol, ops
+from ...ir import Dim, Graph, Node, Symbol, ops, sizes
 from ..dialects import dialect
-from . import files, sizes
+from ..tensor import of
+from . import files
 from .reader import Reader, Refusal, subgraphs
 from .registry import Quantized, Value
-from .tensor import of
 
 Shapes = Mapping[str, Sequence[int]]
 

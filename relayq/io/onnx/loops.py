@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ...ir import Dim, Node, Symbol, dims, ops
+from ...ir import Dim, Node, Symbol, dims, ops, sizes
 from ...ir.graph import topological
 from ...ir.ops import MOST_UNROLLED
-from . import sizes
-from .tensor import Tensor, concatenate, full, of, stack, tensor
+from ..tensor import Tensor, concatenate, full, of, stack, tensor
 
 Tensors: TypeAlias = Sequence[Tensor]
 # From the turn's number, the state and a name for the turn: whether to go on, the new state, and what to stack.

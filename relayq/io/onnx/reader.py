@@ -13,10 +13,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from ...aliases import Untyped
 from ...errors import QuantizationError
 from ...ir import ops
+from ..tensor import Tensor
 from . import converters, files, schemas  # noqa: F401  The converters register themselves.
 from .converters.quantized import carry_rounding
 from .registry import CONVERTERS, Call, Quantized, Value
-from .tensor import Tensor
 
 # They change no result in inference, or only its precision, which is float32 or better throughout.
 _WITHOUT_EFFECT = {

@@ -11,7 +11,7 @@ from onnx import GraphProto
 
 from ...aliases import Untyped
 from ...ir import Array
-from .tensor import Tensor
+from ..tensor import Tensor
 
 MICROSOFT = "com.microsoft"
 # A sequence is a list, and an optional that holds nothing is None.

@@ -11,8 +11,8 @@ from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
 from ...aliases import Untyped
 from ...ir import Array
+from ..tensor import Tensor
 from .registry import Value
-from .tensor import Tensor
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import numpy as np
 from ...compat import Expr
 from ...ir import Array, Dim, Node, TensorType, dims, ops
 from ..dialects import dialect
-from .tensor import Tensor, arange, full, of, where
+from ..tensor import Tensor, arange, full, of, where
 
 _NUMPYS_NAMES = {"mod": "fmod", "bitwise_not": "invert", **{f"a{x}": f"arc{x}" for x in ("sin", "cos", "tan")}}
 _REDUCERS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}

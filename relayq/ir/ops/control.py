@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from ...compat import Expr, PrimFunc
+from ...compat import Expr, PrimFunc, TvmObject
 from ..dims import Shape, Symbol, are_equal
 from ..node import Interval, Node, Op, interval_union
 from ..types import Array, TensorType, TupleType, Type
@@ -59,7 +59,9 @@ class Opaque(Node, op="opaque"):
     declared: Type
     expression: Expr = None  # as it was read
     is_impure: bool = False
-    is_symbolic: bool = False  # whether it names symbolic dimensions of its function
+    is_symbolic: bool = False  # whether it names symbolic dimensions of its function, or its type does
+    arguments: Mapping[str, TvmObject] = field(default_factory=dict)  # its op's attributes, under Relay's names
+    waits: int = 0  # how many of its last inputs are no operands, and only have to come first
 
     @property
     def op_name(self) -> str:

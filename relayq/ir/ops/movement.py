@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import math
+import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -76,24 +76,24 @@ class View(Movement):
     """Strides can express it, so it need not copy."""
 
     def folded(self) -> Node:
-        if isinstance(data := self.inputs[0], Constant) and data.on_demand:
+        if isinstance(data := self.inputs[0], Constant) and data.on_demand and self.is_static:
             return replace(data, declared=TensorType(self.shape, self.dtype), fetch=lambda: self.evaluate([data.value]))
         return super().folded()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Reshape(View, op="reshape"):
-    newshape: tuple[int, ...]  # may hold one -1
+    newshape: Shape  # may hold one -1. Only the compiler gives this or any other view an open dimension.
 
     def infer_shape(self) -> Shape:
-        data = self.inputs[0]
-        shape = tuple(product(data.shape) // -math.prod(self.newshape) if dim == -1 else dim for dim in self.newshape)
-        if data.is_static and product(shape) != data.size:
+        data, others = self.inputs[0], product(dim for dim in self.newshape if dim != -1)
+        shape = tuple(product(data.shape) // others if dim == -1 else dim for dim in self.newshape)
+        if data.is_static and isinstance(count := product(shape), int) and count != data.size:
             raise ValueError(f"can't reshape {data.shape} to {self.newshape}")
         return shape
 
     def reference(self, args: Sequence[Array]) -> Array:
-        return args[0].reshape(self.newshape)
+        return args[0].reshape(typing.cast(tuple[int, ...], self.newshape))
 
     def kept_axes(self, shape: Shape) -> AxisPairs:
         if not self.inputs[0].is_static:
@@ -126,28 +126,44 @@ class Transpose(View, op="transpose"):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BroadcastTo(View, op="broadcast_to"):
-    out_shape: tuple[int, ...]
+    out_shape: Shape
 
     def infer_shape(self) -> Shape:
         return self.out_shape
 
     def reference(self, args: Sequence[Array]) -> Array:
-        return np.broadcast_to(args[0], self.out_shape)
+        return np.broadcast_to(args[0], self.dims)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range that may be open."""
+
+    start: Dim
+    length: Dim
+    step: int = 1
+
+    @staticmethod
+    def of(part: range | Span) -> Span:
+        return part if isinstance(part, Span) else Span(part.start, len(part), part.step)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class StridedSlice(View, op="strided_slice"):
-    ranges: tuple[range | None, ...]  # the indices that each axis keeps; None for all
+    ranges: tuple[range | Span | None, ...]  # the indices that each axis keeps; None for all
 
     def infer_shape(self) -> Shape:
         pairs = zip(self.inputs[0].shape, self.ranges, strict=True)
-        return tuple(dim if part is None else len(part) for dim, part in pairs)
+        return tuple(dim if part is None else Span.of(part).length for dim, part in pairs)
 
     def reference(self, args: Sequence[Array]) -> Array:
         [x] = args
         for axis, part in enumerate(self.ranges):
-            x = x if part is None else x.take(part, axis)
+            x = x if part is None else x.take(typing.cast(range, part), axis)
         return x
+
+    def folded(self) -> Node:
+        return self if any(isinstance(part, Span) for part in self.ranges) else super().folded()
 
     def kept_axes(self, shape: Shape) -> AxisPairs:
         return [(axis, axis) for axis, part in enumerate(self.ranges) if part is None]
@@ -255,9 +271,11 @@ class Concatenate(AlongAxis, op="concatenate"):
         return super().scales_before(scale)
 
 
-def reshape(x: Node, shape: Sequence[int]) -> Node:
+def reshape(x: Node, shape: Sequence[Dim]) -> Node:
     """`shape` may hold one -1."""
     node = Reshape(x.inputs if isinstance(x, Reshape) else (x,), newshape=tuple(shape))
+    if not node.is_static and node.newshape == node.inputs[0].shape:
+        return node.inputs[0]
     if not node.is_static or node.is_empty or node.inputs[0].is_const:
         return node.folded()
     return node.inputs[0] if node.inputs[0].shape == node.shape else replace(node, newshape=node.dims)
@@ -274,11 +292,11 @@ def swap_last_axes(x: Node) -> Node:
     return transpose(x, [*range(x.rank - 2), -1, -2])
 
 
-def slice_axis(x: Node, axis: int, part: range) -> Node:
+def slice_axis(x: Node, axis: int, part: range | Span) -> Node:
     return strided_slice(x, [part if index == axis % x.rank else None for index in range(x.rank)])
 
 
-def strided_slice(x: Node, ranges: Sequence[range | None]) -> Node:
+def strided_slice(x: Node, ranges: Sequence[range | Span | None]) -> Node:
     pairs = zip(ranges, x.shape, strict=True)
     parts = tuple(None if isinstance(dim, int) and part == range(dim) else part for part, dim in pairs)
     return x if all(part is None for part in parts) else StridedSlice((x,), ranges=parts).folded()
@@ -303,7 +321,7 @@ def take(x: Node, indices: Node | Array, axis: int) -> Node:
     return Take((x, indices if isinstance(indices, Node) else const(indices, "int32")), axis=axis % x.rank).folded()
 
 
-def broadcast_to(x: Node, shape: Sequence[int]) -> Node:
+def broadcast_to(x: Node, shape: Sequence[Dim]) -> Node:
     return x if x.shape == tuple(shape) else BroadcastTo((x,), out_shape=tuple(shape)).folded()
 
 

@@ -1,40 +1,109 @@
 """Shapes as values, and ops whose result has a shape that is known only at run time.
 
-An importer writes these to a dialect. They are read back as opaque nodes, until the inputs' shapes are fixed.
+An importer writes these to a dialect. They are read back as opaque nodes, and `io.open_shapes` finds them again.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..dims import Shape
-from ..node import Node
-from ..types import TensorType, Type
+import numpy as np
+
+from ..dims import Dim, Shape
+from ..node import Interval, Node, Op, const
+from ..types import Array, TensorType, Type
+from .movement import broadcast_to, reshape
+
+_LONGEST_AXIS = 2**40
 
 
-class ShapeOf(Node, op="shape_of"):
+class ShapeOf(Op, op="relayq.shape_of"):
     def infer_type(self) -> Type:
         return TensorType((self.inputs[0].rank,), "int64")
 
+    def reference(self, args: Sequence[Array]) -> Array:
+        return np.array(args[0].shape)
+
+    def folded(self) -> Node:
+        return const(self.inputs[0].dims, "int64") if self.inputs[0].is_static else self
+
+    def bounds(self, args: Sequence[Interval]) -> Interval:
+        return 0, _LONGEST_AXIS
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Sized(Node):
-    """Its last operand is a vector that computes `out_shape`, for a dialect that can't state it."""
+class Sized(Op):
+    """Its last operand is a vector that computes `out_shape`, which is what is known of that so far."""
 
     out_shape: Shape
 
     def infer_type(self) -> Type:
         return TensorType(self.out_shape, self.inputs[0].dtype)
 
+    def with_shape(self, data: Node, shape: Shape) -> Node:
+        """The same op as a plain one. `data` stands for its first operand."""
+        raise NotImplementedError
 
-class SizedReshape(Sized, op="reshape"): ...
+    def folded(self) -> Node:
+        if not (shape := self.inputs[-1]).is_const:
+            return self
+        if (shape.value < 0).any():
+            raise ValueError(f"the shape {tuple(shape.value.tolist())} has a negative size")
+        return self.with_shape(self.inputs[0], tuple(shape.value.tolist()))
 
 
-class SizedBroadcast(Sized, op="broadcast_to"): ...
+class SizedReshape(Sized, op="relayq.reshape"):
+    def reference(self, args: Sequence[Array]) -> Array:
+        return args[0].reshape(args[1])
+
+    def with_shape(self, data: Node, shape: Shape) -> Node:
+        return reshape(data, shape)
+
+
+class SizedBroadcast(Sized, op="relayq.broadcast_to"):
+    def reference(self, args: Sequence[Array]) -> Array:
+        return np.broadcast_to(args[0], args[1].tolist())
+
+    def with_shape(self, data: Node, shape: Shape) -> Node:
+        return broadcast_to(data, shape)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Arange(Sized, op="arange"):
+class Arange(Sized, op="relayq.arange"):
     """Counts from 0."""
 
     defines_its_length: bool = False  # a new symbol, whose value only the operand knows
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return np.arange(args[0].item())
+
+    def with_shape(self, data: Node, shape: Shape) -> Node:
+        return count(0, *shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Count(Op, op="relayq.count"):
+    """The vector of `length` integers from `start`. It is how the compiler turns dimensions into values."""
+
+    start: Dim
+    length: Dim
+
+    def infer_type(self) -> Type:
+        return TensorType((self.length,), "int64")
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        assert isinstance(self.start, int)
+        return self.start + np.arange(self.dims[0])
+
+    def folded(self) -> Node:
+        return const(self.evaluate([])) if isinstance(self.start, int) and self.is_static else self
+
+
+def count(start: Dim, length: Dim) -> Node:
+    return Count((), start=start, length=length).folded()
+
+
+def value_of(dim: Dim) -> Node:
+    """As a scalar."""
+    return reshape(count(dim, 1), ())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...compiler.jit import probe
+from ...compiler.jit import Probe
 from ...config import QConfig
 from ...errors import QuantizationError
 from ...io.metadata import InputRecord, OpRecord
@@ -100,7 +100,7 @@ def measure(
     }
     keyed: dict[Node | str, Node] = {node.name: node for node in quantized.nodes if node.name in wanted}
     keyed.update({pair.quantized: pair.quantized for pair in pairs})
-    in_float, in_integers = probe(original, float_nodes), probe(quantized, list(keyed.values()))
+    in_float, in_integers = Probe(original, float_nodes), Probe(quantized, list(keyed.values()))
     errors = {pair.record.name: LayerError() for pair in pairs}
     for feed in feeds:
         floats = dict(zip(float_nodes, in_float.run(feed), strict=True))
@@ -128,7 +128,7 @@ def output_db_by_layer(original: Graph, pairs: Sequence[Pair], reference: Refere
         return ops.Where.of(ops.binary(ops.Equal, selected, number), pair.alone(inputs), ops.rebuild(node, inputs))
 
     switched = Graph((*original.inputs, selected), tuple(reference.tensors), (), original.origin).rewrite(visit)
-    run = probe(switched, switched.outputs).run
+    run = Probe(switched, switched.outputs).run
     return {
         node: reference.db([run([*feed, np.array(number, "int32")]) for feed in reference.feeds])
         for node, (number, _) in numbered.items()

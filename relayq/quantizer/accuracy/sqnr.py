@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...compiler.jit import probe
+from ...compiler.jit import Probe
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node
 from ...ir.ops import is_layer
@@ -75,7 +75,7 @@ class Reference:
 
     def __init__(self, graph: Graph, feeds: Sequence[Feed]) -> None:
         self.feeds, self.tensors = feeds, smooth_outputs(graph)
-        self._expected = list(map(probe(graph, self.tensors).run, feeds))
+        self._expected = list(map(Probe(graph, self.tensors).run, feeds))
 
     def db(self, results: Sequence[Sequence[Array]]) -> float:
         """Of the worst tensor, given the values of `tensors` for each feed."""
@@ -86,4 +86,4 @@ class Reference:
         return worst_db(noises)
 
     def db_of(self, graph: Graph, tensors: Sequence[Node]) -> float:
-        return self.db(list(map(probe(graph, tensors).run, self.feeds)))
+        return self.db(list(map(Probe(graph, tensors).run, self.feeds)))

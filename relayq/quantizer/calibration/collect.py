@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...compiler.jit import probe
+from ...compiler.jit import Probe
+from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
 from ...runtime.cores import default_threads
-from . import geometry
+from . import geometry, padding
 from .dataset import Feed, Spool
 from .observers import Histogram, MomentsObserver, Observation, Ranges, merged
 from .statistics import Observations
@@ -38,6 +39,10 @@ class ObservedTensor:
         axes = {layer.channel_axis for layer in self.layers if layer.has_matrices}
         return axes.pop() if len(axes) == 1 else None
 
+    @property
+    def is_read_by_rows(self) -> bool:
+        return bool(self.layers) and all(isinstance(layer, ops.Dense) for layer in self.layers)
+
     def tap(self) -> Node:
         axis, x = self.channel_axis, self.tensor
         return x if axis is None else ops.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis])
@@ -58,6 +63,11 @@ class _TensorObserver:
         self.seen[key] = merged(self.seen[key], observation) if key in self.seen else observation
 
     def observe(self, data: Array, seed: int) -> None:
+        if self.site.channel_axis is not None and data.shape[-1] != self.channels:
+            raise QuantizationError(
+                f"A sample gives {self.site.layers[0].name!r} {data.shape[-1]} channels, where it takes "
+                f"{self.channels}, so the model can't take its shape. Resize it, or give the samples one at a time."
+            )
         rows = data.reshape(-1, self.channels) if data.size else np.zeros((1, self.channels), data.dtype)
         with np.errstate(all="ignore"):
             self._add("ranges", ranges := Ranges.of(rows, seed % 2))
@@ -93,16 +103,19 @@ def collect(
     observations: dict[tuple[str, str], Observation] = {}
     # TVM's threads and NumPy's both spin while they wait, and starve each other if together they outnumber the cores.
     threads = 1 if moments else default_threads()
+    masks = padding.key_weights(graph)
     with contextlib.ExitStack() as stack:
         if size < len(sites):
             feeds = stack.enter_context(contextlib.closing(Spool(feeds)))
         for start in range(0, max(len(sites), 1), size):
             observers = [_TensorObserver(site, histograms, moments) for site in sites[start : start + size]]
-            taps, count = probe(graph, [observer.site.tap() for observer in observers], threads), 0
+            taps, count = Probe(graph, [*(observer.site.tap() for observer in observers), *masks], threads), 0
             for feed in feeds:
                 count, seed = count + 1, _seed(feed)
-                for observer, data in zip(observers, taps.run(feed), strict=True):
-                    observer.observe(data, seed)
+                results = taps.run(feed)
+                for observer, data in zip(observers, results, strict=False):
+                    is_tokens = masks and observer.site.is_read_by_rows
+                    observer.observe(padding.without_padding(data, results[-1]) if is_tokens else data, seed)
             for observer in observers:
                 observations.update(observer.results())
     return observations, count

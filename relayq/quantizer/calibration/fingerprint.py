@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...arrays import fits
-from ...compiler.jit import probe
+from ...compiler.jit import Probe
 from ...config import current_qconfig
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
@@ -142,7 +142,7 @@ class Fingerprint:
 
     def _measure(self, graph: Graph, tensors: Mapping[str, tuple[Node, int]]) -> dict[str, list[Summary]]:
         nodes, axes = zip(*tensors.values(), strict=True)
-        taps = probe(graph, nodes, threads=1)
+        taps = Probe(graph, nodes, threads=1)
         try:
             if not taps.build_for(self._feed(graph.inputs, 0, 0)).program:
                 return {}

@@ -9,8 +9,9 @@ from tvm import relax
 
 from ....compat import TVM_LOCK, own_pass_context, structural_equal, tensor, tvm
 from ....errors import Unsupported
-from ....ir import Array, Graph, Node, TupleType
+from ....ir import Array, Graph, Node, TupleType, dims
 from ....ir.ops import Opaque, PrimFuncCall, Tuple, Var
+from ....ir.types import Type, symbols_of
 from ..interface import LOWER_PASS, Dialect, flatten_results
 from ..reading import Value, flatten
 from . import reader, writer
@@ -21,6 +22,11 @@ from .refine import NOT_OPS, Refiner
 def _whole(value: Value) -> Node:
     """The node whose result `value` is, whether or not that was unpacked."""
     return value if isinstance(value, Node) else _whole(value[0]).inputs[0]
+
+
+def _require_op(node: Opaque) -> None:
+    if node.op_name in NOT_OPS or node.is_impure:
+        raise Unsupported("a Relax function call or side effect")
 
 
 def _all_but(mod: Any, name: str) -> dict[Any, Any]:
@@ -86,7 +92,9 @@ class RelaxDialect(Dialect):
     def _trace(self, build: Callable[..., Any], inputs: Sequence[Node], mod: Any = None) -> tuple[Any, list[Node]]:
         """A module whose `traced` function calls `build`, and the nodes that its parameters stand for."""
         passed = [node for node in dict.fromkeys(inputs) if not node.is_const]
-        variables = {x: relax.Var(f"input{i}", relax.TensorType(x.dims, x.dtype)) for i, x in enumerate(passed)}
+        sizes = dims.variables_for(x.shape for x in passed)
+        types = (relax.TensorType([sizes.get(dim, dim) for dim in x.shape], x.dtype) for x in passed)
+        variables = {x: relax.Var(f"input{i}", type_) for i, (x, type_) in enumerate(zip(passed, types, strict=True))}
         kernels = {v: f for v, f in mod.functions.items() if not isinstance(f, relax.Function)} if mod else {}
         builder = relax.BlockBuilder(tvm.IRModule(kernels))
         with TVM_LOCK, builder.function("traced", list(variables.values())):
@@ -96,14 +104,22 @@ class RelaxDialect(Dialect):
 
     def _read_traced(self, mod: Any, passed: Sequence[Node]) -> Value:
         function = mod["traced"]
-        return reader.Reader(mod, dict(zip(function.params, passed, strict=True))).read(function.body)
+        params = dict(zip(function.params, passed, strict=True))
+        sizes = (pair for p, x in params.items() for pair in zip(reader.dimensions(p.ty), x.shape, strict=True))
+        symbols: reader.Symbols = {variable: dim for variable, dim in sizes if not isinstance(dim, int)}
+        return reader.Reader(mod, dict(params), (), symbols).read(function.body)
 
     def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
         return _whole(self._read_traced(*self._trace(build, inputs)))
 
+    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type:
+        _require_op(node)
+        if node.op_name.startswith("call_"):
+            raise Unsupported("a call of a kernel that states its own shapes")
+        return self.call(lambda *args: node.write(args), inputs).type
+
     def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
-        if node.op_name in NOT_OPS or node.is_impure:
-            raise Unsupported("a Relax function call or side effect")
+        _require_op(node)
         module = graph.origin and graph.origin.module
         mod, passed = self._trace(lambda *args: writer.expression(node, args), node.inputs, module)
         with own_pass_context(), target:
@@ -113,14 +129,14 @@ class RelaxDialect(Dialect):
                 relax.transform.LegalizeOps,
             ):
                 mod = lowering()(mod)
-        value = self._read_traced(mod, passed)
+        value, known = self._read_traced(mod, passed), symbols_of(Tuple(node.inputs).type)
 
         def to_prim_func(old: Node, inputs: list[Node]) -> Node:
             if not isinstance(old, Opaque):
                 return old.with_inputs(inputs)
             call = old.expression
-            if old.op_name != "call_tir" or len(call.args) > 2 or not old.is_static:
-                raise Unsupported(f"{node.op_name}, which TVM doesn't lower to kernels of static shapes")
+            if old.op_name != "call_tir" or len(call.args) > 2 or not symbols_of(old.type) <= known:
+                raise Unsupported(f"{node.op_name}, which TVM doesn't lower to kernels of known shapes")
             return PrimFuncCall(tuple(inputs), function=mod[call.args[0]], declared=old.type, name=old.name)
 
         fields = Graph.of((), flatten(value)).rewrite(to_prim_func, keep=passed).outputs

@@ -31,7 +31,7 @@ class _Explicit(relax.PyExprMutator):
         return relax.Call(call.op, [relax.Tuple(operands)] if is_concat else operands, call.attrs)
 
     def _alike(self, operands: list[Any], axis: int) -> list[Any]:
-        known: dict[Any, dims.Symbol] = {}
+        known: dict[Any, dims.Dim] = {}
         lengths = {n: dimensions(x.ty)[axis] for n, x in enumerate(operands) if len(dimensions(x.ty)) >= -axis}
         lengths = {n: length for n, length in lengths.items() if arith.parse(length) != 1}
         if len({dims.from_tvm(length, known) for length in lengths.values()}) < 2:

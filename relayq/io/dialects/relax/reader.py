@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import relax
 
-from ....compat import dtype_of, tvm
+from ....compat import arith, dtype_of, tvm
 from ....ir import Dim, Graph, Node, Symbol, TensorType, TupleType, dims, ops
 from ....ir.graph import Origin
 from ....ir.types import Type, is_static
@@ -46,7 +46,7 @@ _ARGUMENT_ATTRS = {
 _GENERATED_NAME = re.compile(r"[lg]v[\d_]*")
 
 
-Symbols = dict[Any, Symbol]  # by TVM's variable
+Symbols = dict[Any, Dim]  # by TVM's variable
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -65,7 +65,12 @@ class KnownShape(ops.Opaque):
 
 def known_shape(sizes: Sequence[int]) -> KnownShape:
     return KnownShape(
-        (), callee="shape", write=lambda _: relax.ShapeExpr(list(sizes)), declared=None, sizes=tuple(sizes)
+        (),
+        callee="shape",
+        write=lambda _: relax.ShapeExpr(list(sizes)),
+        declared=None,
+        sizes=tuple(sizes),
+        arguments={"shape": tuple(sizes)},
     )
 
 
@@ -177,6 +182,8 @@ class Reader:
                 write=lambda args: args[0],
                 declared=declared,
                 pattern=binding.ty,
+                arguments={"shape": tuple(dims.from_tvm(dim, self.symbols) for dim in dimensions(binding.ty))},
+                waits=len(self.matches),
                 name=name,
             )
             self.matches = [value]
@@ -186,10 +193,10 @@ class Reader:
         callee = call.op
         positions = [index for index, arg in enumerate(call.args) if not self._stays_literal(arg)]
         args = [self.read(call.args[index]) for index in positions]
-        op = "call"
+        op, arguments = "call", {}
         if isinstance(callee, tvm.ir.Op):
             relay_call = _relay_call(call, args, name, self.sizes, self.symbols)
-            op = relay_call.op
+            op, arguments = relay_call.op, self._with_dimensions(call, relay_call.attrs)
             value = self._canonical(call, relay_call)
             if value is not None:
                 return value
@@ -212,7 +219,18 @@ class Reader:
         is_global = isinstance(callee, relax.GlobalVar)
         body = (self.mod[callee].attrs or {}).get(LOOP_BODY) if is_global else None
         kind = functools.partial(ops.LoopCall, body=str(body)) if body else ops.Opaque
-        return self._opaque(op, args, rebuild, call, name, kind)
+        return self._opaque(op, args, rebuild, call, name, functools.partial(kind, arguments=arguments))
+
+    def _with_dimensions(self, call: Any, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        """With TVM's expressions as the graph's, and a shape that the call spells out as "shape"."""
+
+        def converted(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(converted, value))
+            return value if arith.parse(value) is None or isinstance(value, int) else dims.from_tvm(value, self.symbols)
+
+        shapes = [("shape", plain(arg.values)) for arg in call.args if isinstance(arg, relax.ShapeExpr)]
+        return {key: converted(value) for key, value in (*attrs.items(), *shapes)}
 
     def _canonical(self, call: Any, relay_call: Call) -> Value | None:
         if relay_call.op == "call_tir" and isinstance(relay_call.type, TensorType):
@@ -252,8 +270,10 @@ class Reader:
         # A match_cast defines symbolic dimensions, so it must be written before an expression that may name them.
         is_symbolic = not is_static(type_) or bool(relax.analysis.free_symbolic_vars(expr))
         is_impure = not isinstance(expr, relax.Function) and relax.analysis.contains_impure_call(expr)
+        earlier = (*(self.matches if is_symbolic else ()), *(self.effects[-1:] if is_impure else ()))
         node = kind(
-            (*inputs, *(self.matches if is_symbolic else ()), *(self.effects[-1:] if is_impure else ())),
+            (*inputs, *earlier),
+            waits=len(earlier),
             callee=op,
             write=on_flat_operands(rebuild, args, relax.Tuple),
             declared=type_,

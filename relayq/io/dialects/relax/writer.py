@@ -168,7 +168,7 @@ class Writer:
     def _sized(self, node: ops.Sized, args: Sequence[Any]) -> Any:
         shape = self._shape(node)
         if not isinstance(node, ops.Arange):
-            return constructor(relax.op, node.op)(args[0], shape)
+            return (relax.op.reshape if isinstance(node, ops.SizedReshape) else relax.op.broadcast_to)(args[0], shape)
         if node.defines_its_length:
             self.builder.match_cast(self.builder.emit(relax.op.tensor_to_shape(*args)), relax.ShapeType(shape))
         return relax.op.arange(0, shape[0], 1, node.dtype)

@@ -10,13 +10,25 @@ from tvm.relay.backend import te_compiler
 
 from ....compat import own_pass_context, tensor, tvm
 from ....errors import QuantizationError, Unsupported
-from ....ir import Array, Graph, Node
+from ....ir import Array, Dim, Graph, Node, TensorType, TupleType, dims
 from ....ir.ops import Opaque, PrimFuncCall
+from ....ir.types import Type
 from ..interface import LOOP_BODY, LOWER_PASS, Dialect, Refiner, flatten_results
 from ..reading import Value, flatten, packed, unpacked
 from . import reader, writer
 
 _NOT_OPS = ("call", "let", "function", "globalvar", "match", "if", "constructor", "refcreate", "refread", "refwrite")
+
+
+def _require_op(node: Opaque) -> None:
+    if node.op_name in _NOT_OPS:
+        raise Unsupported(f"a Relay {node.op_name} expression")
+
+
+def _with_sizes(type_: Any, sizes: dict[Any, Dim]) -> Type:
+    if isinstance(type_, relay.TupleType):
+        return TupleType(tuple(_with_sizes(field, sizes) for field in type_.fields))
+    return TensorType(tuple(dims.from_tvm(dim, sizes) for dim in type_.shape), type_.dtype)
 
 
 def _replace(mod: Any, name: str, function: Any) -> Any:
@@ -146,9 +158,19 @@ class RelayDialect(Dialect):
         value = self._traced(build, inputs)
         return value if isinstance(value, Node) else flatten(value)[0].inputs[0]
 
+    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type:
+        _require_op(node)
+        # Unlike Any, a variable keeps its identity through Relay's type relations.
+        sizes = dims.variables_for(x.shape for x in inputs)
+        variables = [relay.var("x", shape=[sizes.get(dim, dim) for dim in x.shape], dtype=x.dtype) for x in inputs]
+        try:
+            typed = relay.transform.InferTypeLocal(node.write(variables))
+        except tvm.error.TVMError:
+            raise Unsupported(f"{node.op_name}, which needs fixed shapes") from None
+        return _with_sizes(typed, {variable: dim for dim, variable in sizes.items()})
+
     def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
-        if node.op_name in _NOT_OPS:
-            raise Unsupported(f"a Relay {node.op_name} expression")
+        _require_op(node)
         # Ops that Relay fuses may read a scalar argument while they compile, and those that it doesn't can't take one.
         fuses = relay.op.get(node.op_name).get_attr("TOpPattern") != relay.op.OpPattern.OPAQUE
         passed = [x for x in dict.fromkeys(node.inputs) if not (fuses and x.is_const and x.rank == 0)]

@@ -148,7 +148,7 @@ class Reader:
             value = canonicalize(Call(op.name, operands, fields, read_type(call.checked_type), _name(call)))
             if value is not None:
                 return value
-            return opaque(op.name, args, lambda new: relay.Call(op, new, attrs, span=call.span), call)
+            return opaque(op.name, args, lambda new: relay.Call(op, new, attrs, span=call.span), call, fields)
         function = self.mod[op] if isinstance(op, relay.GlobalVar) else op
         if isinstance(function, relay.Function) and LOOP_BODY in (function.attrs or ()):
             body, type_ = str(function.attrs[LOOP_BODY]), read_type(call.checked_type)
@@ -191,10 +191,14 @@ class Reader:
         return not (external or function.type_params or callee in self.callers)
 
 
-def opaque(op: str, args: Sequence[Value], rebuild: Callable[[list[Any]], Any], expr: Any) -> Value:
+def opaque(
+    op: str, args: Sequence[Value], rebuild: Callable[[list[Any]], Any], expr: Any, arguments: Any = ()
+) -> Value:
     inputs, write = tuple(flatten(args)), on_flat_operands(rebuild, args, relay.Tuple)
     declared = with_known_bounds(read_type(expr.checked_type), op, inputs)
-    return unpacked(ops.Opaque(inputs, callee=op, write=write, declared=declared, name=_name(expr)))
+    return unpacked(
+        ops.Opaque(inputs, callee=op, write=write, declared=declared, name=_name(expr), arguments=dict(arguments))
+    )
 
 
 def read(mod: Any, params: Any, name: str, kept: Sequence[Any] = ()) -> Graph:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from ....ir import ops
+from ...tensor import Tensor, arange, concatenate, stack, tensor, where
 from ..registry import MICROSOFT, Call, Runs, converts
-from ..tensor import Tensor, arange, concatenate, stack, tensor, where
 from .indexing import gather_elements
 from .integer_layers import integer_matmul, plus
 from .normalization import softmax

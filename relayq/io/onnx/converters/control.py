@@ -6,10 +6,10 @@ import functools
 from collections.abc import Sequence
 
 from ....ir import ops
+from ...tensor import Tensor, full, of, stack, tensor
 from .. import files, loops
 from ..loops import Tensors
 from ..registry import Call, Runs, Value, converts
-from ..tensor import Tensor, full, of, stack, tensor
 
 
 def _either(condition: Tensor, then: Value, otherwise: Value) -> Value:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ....ir import composites, ops
+from ...tensor import Tensor, full, of, tensor, total, where
 from .. import files, tvm_ops
 from ..registry import MICROSOFT, Call, Runs, converts
-from ..tensor import Tensor, full, of, tensor, total, where
 
 
 def round_to_even(x: Tensor) -> Tensor:

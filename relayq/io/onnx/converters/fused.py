@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ....ir import Array, ops
+from ...tensor import Tensor, arange, full, tensor
 from ..registry import MICROSOFT, Call, Runs, converts
-from ..tensor import Tensor, arange, full, tensor
 from .elementwise import activate, gelu
 from .integer_layers import plus
 from .normalization import group_norm, layer_norm, rms_norm, standardized

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from ....ir import Dim, dims
+from ...tensor import Tensor, arange, full, positions, tensor, total, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
-from ..tensor import Tensor, arange, full, positions, tensor, total, where
 from .elementwise import remainder
 
 

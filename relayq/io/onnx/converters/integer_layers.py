@@ -7,8 +7,8 @@ import numpy as np
 from ....ir import Array, ops
 from ....ir.quantization import shift_into_int8
 from ....ir.types import BYTE_DTYPES
+from ...tensor import Tensor, arange, of, tensor, where
 from ..registry import MICROSOFT, Call, Runs, converts
-from ..tensor import Tensor, arange, of, tensor, where
 from .elementwise import round_to_even
 from .windows import convolve, window_of_conv
 

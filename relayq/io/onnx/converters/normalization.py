@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ....ir import composites, dims, ops
+from ...tensor import Tensor, full, of, positions, tensor, total, where
 from ..registry import Call, converts
-from ..tensor import Tensor, full, of, positions, tensor, total, where
 from .reductions import norm, place_of
 
 

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ....ir import dims, ops
+from ...tensor import Tensor, arange, common_shape, tensor
 from ..registry import Call, Runs, converts
-from ..tensor import Tensor, arange, common_shape, tensor
 
 
 @converts("MatMul", Runs.INT8)

@@ -14,9 +14,9 @@ from ....compat import Expr
 from ....ir import ops
 from ....ir.types import BYTE_DTYPES
 from ...dialects import dialect
+from ...tensor import Tensor, arange, concatenate, tensor, where
 from .. import files, tvm_ops
 from ..registry import MICROSOFT, Call, Converter, Runs, Value, converts
-from ..tensor import Tensor, arange, concatenate, tensor, where
 from .elementwise import BINARY, activate, round_to_even
 from .normalization import softmax_in_opset
 from .products import gemm

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ...tensor import Tensor, full, stack, tensor, where
 from .. import loops
 from ..loops import Tensors
 from ..registry import MICROSOFT, Call, Runs, converts
-from ..tensor import Tensor, full, stack, tensor, where
 from .elementwise import ACTIVATIONS, activate
 from .integer_layers import dynamic_matmul
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from ....ir import ops
+from ...tensor import Tensor, positions, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
-from ..tensor import Tensor, positions, where
 
 _PLAIN = {f"Reduce{op.__name__}": op for op in (ops.Sum, ops.Mean, ops.Max, ops.Min)}
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....ir import Dim, ops
+from ...tensor import Tensor, arange, tensor, total, where
 from ..registry import Call, converts
-from ..tensor import Tensor, arange, tensor, total, where
 from .elementwise import round_to_even
 
 # As in ONNX Runtime and PyTorch, which decides the ties of nearest neighbours.

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from ....compat import Expr
 from ....ir import Dim, dims, ops
 from ...dialects import dialect
+from ...tensor import Tensor, arange, concatenate, tensor, total, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
-from ..tensor import Tensor, arange, concatenate, tensor, total, where
 from .elementwise import round_to_even
 from .indexing import flat_index
 from .resize import cubic_weight

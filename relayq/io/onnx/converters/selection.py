@@ -7,9 +7,9 @@ import numpy as np
 from ....compat import Expr
 from ....ir import Dim, dims, ops
 from ...dialects import dialect
+from ...tensor import Tensor, arange, concatenate, full, stack, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
-from ..tensor import Tensor, arange, concatenate, full, stack, where
 from .indexing import gather_elements
 
 

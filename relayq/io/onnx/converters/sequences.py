@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ...tensor import Tensor, concatenate, stack, tensor
 from ..registry import Call, Runs, Value, converts
-from ..tensor import Tensor, concatenate, stack, tensor
 from .shapes import cut, lengths
 
 

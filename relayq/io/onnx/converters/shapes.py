@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import math
 
 import numpy as np
 
-from ....ir import Dim, dims, ops
-from .. import files, sizes
+from ....ir import Dim, dims, sizes
+from ...resizing import count_from, lengths, reshape_by_codes, slice_between, tile
+from ...tensor import Tensor, arange, common_shape, concatenate, of, positions, tensor, where
+from .. import files
 from ..registry import Call, Runs, Value, converts
-from ..tensor import Tensor, arange, common_shape, concatenate, of, positions, tensor, where
 from .elementwise import remainder
 
-# Exporters spell "to the end" with a number beyond this.
-_ENDLESS = 2**31 - 2
 _LITERALS = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
 
@@ -41,10 +39,6 @@ def _size(call: Call) -> Tensor:
     return tensor(call[0].size)
 
 
-def lengths(shape: Tensor) -> tuple[Dim, ...]:
-    return tuple(size.length() for size in shape.items())
-
-
 @converts("ConstantOfShape")
 def _constant_of_shape(call: Call) -> Tensor:
     return call.get("value", tensor(0, "float32")).reshape().broadcast_to(lengths(call[0]))
@@ -52,54 +46,12 @@ def _constant_of_shape(call: Call) -> Tensor:
 
 @converts("Range")
 def _range(call: Call) -> Tensor:
-    start, limit, step = (x.reshape() for x in call.tensors())
-    if start.is_float:
-        count = ((limit - start) / step).apply(ops.Ceil).astype("int64")
-    else:
-        count = _steps_between(*(x.astype("int64") for x in (start, limit, step)))
-    counted = arange(count.at_least(0).length()).astype(start.dtype)
-    return counted * _number_if_known(step) + _number_if_known(start)
-
-
-def _number_if_known(x: Tensor) -> Tensor | float:
-    return x.value.item() if x.is_const else x
-
-
-def _steps_between(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
-    distance = where(step < 0, start - end, end - start).at_least(0)
-    return (distance + (abs(step) - 1)) / _number_if_known(abs(step))
+    return count_from(*call.tensors())
 
 
 @converts("Reshape", Runs.INT8)
 def _reshape(call: Call) -> Tensor:
-    x, wanted = call[0], call[1].items()
-    if not call.get("allowzero", 0):
-        # An open dimension that is 0 asks for an empty tensor, whatever the op's text says.
-        wanted = [
-            where(size.equals(0), x.shape[axis], size) if axis < x.rank and not _is_open(size) else size
-            for axis, size in enumerate(wanted)
-        ]
-    shape = []
-    for axis, size in enumerate(wanted):
-        if not (is_free := size < 0).is_const or is_free.value:
-            others = math.prod((abs(other) for other in wanted[:axis] + wanted[axis + 1 :]), start=tensor(1))
-            size = size if _is_open(size) else where(is_free, _share(x, others), size)
-        shape.append(size.length())
-    return x.reshape(*shape)
-
-
-def _is_open(size: Tensor) -> bool:
-    return isinstance(sizes.entries(size.node).item(), dims.Expression)
-
-
-def _share(x: Tensor, others: Tensor) -> Tensor:
-    """Of the elements of `x`. Open dimensions that both sides have cancel, since they may be 0."""
-    if (divisor := sizes.entries(others.node).item()) is None:
-        return tensor(x.size) / others
-    above, below = dims.factors(x.size), []
-    for factor in dims.factors(divisor):
-        above.remove(factor) if factor in above else below.append(factor)
-    return tensor(dims.product(above) // dims.product(below))
+    return reshape_by_codes(call[0], call[1].items(), allows_zero=bool(call.get("allowzero", 0)))
 
 
 @converts("Flatten", Runs.INT8)
@@ -133,12 +85,7 @@ def _expand(call: Call) -> Tensor:
 
 @converts("Tile", Runs.INT8)
 def _tile(call: Call) -> Tensor:
-    x = call[0]
-    for axis, (count, dim) in enumerate(zip(lengths(call[1]), x.shape, strict=True)):
-        if count != 1:
-            repeated = x.unsqueeze(axis).broadcast_to(x.with_length(axis, count, dim))
-            x = repeated.reshape(*x.with_length(axis, count * dim))
-    return x
+    return tile(call[0], lengths(call[1]))
 
 
 @converts("Concat", Runs.INT8)
@@ -163,13 +110,6 @@ def _split(call: Call) -> tuple[Tensor, ...]:
     return tuple(cut(x, axis, list(parts) or [*[each] * (count - 1), x.shape[axis] - each * (count - 1)]))
 
 
-def _bound(index: Tensor, length: Dim, least: int) -> Tensor:
-    """Counted from the front, and from `least` to `length + least`."""
-    if index.is_const and abs(far := index.value.item()) > _ENDLESS:
-        return tensor(length + least if far > 0 else least)
-    return where(index < 0, index + length, index).at_most(length + least).at_least(least)
-
-
 @converts("Slice", Runs.INT8)
 def _slice(call: Call) -> Tensor:
     x = call[0]
@@ -177,10 +117,7 @@ def _slice(call: Call) -> Tensor:
     starts, ends = (bounds.astype("int64").items() for bounds in given)
     axes, steps = call.integers("axes", 3) or range(len(starts)), call.integers("steps", 4) or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        length, least = x.shape[x.axis(axis)], -(step < 0)
-        step = max(-_ENDLESS, min(step, _ENDLESS))
-        first = _bound(start, length, least).at_least(0)
-        x = x.slice(axis, first, _steps_between(first, _bound(end, length, least), tensor(step)).length(), step)
+        x = slice_between(x, axis, start, end, step)
     return x
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ....ir import Array, ops
+from ...tensor import Tensor, of, tensor
 from ..registry import Call, Runs, converts
-from ..tensor import Tensor, of, tensor
 
 _LONGEST = 4096
 

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from ....compat import Expr
 from ....ir import Dim, composites, dims, ops
 from ...dialects import dialect
+from ...resizing import conv_transpose, lengths
+from ...tensor import Tensor, full, of, positions, tensor, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
-from ..tensor import Tensor, full, of, positions, tensor, where
 from .indexing import flat_index
 from .reductions import norm
-from .shapes import lengths, pad_or_crop
+from .shapes import pad_or_crop
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,10 @@ def _conv(call: Call) -> Tensor:
 
 
 def _transposed(call: Call, x: Tensor, weight: Tensor, window: Window, natural: Sequence[Dim]) -> Tensor:
-    """The dialect's own op, so that reports and options know it by that name."""
+    """The dialect's own op, so that reports and options know it by that name, if it can be read back as a layer."""
     groups, op = call.get("group", 1), f"conv{x.rank - 2}d_transpose"
+    if not all(isinstance(dim, int) for dim in x.shape[2:]):
+        return conv_transpose(x, weight, window.strides, window.dilations, groups, call.name)
     options = {"strides": window.strides, "dilation": window.dilations, "groups": groups}
     if dialect.name == "Relay":
         options |= {"channels": weight.fixed(1) * groups, "kernel_size": window.taps}

@@ -10,9 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ...ir import Array, Dim, Node, Shape, dims, ops
-from ..dialects import dialect
-from . import sizes
+from ..ir import Array, Dim, Node, Shape, dims, ops, sizes
+from .dialects import dialect
 
 
 def _operator(op: type[ops.Op], is_flipped: bool = False) -> Callable[[Tensor, Operand], Tensor]:

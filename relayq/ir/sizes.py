@@ -11,9 +11,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ...ir import Array, Dim, Node, Symbol, dims, ops
+from . import dims, ops
+from .dims import Dim, Symbol
+from .node import Node
+from .types import Array
 
-_LONGEST = 64
+LONGEST = 64
 # An element of a small tensor. None is one that isn't known before run time.
 Entry: TypeAlias = Dim | float | None
 
@@ -53,15 +56,18 @@ def _negated(verdict: bool | None) -> bool | None:
     return None if verdict is None else not verdict
 
 
-_ON_INTEGERS: dict[type[Node], Callable[..., Entry]] = {
+ARITHMETIC: dict[type[Node], Callable[..., Dim]] = {
     ops.Add: functools.partial(dims.combine, "+"),
     ops.Subtract: functools.partial(dims.combine, "-"),
     ops.Multiply: functools.partial(dims.combine, "*"),
     ops.Maximum: functools.partial(dims.combine, "max"),
     ops.Minimum: functools.partial(dims.combine, "min"),
-    ops.Divide: lambda a, b: a // b if b != 0 and _is_natural(a) and _is_natural(b) else None,
     ops.Negative: lambda a: 0 - a,
     ops.Abs: lambda a: dims.combine("max", a, 0 - a),
+}
+_ON_INTEGERS: dict[type[Node], Callable[..., Entry]] = {
+    **ARITHMETIC,
+    ops.Divide: lambda a, b: a // b if b != 0 and _is_natural(a) and _is_natural(b) else None,
     ops.Equal: _equal,
     ops.NotEqual: lambda a, b: _negated(_equal(a, b)),
     ops.Less: dims.is_less,
@@ -81,25 +87,32 @@ def entries(node: Node) -> Array:
     return known().entries.get(node, np.full(node.dims, None))
 
 
-def _is_small(node: Node) -> bool:
-    return node.is_tensor and node.is_static and node.size <= _LONGEST
+def is_small(node: Node) -> bool:
+    return node.is_tensor and node.is_static and node.size <= LONGEST
 
 
 def _each(function: Callable[..., Entry], *args: Array) -> Array:
     return np.asarray(np.frompyfunc(lambda *xs: None if None in xs else function(*xs), len(args), 1)(*args), object)
 
 
-def _computed(node: Node) -> Array | None:
-    if isinstance(node, ops.ShapeOf):
-        return np.array(node.inputs[0].shape, object)
-    is_partly_known = any(x.is_const or x in known().entries for x in node.inputs)
-    if not (isinstance(node, ops.Op) and is_partly_known and all(map(_is_small, (node, *node.inputs)))):
-        return None
-    args = list(map(entries, node.inputs))
+def moved(node: Node, args: list[Array]) -> Array | None:
+    """The entries of a shape op's result, given its operands'."""
     if isinstance(node, ops.View | ops.Concatenate):
         return np.asarray(node.reference(args), object)
     if isinstance(node, ops.Take) and node.inputs[1].is_const:
         return np.asarray(node.reference([args[0], node.inputs[1].value]), object)
+    return None
+
+
+def _computed(node: Node) -> Array | None:
+    if isinstance(node, ops.ShapeOf):
+        return np.array(node.inputs[0].shape, object)
+    is_partly_known = any(x.is_const or x in known().entries for x in node.inputs)
+    if not (isinstance(node, ops.Op) and is_partly_known and all(map(is_small, (node, *node.inputs)))):
+        return None
+    args = list(map(entries, node.inputs))
+    if isinstance(node, ops.Movement):
+        return moved(node, args)
     if isinstance(node, ops.Where):
         return np.asarray(np.frompyfunc(lambda c, a, b: None if c is None else a if c else b, 3, 1)(*args), object)
     if node.inputs[0].dtype not in ("int32", "int64", "bool"):
@@ -124,7 +137,7 @@ def tracked(node: Node) -> Node:
     return node
 
 
-_ARITHMETIC = {"+": ops.Add, "-": ops.Subtract, "*": ops.Multiply, "max": ops.Maximum, "min": ops.Minimum}
+_OPS_BY_SIGN = {"+": ops.Add, "-": ops.Subtract, "*": ops.Multiply, "max": ops.Maximum, "min": ops.Minimum}
 
 
 def _spelled(dim: Dim) -> Node:
@@ -132,9 +145,12 @@ def _spelled(dim: Dim) -> Node:
         node, axis = known().measured[dim]
         return ops.take(ops.ShapeOf((node,)), np.array(axis), 0)
     assert isinstance(dim, dims.Binary)
+    if dim.op == "//" and isinstance(dim.right, int) and (debt := dims.upper_bound(0 - dim.left) or 0) > 0:
+        # The graph's division truncates, which is the same once the dividend can't be negative.
+        return ops.subtract(ops.divide(ops.add(scalar(dim.left), debt * dim.right), dim.right), debt)
     left, right = scalar(dim.left), scalar(dim.right)
-    if dim.op in _ARITHMETIC:
-        return _ARITHMETIC[dim.op].of(left, right)
+    if dim.op in _OPS_BY_SIGN:
+        return _OPS_BY_SIGN[dim.op].of(left, right)
     # The graph's division truncates, and a dimension's rounds down.
     quotient = ops.divide(left, right)
     if not _is_natural(dim.left):

@@ -1,0 +1,110 @@
+"""What a program's open dimensions come to for one request, and whether it can take them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ..compat import Tensor
+from ..errors import QuantizationError
+from ..ir import Dim, Node, Symbol, dims
+from ..ir.formulas import Formulas
+from ..ir.requirements import Requirement
+
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+def shapes_of(tensors: Iterable[Tensor]) -> Shapes:
+    return tuple(tuple(x.shape) for x in tensors)
+
+
+def _places(inputs: Sequence[Node]) -> dict[Symbol, tuple[int, int]]:
+    """The first input and axis that has each symbol."""
+    places = [(dim, (n, axis)) for n, x in enumerate(inputs) for axis, dim in enumerate(x.shape)]
+    return {dim: place for dim, place in reversed(places) if isinstance(dim, Symbol)}
+
+
+def _described(inputs: Sequence[Node], shapes: Shapes, places: Iterable[tuple[int, int]]) -> str:
+    return " and ".join(
+        f"dimension {axis} of input {inputs[n].name!r} is {shapes[n][axis]}" for n, axis in sorted(places)
+    )
+
+
+def bind(inputs: Sequence[Node], shapes: Shapes) -> dict[Symbol, int]:
+    """The value of each symbol. Raises if the inputs disagree on one."""
+    values: dict[Symbol, int] = {}
+    stated = [
+        (dim, n, axis) for n, x in enumerate(inputs) for axis, dim in enumerate(x.shape) if not isinstance(dim, int)
+    ]
+    for dim, n, axis in sorted(stated, key=lambda place: not isinstance(place[0], Symbol)):
+        size = shapes[n][axis]
+        wanted = values.setdefault(dim, size) if isinstance(dim, Symbol) else dims.substitute(dim, values)
+        if isinstance(wanted, int) and wanted != size:
+            places = [(n, axis), *map(_places(inputs).__getitem__, dims.symbols(dim))]
+            raise QuantizationError(
+                f"Dimension {dim} is {wanted} in one input, and {size} in another: "
+                f"{_described(inputs, shapes, places)}."
+            )
+    return values
+
+
+@dataclass(frozen=True)
+class Sizes:
+    inputs: Shapes
+    outputs: Shapes
+    arena: int
+    macs: tuple[int, ...]  # of each step
+
+    @property
+    def work(self) -> int:
+        """A run's time grows no faster than this."""
+        return sum(self.macs) + self.arena + sum(map(math.prod, self.inputs))
+
+
+class NeedsOwnCode(Exception):
+    """The graph may take these shapes, but the program doesn't. The message is a noun phrase."""
+
+
+class Sizer:
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        requirements: Sequence[Requirement],
+        arena: Dim,
+        macs: Iterable[Dim],
+    ) -> None:
+        self._inputs, self._outputs, self._requirements = inputs, outputs, requirements
+        self._last: Sizes | None = None
+        self._checked = Formulas(dim for x in requirements for dim in (x.left, x.right))
+        self._sizes = Formulas([*(dim for x in outputs for dim in x.shape), arena, *macs])
+
+    def _refusal(self, unmet: Requirement, shapes: Shapes, left: int, right: int) -> Exception:
+        inputs = self._inputs
+        symbols = {*dims.symbols(unmet.left), *dims.symbols(unmet.right)}
+        cause = _described(inputs, shapes, map(_places(inputs).__getitem__, symbols))
+        if unmet.may_be_met_otherwise(left, right):
+            return NeedsOwnCode(f"a request in which {cause}")
+        need = f"a size of {left} where there is {right}" if unmet.is_order else f"{left} and {right} to be one size"
+        return QuantizationError(
+            f"The model can't take this request: {cause}, so at {unmet.node!r} it needs {need}. "
+            "Resize or pad the input."
+        )
+
+    def _check(self, shapes: Shapes, symbols: Mapping[Symbol, int]) -> None:
+        sides = self._checked(symbols)
+        for requirement, left, right in zip(self._requirements, sides[::2], sides[1::2], strict=True):
+            if not requirement.holds(left, right):
+                raise self._refusal(requirement, shapes, left, right)
+
+    def __call__(self, shapes: Shapes) -> Sizes:
+        """`shapes` have the ranks and the fixed dimensions of the program's inputs."""
+        if (last := self._last) and last.inputs == shapes:
+            return last
+        self._check(shapes, symbols := bind(self._inputs, shapes))
+        values = iter(self._sizes(symbols))
+        outputs = tuple(tuple(next(values) for _ in x.shape) for x in self._outputs)
+        self._last = sizes = Sizes(shapes, outputs, next(values), tuple(values))
+        return sizes

@@ -1,0 +1,21 @@
+"""One build matches the reference, bit for bit, at every size."""
+
+import pytest
+
+from tests import nets
+from tests.open_cases import CASES, A, Case, case, edge_sizes, module_of
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_sizes_at_every_edge(name):
+    model = nets.built(case(name).mod, threads=3)
+    case(name).check(model.run, edge_sizes())
+
+
+def test_any_number_of_threads():
+    case("layers").check(nets.built(case("layers").mod).run, [(1, 1, 2), (2, 37, 41)])
+
+
+def test_an_open_batch_alone():
+    own = Case(*module_of(lambda net: [net.sums(net.input(A, 34, 9, 6, dtype="int8"), 34, 3, 3, padding=[1])]))
+    own.check(nets.built(own.mod, threads=2).run, [(0,), (1,), (2,), (17,)])
