@@ -6,18 +6,28 @@ import pytest
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ.update(TVM_THREAD_POOL_SPIN_COUNT="0", OPENBLAS_NUM_THREADS="1")
 pytest_plugins = ["tests.skips"]
-# What these test is the same code on both TVMs, so Relay runs them only with --everything, which takes twice as long.
+# A run of the whole suite leaves these out, unless it has --everything.
+LONG = re.compile(
+    r".*test_(open_shapes_on_each\[(?!layers-avx512-vnni|products-i8mm)|notebook\[[14]_|targets_between_the_instruction"
+    r"|the_last_layers_accumulated_error.*(simulation|partition_conversions)|a_library_needs_no_relayq.*samples"
+    r"|int8_instructions_without_spills\[sm_90|symbolic_dimensions\[no dataset|a_binary_op_takes_any.*subtract)"
+)
+# And on Relay these too, which test the same code on both TVMs.
 ABOVE_THE_DIALECTS = re.compile(
-    r"tests/(accuracy/|cli/test_(data|flags)|calibration/test_(algorithms|datasets)|runtime/test_(saving|pacing|cores)"
-    r"|quantizer/test_(options|layer_options|user_reports)|compiler/test_(batch_split|cpu_targets)|test_images)"
-    r"|.*test_each_instruction_set\[(?!fused epilogues|products)"
+    r"tests/(accuracy/|calibration/|rules/test_(kinds|embeddings)|test_images|test_skips"
+    r"|cli/(?!test_commands.py::test_the_main_job|.*data.npz\])|quantizer/test_(options|layer_options|user_reports)"
+    r"|runtime/test_(saving|pacing|cores|remote.py::test_an?_)|compiler/test_(batch_split|cpu_targets|memory|winograd))"
+    r"|.*test_(each_instruction_set\[(?!fused epilogues)|open_shapes_on_each|the_portable_kernel|ops_between_layers"
+    r"|any_number_of_threads|external_weights|no_dataset\[|kernels_match_the_reference.*x86-64|one_build_matches.*\[[3-9])"
 )
 
 
 def pytest_addoption(parser):
     parser.addoption("--random-graphs", type=int, default=11, help="how many seeds each property test takes")
     parser.addoption("--onnx-tests", type=int, default=12, metavar="N", help="take one in N of ONNX's operator tests")
-    parser.addoption("--everything", action="store_true", help="on Relay, also run what Relax's run covers")
+    parser.addoption(
+        "--everything", action="store_true", help="also run the long tests, and on Relay what Relax's run covers"
+    )
     parser.addoption("--emulate-gpu", action="store_true", help="run tests/gpu on a GPU in software")
 
 
@@ -30,9 +40,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     from relayq.compat import HAS_RELAY
 
-    if HAS_RELAY and config.args_source == config.ArgsSource.TESTPATHS and not config.getoption("--everything"):
-        config.hook.pytest_deselected(items=[item for item in items if ABOVE_THE_DIALECTS.match(item.nodeid)])
-        items[:] = [item for item in items if not ABOVE_THE_DIALECTS.match(item.nodeid)]
+    def is_left_out(item):
+        return LONG.match(item.nodeid) or (HAS_RELAY and ABOVE_THE_DIALECTS.match(item.nodeid))
+
+    if config.args_source == config.ArgsSource.TESTPATHS and not config.getoption("--everything"):
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_generate_tests(metafunc):
