@@ -272,6 +272,11 @@ def test_a_decoders_past_may_be_empty():
     assert min(nets.worst_db(in_onnxruntime(model), built.run, [feed]) for feed in feeds) > 30
 
 
+def test_the_product_along_an_open_axis_is_1_when_that_is_empty():
+    text = "g (float[2, length, 4] x) => (float[2, 1, 4] y) { y = ReduceProd <axes = [1]> (x) }"
+    assert_exact(parsed(text), symbols=(3, 0))
+
+
 def test_statistics_with_only_a_hash_from_an_importer_that_kept_a_resize_whole():
     def module(mode):
         net = OnnxNet(1, 8, 6, 6)

@@ -49,6 +49,9 @@ def accumulate(op: str, x: Tensor, axis: int) -> Tensor:
 def product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     axes = sorted(set(map(x.axis, axes)))
     shape = x.reduce(ops.Sum, axes, keepdims).shape
+    # TVM's kernel writes nothing if an axis is empty, as an open one may be.
+    for axis in axes:
+        x = x if isinstance(x.shape[axis], int) else x.pad_axis(axis, 0, 1, 1)
 
     def reference(x: Array) -> Array:
         return np.prod(x, tuple(axes), keepdims=keepdims)
