@@ -23,10 +23,11 @@ from ..quantizer.accuracy.rescue import RUINED_DB, rescue
 from ..quantizer.accuracy.sqnr import NoSignal, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
 from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments
-from ..quantizer.calibration.collect import Collector, ObservedTensor
+from ..quantizer.calibration.collect import Collector
 from ..quantizer.calibration.dataset import feeds
-from ..quantizer.calibration.fingerprint import Fingerprint, weight_hashes
+from ..quantizer.calibration.fingerprint import Fingerprint, functions_before_layers, weight_hashes
 from ..quantizer.calibration.observers import Moments
+from ..quantizer.calibration.sites import Sites
 from ..quantizer.calibration.statistics import Statistics
 from ..quantizer.language_models import with_its_defaults
 from ..quantizer.partition import check_names, partition
@@ -64,11 +65,13 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
     if dataset is None:
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
     graph, hashes = read_float(mod, params)
-    sites = [ObservedTensor.of(graph, x) for x in graph.nodes if x.is_float and x.dtype == "float32" and not x.is_const]
+    sites = Sites(graph).under_any_options()
     collector = Collector(graph, histograms=True, moments=True, feeds_kept=1)
     collector.collect(sites, feeds(dataset, graph.inputs), current_qconfig().calibrate_chunk_by)
     behaviour = Fingerprint.of(graph, collector.feeds[0])
-    return Statistics(hashes[0], collector.samples, collector.observations, behaviours=[behaviour])
+    return Statistics(
+        hashes[0], collector.samples, collector.observations, "", [behaviour], functions_before_layers(graph)
+    )
 
 
 def _statistics(
@@ -90,7 +93,7 @@ def _statistics(
         return None, None
     # A layer that returns to float changes which of its neighbours are rounded, but not the inputs of layers.
     annotations = annotate(graph, reasons, config)
-    sites = [ObservedTensor.of(graph, tensor) for tensor in annotations.readers if not tensor.is_const]
+    sites = Sites(graph).read_by(annotations.readers)
     sites += result_ranges.sites(graph, annotations)
     wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
     samples, values = (_SAMPLES_FOR_FLOORS, math.inf) if has_floor else (_SAMPLES_CHECKED, _VALUES_CHECKED)

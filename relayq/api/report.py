@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ..aliases import Json
 from ..compat import Module
-from ..compiler.jit import Probe
 from ..errors import QuantizationError
 from ..io import metadata
 from ..io.dialects import dialect
@@ -16,6 +15,7 @@ from ..ir import Graph, simplify
 from ..quantizer.accuracy import layers
 from ..quantizer.accuracy.report import Layer, Report, finite_db
 from ..quantizer.accuracy.sqnr import Noise, smooth_outputs, worst_db
+from ..quantizer.branches import BranchProbe
 from ..quantizer.calibration.dataset import Feed, feeds
 from .build import build_here
 from .model import Model
@@ -30,7 +30,7 @@ class _OutputErrors:
         if [x.size for x in tensors[0]] != [x.size for x in tensors[1]] or set(tensors[0]) <= set(original.outputs):
             floats = [index for index, x in enumerate(original.outputs) if x.is_float]
             tensors = [[graph.outputs[index] for index in floats] for graph in (original, quantized)]
-        self._probes = Probe(original, tensors[0]), Probe(quantized, tensors[1])
+        self._probes = BranchProbe(original, tensors[0]), BranchProbe(quantized, tensors[1])
         self.noises = [Noise() for _ in tensors[0]]
         self.last: Feed = []
 

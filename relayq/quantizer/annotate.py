@@ -9,6 +9,7 @@ from ..config import QConfig, for_layer, input_options, is_integer_only
 from ..ir import Graph, Node
 from ..rules.registry import ANNOTATE, Annotation, Kind
 from . import verify
+from .branches import branches_of
 from .partition import computes_floats
 
 
@@ -32,8 +33,11 @@ def annotate(graph: Graph, reasons: Mapping[Node, str], config: QConfig) -> Anno
             of_op[node] = ANNOTATE[node.op_name](node, for_layer(config, node.name))
             verify.annotation(node, of_op[node])
 
-    def rounds_as_usual(user: Node) -> bool:
-        return input_options(for_layer(config, user.name)) == input_options(config)
+    branches = branches_of(graph)
+
+    def rounds_as_usual(user: Node, tensor: Node) -> bool:
+        has_usual_options = input_options(for_layer(config, user.name)) == input_options(config)
+        return has_usual_options and branches[user] == branches[tensor]
 
     readers: dict[Node, list[Node]] = {}
     shared: set[Node] = set()
@@ -42,7 +46,7 @@ def annotate(graph: Graph, reasons: Mapping[Node, str], config: QConfig) -> Anno
     for tensor in reversed([node for node in graph.nodes if node.is_float]):
         taken = {user: _kinds_taken(user, tensor, of_op) for user in graph.users[tensor]}
         if tensor not in graph.outputs and all(
-            (kinds == {Kind.INPUT} or (Kind.FLOAT not in kinds and user in tolerant)) and rounds_as_usual(user)
+            (kinds == {Kind.INPUT} or (Kind.FLOAT not in kinds and user in tolerant)) and rounds_as_usual(user, tensor)
             for user, kinds in taken.items()
         ):
             tolerant.add(tensor)

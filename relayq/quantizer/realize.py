@@ -13,7 +13,7 @@ from ..rules import embeddings, movement
 from ..rules.registry import REALIZE, Kind, Operand
 from . import verify
 from .annotate import Annotations
-from .calibration.calibrator import Calibrator
+from .calibration.calibrator import Calibrator, Rounding
 from .calibration.weights import round_tensor
 
 
@@ -64,7 +64,7 @@ class Realizer:
             verify.result(node, self.values[node], annotation.output)
             self._verify(node)
         value = self.values[node]
-        if node in self.annotations.shared and (rounded := self._on_static_grid(node, self.config)):
+        if node in self.annotations.shared and (rounded := self._on_static_grid(node, self._usual_rounding(node))):
             self._unrounded[node], self.values[node] = self._as_wide(node), rounded
         elif isinstance(value, Wide) and not value.stored and self._would_be_recomputed(node):
             self.values[node] = requantize.settle(value, self.config)
@@ -95,10 +95,9 @@ class Realizer:
         if source.is_const:
             return round_tensor(source, config)
         if group := self.calibrator.group_of(node):
-            return self._on_run_time_grid(source, (), config, (node.inputs[1].dims[1], group))
-        return self._on_static_grid(source, config) or self._on_run_time_grid(
-            source, _slice_axes(node, position), config
-        )
+            return self._on_run_time_grid(source, (), node, (node.inputs[1].dims[1], group))
+        static = self._on_static_grid(source, self.calibrator.rounding_of(node))
+        return static or self._on_run_time_grid(source, _slice_axes(node, position), node)
 
     def as_float(self, tensor: Node) -> Node:
         value = self.values[tensor]
@@ -113,27 +112,30 @@ class Realizer:
         )
 
     def _to_round(self, tensor: Node, is_usual: bool) -> Wide:
-        """A layer with input options of its own must not inherit the usual rounding."""
+        """A layer with input options of its own, or in a branch, must not inherit the usual rounding."""
         return self._unrounded[tensor] if tensor in self._unrounded and not is_usual else self._as_wide(tensor)
 
-    def _readers(self, tensor: Node, config: QConfig) -> list[Node]:
-        """Those that round it, with the input options of `config`."""
-        options = input_options(config)
-        return [x for x in self.annotations.readers[tensor] if input_options(for_layer(self.config, x.name)) == options]
+    def _usual_rounding(self, tensor: Node) -> Rounding:
+        """That of a reader in the tensor's own branch, with no options of its own."""
+        return input_options(self.config), self.calibrator.sites.branches[tensor]
 
-    def _on_static_grid(self, tensor: Node, config: QConfig) -> Narrow | None:
-        options = input_options(config)
-        if (tensor, options) not in self._rounded:
-            readers = self._readers(tensor, config)
-            stored, is_usual = self._as_wide(tensor).stored, options == input_options(self.config)
-            if stored and is_usual and all(self._can_read(reader, tensor, stored.grid) for reader in readers):
+    def _readers(self, tensor: Node, rounding: Rounding) -> list[Node]:
+        return [x for x in self.annotations.readers[tensor] if self.calibrator.rounding_of(x) == rounding]
+
+    def _on_static_grid(self, tensor: Node, rounding: Rounding) -> Narrow | None:
+        if (tensor, rounding) not in self._rounded:
+            readers = self._readers(tensor, rounding)
+            stored, is_usual = self._as_wide(tensor).stored, rounding == self._usual_rounding(tensor)
+            # A branch gains nothing from a grid of its own, where the values lie on one and no finer ones are kept.
+            is_inherited = is_usual or (rounding[0] == input_options(self.config) and tensor not in self._unrounded)
+            if stored and is_inherited and all(self._can_read(reader, tensor, stored.grid) for reader in readers):
                 return stored
             grid = self.calibrator.grid(tensor, readers)
             if grid is None:
                 return None
             verify.grid(tensor, grid)
-            self._rounded[tensor, options] = self._round(tensor, grid, is_usual)
-        return self._rounded[tensor, options]
+            self._rounded[tensor, rounding] = self._round(tensor, grid, is_usual)
+        return self._rounded[tensor, rounding]
 
     @staticmethod
     def _can_read(reader: Node, tensor: Node, grid: Grid) -> bool:
@@ -161,12 +163,13 @@ class Realizer:
         return bool(others) or self.graph.has_one_use(source) or tensor.size > source.size
 
     def _on_run_time_grid(
-        self, tensor: Node, axes: tuple[int, ...], config: QConfig, group: tuple[int, int] | None = None
+        self, tensor: Node, axes: tuple[int, ...], reader: Node, group: tuple[int, int] | None = None
     ) -> Narrow:
         """`group` has the lengths of a row and of a group."""
-        if (key := (tensor, axes, input_options(config))) not in self._rounded:
+        config, rounding = for_layer(self.config, reader.name), self.calibrator.rounding_of(reader)
+        if (key := (tensor, axes, rounding)) not in self._rounded:
             name, x = f"{tensor.name}/{len(self._rounded)}", self.as_float(tensor)
-            shares = self.calibrator.token_shares(tensor, self._readers(tensor, config))
+            shares = self.calibrator.token_shares(tensor, self._readers(tensor, rounding))
             self._rounded[key] = (
                 groups.narrow(x, *group, config.nbit_input, name, shares)
                 if group

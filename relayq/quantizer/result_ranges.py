@@ -13,8 +13,8 @@ import numpy as np
 from ..io.metadata import OpRecord
 from ..ir import Graph, Node, ops
 from .annotate import Annotations
-from .calibration.collect import ObservedTensor
 from .calibration.observers import Ranges
+from .calibration.sites import ObservedTensor, Sites
 from .calibration.statistics import Statistics
 
 
@@ -38,13 +38,15 @@ def _is_rounded_at_once(x: Node, graph: Graph, annotations: Annotations) -> bool
 
 
 def sites(graph: Graph, annotations: Annotations) -> Iterator[ObservedTensor]:
+    places = Sites(graph)
     for x in annotations.of_op:
         if isinstance(x, ops.Conv) and x not in annotations.readers and not _is_rounded_at_once(x, graph, annotations):
-            yield _Result(x, ObservedTensor.of(graph, x).name, ())
+            yield _Result(x, places.of(x).name, (), places.branches[x])
 
 
 def added_to(records: Sequence[OpRecord], graph: Graph, statistics: Statistics | None) -> list[OpRecord]:
-    names = {x.name: ObservedTensor.of(graph, x).name for x in graph.nodes if isinstance(x, ops.Conv)}
+    places = Sites(graph)
+    names = {x.name: places.of(x).name for x in graph.nodes if isinstance(x, ops.Conv)}
 
     def with_range(record: OpRecord) -> OpRecord:
         if record.weight_scale is None or not (statistics and statistics._has(Ranges, names.get(record.name, ""))):

@@ -100,6 +100,33 @@ def test_other_shapes_of_the_same_model_are_accepted(of_two_layers):
         assert_refused(merged, two_layers(SAME_WEIGHTS["another op"], batch=batch), "'second'")
 
 
+@pytest.mark.parametrize("name", SAME_WEIGHTS)
+def test_other_ops_are_refused_at_another_batch_size(of_two_layers, name):
+    for batch in (1, 3):
+        assert_refused(
+            of_two_layers, two_layers(SAME_WEIGHTS[name], batch=batch), "other values for the input of 'second'"
+        )
+
+
+def test_a_model_that_mixes_its_first_axis_is_accepted_at_another_length():
+    def mixed(x):
+        return ops.softmax(x, 0)
+
+    assert not nets.float_layers(relayq.quantize(two_layers(mixed, batch=5), None, statistics_of(two_layers(mixed))))
+
+
+def test_other_ops_are_refused_at_another_image_size(tmp_path):
+    def convolutions(size, middle):
+        net = nets.Net()
+        return net.module(net.conv(middle(net.conv(net.input(1, 3, size, size))), name="second"))
+
+    statistics_of(convolutions(8, nets.relu)).save(tmp_path / "small.stats")
+    statistics = relayq.Statistics.load(tmp_path / "small.stats")
+    assert not nets.float_layers(relayq.quantize(convolutions(12, nets.relu), None, statistics))
+    with pytest.raises(relayq.QuantizationError, match=r"has 'multiply 1\.02' before the input of 'second'"):
+        relayq.quantize(convolutions(12, SAME_WEIGHTS["another scalar"]), None, statistics)
+
+
 def test_chunks_give_the_same_verdicts(of_two_layers):
     with relayq.qconfig(calibrate_chunk_by=2):
         assert not nets.float_layers(relayq.quantize(two_layers(), None, of_two_layers))
@@ -140,8 +167,9 @@ def test_a_plain_dataset_runs_no_probe(monkeypatch):
     assert not nets.float_layers(nets.quantized(two_layers()))
 
 
-def test_stored_files_of_both_versions_merge_and_the_second_knows_its_ops():
-    old, new = (relayq.Statistics.load(FIXTURES / f"statistics_v{version}.stats") for version in (1, 2))
+@pytest.mark.parametrize("versions", [(1, 2), (1, 3), (3, 2)], ids=str)
+def test_stored_files_of_all_versions_merge_and_later_ones_know_their_ops(versions):
+    old, new = (relayq.Statistics.load(FIXTURES / f"statistics_v{version}.stats") for version in versions)
     model = onnx.load(FIXTURES / "float.onnx")
     mod, params = relayq.from_onnx(model)
     [behaviour] = new._behaviours

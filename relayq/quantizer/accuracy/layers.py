@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...compiler.jit import Probe
 from ...config import QConfig
 from ...errors import QuantizationError
 from ...io.metadata import InputRecord, OpRecord
@@ -16,6 +15,7 @@ from ...ir import Array, Graph, Node, ops
 from ...numerics import groups, requantize
 from ...numerics.values import Grid, LayerWeights, Narrow, Wide
 from ...rules import layers
+from ..branches import BranchProbe, branches_of
 from ..calibration.dataset import Feed
 from ..stages import Quantized
 from .sqnr import Noise, Reference
@@ -59,6 +59,11 @@ class Pair:
     @property
     def group(self) -> int:
         return self.record.inputs[0].group if self.record.inputs else 0
+
+    @property
+    def tapped(self) -> Node:
+        """The layer's sums, or else its data, since the sums of every group would take many times the room."""
+        return self.quantized.inputs[0] if self.group else self.quantized
 
     def alone(self, inputs: Sequence[Node]) -> Node:
         """The quantized layer between float tensors."""
@@ -114,28 +119,30 @@ def measure(
     original: Graph, quantized: Graph, records: Sequence[OpRecord], feeds: Iterable[Feed]
 ) -> dict[str, LayerError]:
     pairs = pair_layers(original, quantized, records)
-    alone = {pair.record.name: pair.alone(pair.original.inputs) for pair in pairs if pair.record.inputs}
+    alone = {pair.original: pair.alone(pair.original.inputs) for pair in pairs if pair.record.inputs}
     float_nodes: list[Node] = [
-        *dict.fromkeys(x for pair in pairs for x in (pair.original, pair.original.inputs[0])),
         *alone.values(),
+        *dict.fromkeys(x for pair in pairs for x in (pair.original, pair.original.inputs[0])),
     ]
     wanted = {
         part for pair in pairs for x in pair.record.inputs for part in (x.scale, x.zero_point) if isinstance(part, str)
     }
     keyed: dict[Node | str, Node] = {node.name: node for node in quantized.nodes if node.name in wanted}
-    # The sums of every group would take many times the room of their data.
-    keyed.update((x, x) for x in (pair.quantized.inputs[0] if pair.group else pair.quantized for pair in pairs))
-    in_float, in_integers = Probe(original, float_nodes), Probe(quantized, list(keyed.values()))
+    keyed.update((pair.tapped, pair.tapped) for pair in pairs)
+    branches = branches_of(original)
+    in_float = BranchProbe(original, float_nodes, within=dict(enumerate(branches[layer] for layer in alone)))
+    in_integers = BranchProbe(quantized, list(keyed.values()))
     errors = {pair.record.name: LayerError() for pair in pairs}
     for feed in feeds:
-        floats = dict(zip(float_nodes, in_float.run(feed), strict=True))
-        taps = dict(zip(keyed, in_integers.run(feed), strict=True))
-        for pair in pairs:
+        floats = {x: value for x, value in zip(float_nodes, in_float.run(feed), strict=True) if value is not None}
+        taps = {x: value for x, value in zip(keyed, in_integers.run(feed), strict=True) if value is not None}
+        for pair in (pair for pair in pairs if pair.original in floats):
             error, expected, data = errors[pair.record.name], floats[pair.original], floats[pair.original.inputs[0]]
-            if (actual := _real_sums(pair, expected.shape, taps)) is not None:
-                error.accumulated.add(expected, actual)
+            # Near a condition's threshold, the quantized model may take the other branch.
+            if pair.tapped in taps:
+                error.accumulated.add(expected, _real_sums(pair, expected.shape, taps))
             if pair.record.inputs:
-                error.own.add(expected, floats[alone[pair.record.name]])
+                error.own.add(expected, floats[alone[pair.original]])
                 error.clipped += _clipped(data, pair.record.inputs[0])
                 error.elements += data.size
     return errors
@@ -181,8 +188,12 @@ def output_db_by_layer(original: Graph, pairs: Sequence[Pair], reference: Refere
         number, pair = numbered[node]
         return ops.Where.of(ops.binary(ops.Equal, selected, number), pair.alone(inputs), ops.rebuild(node, inputs))
 
-    switched = Graph((*original.inputs, selected), tuple(reference.tensors), (), original.origin).rewrite(visit)
-    run = Probe(switched, switched.outputs).run
+    # The outputs stay, since they tell which branch each of the tensors lies in.
+    count = len(original.outputs)
+    switched = Graph(
+        (*original.inputs, selected), (*original.outputs, *reference.tensors), (), original.origin
+    ).rewrite(visit)
+    run = BranchProbe(switched.with_outputs(switched.outputs[:count]), switched.outputs[count:]).run
     return {
         node: reference.db([run([*feed, np.array(number, "int32")]) for feed in reference.feeds])
         for node, (number, _) in numbered.items()

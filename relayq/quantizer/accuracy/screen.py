@@ -64,13 +64,13 @@ def screen(quantized: Quantized, pairs: Sequence[Pair], reference: Reference, fe
     if not (taps := reference.taps) or len(pairs) <= _FEWEST_GROUPS:
         return {}
     first = replace(reference, feeds=reference.feeds[:1], expected=reference.expected[:1])
-    if not isinstance(probe := taps.probe.build_for(first.feeds[0]).local, ProbeOnThisCpu):
+    if not isinstance(probe := taps.probe.probe_for(feed := first.feeds[0]).build_for(feed).local, ProbeOnThisCpu):
         return {}
     usable = [pair for pair in pairs if _can_round(pair, probe.program.layers.get(pair.record.name), quantized)]
 
     def noise(group: Sequence[Pair]) -> float:
         edits = {pair.record.name: functools.partial(_rounded, pair.record.inputs[0]) for pair in group}
-        results = probe.run_edited(first.feeds[0], edits)[len(taps.sites) :][: len(first.tensors)]
+        results = probe.run_edited(feed, edits)[len(taps.sites) :][: len(first.tensors)]
         return 10 ** (-max(first.db([results]), -300) / 10)
 
     # Neighbours often err alike, so a group takes layers from all over the model.

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...compiler.jit import Probe
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node
 from ...ir.ops import is_layer
 from ...ir.traits import is_discrete
+from ..branches import BranchProbe
 from ..calibration.collect import Taps
 from ..calibration.dataset import Feed
 
@@ -28,7 +28,10 @@ class Noise:
     compared: int = 0
     skipped: int = 0  # elements whose expected value isn't finite, as under a mask
 
-    def add(self, expected: Array, actual: Array) -> None:
+    def add(self, expected: Array | None, actual: Array | None) -> None:
+        """None stands for a tensor in a branch that its model didn't take."""
+        if expected is None or actual is None:
+            return
         expected, actual = expected.ravel(), actual.ravel()
         for start in range(0, expected.size, _IN_CACHE):
             self._add(expected[start : start + _IN_CACHE].astype("float64"), actual[start : start + _IN_CACHE])
@@ -85,10 +88,10 @@ class Reference:
 
     tensors: Sequence[Node]
     feeds: Sequence[Feed]
-    expected: Sequence[Sequence[Array]]  # the values of `tensors` for each feed
+    expected: Sequence[Sequence[Array | None]]  # the values of `tensors` for each feed
     taps: Taps | None = None  # the program that gave them, if it also gives every layer's input
 
-    def db(self, results: Iterable[Sequence[Array]]) -> float:
+    def db(self, results: Iterable[Sequence[Array | None]]) -> float:
         """Of the worst tensor, given the values of `tensors` for each feed."""
         noises = [Noise() for _ in self.tensors]
         for expected, actual in zip(self.expected, results, strict=True):
@@ -97,4 +100,4 @@ class Reference:
         return worst_db(noises)
 
     def db_of(self, graph: Graph, tensors: Sequence[Node]) -> float:
-        return self.db(map(Probe(graph, tensors).run_in_place, self.feeds))
+        return self.db(map(BranchProbe(graph, tensors).run_in_place, self.feeds))

@@ -10,23 +10,29 @@ from dataclasses import replace
 import numpy as np
 
 from ...config import QConfig, for_layer, group_size, input_options, is_integer_only
+from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
 from ...ir.groups import SHORTEST_GROUP
 from ...numerics.values import Grid, LayerWeights
 from ...progress import with_progress
 from ...runtime.workers import numpy_workers
+from ..branches import Branch
 from . import geometry
-from .collect import ObservedTensor
 from .equalize import channel_shares
 from .group_grids import exact_grids
-from .observers import Histogram, Moments, Ranges
+from .observers import Histogram, Moments, Ranges, Visits
 from .ranges import Range, choose_range
+from .sites import ObservedTensor, Sites, stored_name
 from .smoothing import smoothing_shares
 from .statistics import Statistics
 from .weights import round_layer
 
 # Outside these, a range says that the tensor was dead or had diverged, and nothing about new data.
 _USABLE_SPAN = (1e-25, 1e25)
+# A branch that fewer samples took, while others went elsewhere, has shown too little of its ranges.
+_FEWEST_VISITS = 4
+# An op's input options and its branch. Ops for which both are equal can share a rounded input.
+Rounding = tuple[tuple[object, ...], Branch]
 
 
 def needs_histograms(config: QConfig) -> bool:
@@ -50,6 +56,7 @@ class Calibrator:
 
     def __init__(self, graph: Graph, statistics: Statistics | None, config: QConfig) -> None:
         self.graph, self.statistics, self.config = graph, statistics, config
+        self.sites = Sites(graph)
         self._has_attention = any(
             isinstance(node, ops.BatchMatmul) and not node.inputs[1].is_const for node in graph.nodes
         )
@@ -74,8 +81,17 @@ class Calibrator:
         )
         return size if size >= SHORTEST_GROUP else 0
 
+    def _is_calibrated(self, site: ObservedTensor) -> bool:
+        if self.statistics is None or not site.branch:
+            return self.statistics is not None
+        visits = self.statistics._get(Visits, site.name).samples if self.statistics._has(Visits, site.name) else 0
+        return bool(visits >= (1 if is_integer_only(self.config) else min(_FEWEST_VISITS, self.statistics.samples)))
+
     def grid(self, tensor: Node, readers: Sequence[Node]) -> Grid | None:
-        """For ops that read `tensor` as an INPUT, with the same input options. None leaves its range to run time."""
+        """For ops that read `tensor` as an INPUT, in one branch and with the same input options.
+
+        None leaves its range to run time.
+        """
         key = (tensor, *readers)
         if key not in self._grids:
             self._grids[key] = self._choose_grid(tensor, readers)
@@ -89,7 +105,13 @@ class Calibrator:
             return Grid(np.asarray(config.global_scale / half), zero_point, config.nbit_input, config.dtype_input)
         if self.statistics is None or any(self._reads_tokens(x) or self.group_of(x) for x in readers):
             return None
-        site = ObservedTensor.of(self.graph, tensor)
+        if not self._is_calibrated(site := self.sites.of(tensor, readers)):
+            if is_integer_only(config):
+                raise QuantizationError(
+                    f"The model can't be integer-only: no sample took the branch of {(*readers, tensor)[0].name!r}, "
+                    "so it has no range. Calibrate on samples for every branch."
+                )
+            return None
         ranges = self.statistics._get(Ranges, site.name)
         extent = ranges.extent
         if not _USABLE_SPAN[0] < extent[1] - extent[0] < _USABLE_SPAN[1]:
@@ -112,8 +134,10 @@ class Calibrator:
         """Each channel's share of a range that is computed for each token, if `readers` gain from that."""
         if self.statistics is None or not all(isinstance(reader, ops.Dense) for reader in readers):
             return None
+        if not self._is_calibrated(site := self.sites.of(tensor, readers)):
+            return None
         if (key := (tensor, *readers)) not in self._shares:
-            layers = self._absorbing(site := ObservedTensor.of(self.graph, tensor), readers)
+            layers = self._absorbing(site, readers)
             is_free = layers and not any(map(self._is_rounded_already, layers))
             ranges, config = self.statistics._get(Ranges, site.name), for_layer(self.config, readers[0].name)
             self._shares[key] = smoothing_shares(ranges, layers, config) if is_free else None
@@ -134,14 +158,22 @@ class Calibrator:
             self._groups[key] = [x for x in dense if for_layer(self.config, x.name) == config]
         return self._groups[key]
 
+    def _moments(self, layers: Sequence[ops.Layer]) -> Moments | None:
+        """Of all that were observed. One that stays float, or lies in a branch, may not have been."""
+        if (statistics := self.statistics) is None:
+            return None
+        names = {x: stored_name(x.name, self.sites.branches[x]) for x in layers}
+        seen = [x for x in layers if statistics._has(Moments, names[x])]
+        needed = seen or [x for x in layers if not self.sites.branches[x]]
+        return (
+            functools.reduce(Moments.merged, (statistics._get(Moments, names[x]) for x in needed)) if needed else None
+        )
+
     def _rounded(self, layers: Sequence[ops.Layer], input_scale: Array) -> LayerWeights:
         key = (layers[0], input_scale.tobytes())
         if key not in self._weights:
-            config, moments = for_layer(self.config, layers[0].name), None
-            if self.statistics and needs_moments(config) and layers[0].has_matrices:
-                # One that stays float may not have been observed.
-                seen = [x for x in layers if self.statistics._has(Moments, x.name)] or layers
-                moments = functools.reduce(Moments.merged, (self.statistics._get(Moments, x.name) for x in seen))
+            config = for_layer(self.config, layers[0].name)
+            moments = self._moments(layers) if needs_moments(config) and layers[0].has_matrices else None
             self._weights[key] = round_layer(layers[0], input_scale, moments, config, self.group_of(layers[0]))
         return self._weights[key]
 
@@ -152,13 +184,16 @@ class Calibrator:
         shared = self._rounded(tied, np.ones(()))
         return replace(shared, scale=shared.scale * input_scale.item())
 
+    def rounding_of(self, reader: Node) -> Rounding:
+        return input_options(for_layer(self.config, reader.name)), self.sites.branches[reader]
+
     def work_ahead(self, readers_of: Mapping[Node, Sequence[Node]]) -> None:
         """Finds the grids and weights that the realize stage will most likely ask for, on every core."""
 
         def work(tensor: Node) -> None:
             readers = readers_of[tensor]
             layers = [x for x in geometry.with_matrices(readers) if x.inputs[0] is tensor and len(self._tied(x)) == 1]
-            if layers and len({input_options(for_layer(self.config, x.name)) for x in readers}) == 1:
+            if layers and len(set(map(self.rounding_of, readers))) == 1:
                 grid = self.grid(tensor, readers)
                 scale = grid.scale if grid else self.token_shares(tensor, readers)
                 for layer in layers:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import math
 import zlib
@@ -11,51 +12,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...compiler.jit import Probe
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
 from ...runtime.sizing import shapes_of
 from ...runtime.workers import Workers, numpy_workers
+from ..branches import BranchProbe, Results
 from . import geometry, padding
 from .dataset import Feed, Spool
-from .observers import Histogram, MomentsObserver, Observation, Ranges, merged
+from .observers import Histogram, MomentsObserver, Observation, Ranges, Visits, merged
+from .sites import ObservedTensor, stored_name
 from .statistics import Observations
 
 # Each thread holds every tensor of its sample.
 _BYTES_AT_ONCE = 2 << 30
-
-
-@dataclass(frozen=True)
-class ObservedTensor:
-    """A tensor that may be rounded to 8 bits, with the layers that have it as their data."""
-
-    tensor: Node
-    name: str
-    layers: tuple[ops.Layer, ...]
-
-    @staticmethod
-    def of(graph: Graph, tensor: Node) -> ObservedTensor:
-        readers = [user for user in graph.users[tensor] if isinstance(user, ops.Layer)]
-        # Layers' names come from the user's framework, so they outlast changes in how other ops are folded.
-        name = f"{readers[0].name}:{readers[0].inputs.index(tensor)}" if readers else tensor.name
-        return ObservedTensor(tensor, name, tuple(layer for layer in readers if layer.inputs[0] is tensor))
-
-    @property
-    def channel_axis(self) -> int | None:
-        axes = {layer.channel_axis for layer in self.layers if layer.has_matrices}
-        return axes.pop() if len(axes) == 1 else None
-
-    @property
-    def channels(self) -> int:
-        return 1 if self.channel_axis is None else geometry.input_channels(geometry.with_matrices(self.layers)[0])
-
-    @property
-    def is_read_by_rows(self) -> bool:
-        return bool(self.layers) and all(isinstance(layer, ops.Dense) for layer in self.layers)
-
-    def tap(self) -> Node:
-        axis, x = self.channel_axis, self.tensor
-        return x if axis is None else ops.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis])
 
 
 class Taps:
@@ -65,17 +34,18 @@ class Taps:
         self.sites, self.others = sites, others
         tensors = [*(site.tap() for site in sites), *others]
         # Each thread takes whole samples, and observes them while they are in its cache.
-        self.probe = Probe(graph, tensors, threads=1)
+        within = {number: site.branch for number, site in enumerate(sites)}
+        self.probe = BranchProbe(graph, tensors, threads=1, within=within)
 
     def bytes_for(self, feed: Feed) -> int:
-        if not (program := self.probe.build_for(feed).program):
+        if not (program := self.probe.probe_for(feed).build_for(feed).program):
             return 0
         sizes = program.sizes_for(shapes_of(feed))
         return sizes.arena + 4 * sum(map(math.prod, sizes.outputs))
 
     def values(self, feed: Feed) -> dict[Node, Array]:
-        """Of each site's tensor, until the next run."""
-        pairs = zip(self.sites, self.probe.run_in_place(feed), strict=False)
+        """Of each site's tensor, until the next run. It is for a graph with no branches."""
+        pairs = zip(self.sites, self.probe.probe_for(feed).run_in_place(feed), strict=False)
         return {
             site.tensor: x if site.channel_axis is None else np.moveaxis(x, -1, site.channel_axis) for site, x in pairs
         }
@@ -111,6 +81,8 @@ class _TensorObserver:
         rows = data.reshape(-1, self.channels) if data.size else np.zeros((1, self.channels), data.dtype)
         with np.errstate(all="ignore"):
             seen: dict[str, Observation] = {"ranges": (ranges := Ranges.of(rows, seed % 2))}
+        if self.site.branch:
+            seen["visits"] = Visits(np.ones((), "int64"))
         if not math.isfinite(peak := float(np.abs(ranges.extent).max())):
             # The ranges now say so, and the tensor will get run-time ones.
             data, rows, peak = np.zeros_like(data), np.zeros_like(rows), 0
@@ -130,7 +102,9 @@ class _TensorObserver:
             observer.observe(vectors)
 
     def results(self) -> Observations:
-        return {**self.seen, **{("moments", x.name): self.layers[y].result() for x, y in self.stand_ins.items()}}
+        """There are none if no sample took the site's branch."""
+        names = {stored_name(x.name, self.site.branch): y for x, y in self.stand_ins.items() if self.seen}
+        return {**self.seen, **{("moments", name): self.layers[x].result() for name, x in names.items()}}
 
 
 def _seed(feed: Feed) -> int:
@@ -151,14 +125,15 @@ class Collector:
     observations: dict[tuple[str, str], Observation] = field(default_factory=dict)
     samples: int = 0
     feeds: list[Feed] = field(default_factory=list)
-    values: list[list[Array]] = field(default_factory=list)
+    values: list[Results] = field(default_factory=list)
     taps: Taps | None = None  # if one program gave every tensor; its `others` start with `watched`
 
     def collect(self, sites: Sequence[ObservedTensor], feeds: Iterable[Feed], chunk_by: int = -1) -> None:
         """With `chunk_by`, each pass over the data holds that many tensors."""
         masks = padding.key_weights(self.graph)
         if not 0 < chunk_by < len(sites):
-            self.taps = taps = Taps(self.graph, sites, [*self.watched, *masks])
+            taps = Taps(self.graph, sites, [*self.watched, *masks])
+            self.taps = None if taps.probe.has_branches else taps
             first = list(itertools.islice(rest := iter(feeds), 1))
             threads = _BYTES_AT_ONCE // max(sum(map(taps.bytes_for, first)), 1)
             self._one_pass(taps, itertools.chain(first, rest), len(self.watched), threads)
@@ -170,13 +145,17 @@ class Collector:
                 self._one_pass(taps, spool, len(watched), 1)
 
     def _one_pass(self, taps: Taps, feeds: Iterable[Feed], watched: int, most_threads: int) -> None:
-        def observe(numbered: tuple[int, Feed]) -> tuple[Feed, list[_Sample], list[Array]]:
+        def observe(numbered: tuple[int, Feed]) -> tuple[Feed, list[tuple[_TensorObserver, _Sample]], Results]:
             number, feed = numbered
             results, seed, samples = taps.probe.run_in_place(feed), _seed(feed), []
+            others = results[len(observers) :]
+            mask = next((x for x in others[watched:] if x is not None), None)
             for observer, data in zip(observers, results, strict=False):
-                is_tokens = len(taps.others) > watched and observer.site.is_read_by_rows
-                samples.append(observer.sample(padding.without_padding(data, results[-1]) if is_tokens else data, seed))
-            return feed, samples, [x.copy() for x in results[len(observers) :][:watched] if number < self.feeds_kept]
+                if data is not None:
+                    if mask is not None and observer.site.is_read_by_rows:
+                        data = padding.without_padding(data, mask)
+                    samples.append((observer, observer.sample(data, seed)))
+            return feed, samples, [copy.copy(x) for x in others[:watched] if number < self.feeds_kept]
 
         self.samples, self.feeds, self.values = 0, [], []
         with numpy_workers(most_threads) as workers:
@@ -187,11 +166,11 @@ class Collector:
                 self.samples += 1
                 if (
                     self.samples <= self.feeds_kept
-                    and sum(x.size for kept in self.values for x in kept) < self.most_kept
+                    and sum(x.size for kept in self.values for x in kept if x is not None) < self.most_kept
                 ):
                     self.feeds.append(feed)
                     self.values.append(values)
-                for observer, sample in zip(observers, samples, strict=True):
+                for observer, sample in samples:
                     observer.add(sample)
             for moments in (moments for observer in observers for moments in observer.layers.values()):
                 moments.flush()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -66,28 +66,61 @@ def _made_up(variable: Node, shape: Sequence[int], highest: int, seed: int, draw
     return np.asarray(values * (1 + nudge * rng.uniform(-1, 1, shape)), variable.dtype)
 
 
-def _summary(x: Array, channel_axis: int) -> Summary:
-    """Means that weigh each element by its size, so that no layout, padding or broadcast changes them."""
+def _totals(x: Array, channel_axis: int) -> Array:
+    """Sums over the elements, which therefore add up over the parts of a batch. The last is that of their sizes."""
     if not np.isfinite(x).all():
-        return None
+        return np.full(4, np.nan)
     x = np.moveaxis(np.atleast_1d(x), channel_axis, 0).astype("float64", order="C")
-    x = x.reshape(len(x), -1)
+    x = x.reshape(len(x), x.size // max(len(x), 1))
     sizes, squares = np.abs(x), np.einsum("cp,cp->c", x, x)
     marked = np.cos(np.arange(len(x)) ** 2) @ squares  # tells the channels apart
-    return [float(total) / float(sizes.sum() or 1) for total in (squares.sum(), np.vdot(x, sizes), marked)]
+    return np.array([squares.sum(), np.vdot(x, sizes), marked, sizes.sum()])
+
+
+def _summary(totals: Array) -> Summary:
+    """Means that weigh each element by its size, so that no layout, padding or broadcast changes them."""
+    return (totals[:-1] / (totals[-1] or 1)).tolist() if np.isfinite(totals).all() else None
+
+
+def _if_stable(totals: Array, other: Array) -> Summary:
+    plain, varied = _summary(totals), _summary(other)
+    return plain if plain and varied and _agree(plain, varied, _TOLERANCE / 8) else None
 
 
 def _agree(a: Sequence[float], b: Sequence[float], tolerance: float = _TOLERANCE) -> bool:
     return bool(np.abs(np.subtract(a, b)).max() <= tolerance * max(a[0], b[0]) + _NEGLIGIBLE)
 
 
+def _layer_inputs(graph: Graph) -> dict[str, tuple[Node, int]]:
+    layers = geometry.with_matrices(graph.nodes)
+    return {f"the input of {layer.name!r}": (layer.inputs[0], layer.channel_axis) for layer in layers}
+
+
 def _tensors(graph: Graph) -> dict[str, tuple[Node, int]]:
     """What every importer's graph of a model has, with its channel axis: layers' inputs, and outputs."""
-    layers = {
-        f"the input of {layer.name!r}": (layer.inputs[0], layer.channel_axis)
-        for layer in geometry.with_matrices(graph.nodes)
-    }
-    return layers | {f"output {n}": (x, -1) for n, x in enumerate(graph.outputs) if x.is_float}
+    return _layer_inputs(graph) | {f"output {n}": (x, -1) for n, x in enumerate(graph.outputs) if x.is_float}
+
+
+def _description(node: Node) -> str:
+    """Empty for an op that a change of the inputs' shapes may add, remove or alter."""
+    if not (node.is_float and isinstance(node, ops.Elementwise | ops.Composite)) or isinstance(node, ops.Cast):
+        return ""
+    scalars = [x.value.item() for x in node.inputs if x.is_const and x.is_float and x.size == 1]
+    numbers = [*scalars, *(x for x in node.attrs.values() if isinstance(x, float))]
+    is_described = numbers or len(node.inputs) == 1
+    return " ".join([node.op_name, *(f"{number:.4g}" for number in numbers)]) if is_described else ""
+
+
+def functions_before_layers(graph: Graph) -> dict[str, list[str]]:
+    """The functions and scalars that each layer's input has met since earlier layers. They hold for any shapes."""
+    met: dict[Node, frozenset[str]] = dict.fromkeys(graph.inputs, frozenset())
+    for node in graph.nodes:
+        sources = [met[x] for x in node.inputs if x in met]
+        if sources and node.op_name != "shape_of":
+            met[node] = (
+                frozenset() if ops.is_layer(node) else frozenset(filter(None, [_description(node)])).union(*sources)
+            )
+    return {name: sorted(met.get(x, ())) for name, (x, _) in _layer_inputs(graph).items()}
 
 
 def _repeatable(graph: Graph) -> set[Node]:
@@ -106,6 +139,46 @@ def _highest_safe_integer(graph: Graph) -> int:
     indexing = (x for x in graph.nodes if isinstance(x, ops.Opaque) and any(word in x.op_name for word in _INDEXING))
     operands = (x for node in indexing for x in node.inputs)
     return 1 if any(x.is_tensor and not x.is_float and not x.is_const for x in operands) else _HIGHEST_INTEGER
+
+
+@dataclass(frozen=True)
+class _OtherBatch:
+    """Gives a batch of `stored` samples to a model whose batch is fixed at `size`."""
+
+    axes: Sequence[int | None]  # of each input
+    stored: int
+    size: int
+
+    @staticmethod
+    def of(inputs: Sequence[Node], shapes: Mapping[str, list[int]]) -> _OtherBatch | None:
+        """None unless some input differs from `shapes` in its first axis, and none in any other way than that one."""
+        axes, pairs = list[int | None](), set[tuple[int, int]]()
+        for x in inputs:
+            if len(shape := shapes[x.name]) != x.rank:
+                return None
+            differing = [axis for axis, dim in enumerate(x.shape) if isinstance(dim, int) and dim != shape[axis]]
+            if len(differing) > 1:
+                return None
+            axes.append(differing[0] if differing else None)
+            pairs.update((shape[axis], x.dims[axis]) for axis in differing)
+        return _OtherBatch(axes, *min(pairs)) if len(pairs) == 1 and 0 in axes and all(min(pairs)) else None
+
+    def _of_rows(self, feed: Feed, rows: Sequence[int]) -> Feed:
+        return [x if axis is None else x.take(rows, axis) for x, axis in zip(feed, self.axes, strict=True)]
+
+    def totals(self, run: Callable[[Feed], Array], feed: Feed) -> Array:
+        """Each sample fills a batch by itself, so that all count alike."""
+        return np.sum([run(self._of_rows(feed, [row] * self.size)) for row in range(self.stored)], 0)
+
+    def keeps_samples_apart(self, run: Callable[[Feed], Array], feed: Feed, other: Feed) -> list[bool]:
+        """For each tensor, whether two samples give the same together as each does alone."""
+        both = [
+            x if axis is None else np.concatenate([x, y], axis)
+            for x, y, axis in zip(feed, other, self.axes, strict=True)
+        ]
+        rows = [self.stored * (row % 2) for row in range(self.size)]
+        apart = np.sum([rows.count(row) * run(self._of_rows(both, [row] * self.size)) for row in set(rows)], 0)
+        return [_if_stable(*pair) is not None for pair in zip(run(self._of_rows(both, rows)), apart, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -144,25 +217,36 @@ class Fingerprint:
 
     def _measure(self, graph: Graph, tensors: Mapping[str, tuple[Node, int]]) -> dict[str, list[Summary]]:
         nodes, axes = zip(*tensors.values(), strict=True)
-        taps = Probe(graph, nodes, threads=1)
+        taps, batch = Probe(graph, nodes, threads=1), _OtherBatch.of(graph.inputs, self.shapes)
+
+        def run(feed: Feed) -> Array:
+            if not taps.build_for(feed).program:
+                return np.full((len(nodes), 4), np.nan)
+            return np.array(list(map(_totals, taps.run(feed), axes)))
+
+        def summaries_of(draw: int) -> list[Summary]:
+            feeds = [self._feed(graph.inputs, draw, nudge) for nudge in (0, _NUDGE)]
+            return list(map(_if_stable, *(batch.totals(run, feed) if batch else run(feed) for feed in feeds)))
+
         try:
-            if not taps.build_for(self._feed(graph.inputs, 0, 0)).program:
-                return {}
+            draws = list(map(summaries_of, range(len(_DRAWS))))
+            two = (self._feed(graph.inputs, draw, 0) for draw in (0, 1))
+            are_comparable = batch.keeps_samples_apart(run, *two) if batch else [True] * len(nodes)
         except QuantizationError:
-            return {}  # the shapes don't suit this model
-        summaries: dict[str, list[Summary]] = {name: [] for name in tensors}
-        for draw in range(len(_DRAWS)):
-            runs = (list(map(_summary, taps.run(self._feed(graph.inputs, draw, x)), axes)) for x in (0, _NUDGE))
-            for name, plain, nudged in zip(tensors, *runs, strict=True):
-                summaries[name].append(plain if plain and nudged and _agree(plain, nudged, _TOLERANCE / 8) else None)
-        return summaries
+            return {}  # the model refuses these shapes or values
+        # An output that has no axis for the batch, before its channels, may be a sum over the batch.
+        kept = (n for n, x in enumerate(nodes) if not batch or x not in graph.outputs or batch.size in x.shape[:-1])
+        names = list(tensors)
+        return {names[n]: [draw[n] for draw in draws] for n in kept if are_comparable[n]}
 
     def _suits(self, graph: Graph) -> bool:
-        def takes(x: Node) -> bool:
-            return x.is_tensor and fits(tuple(self.shapes[x.name]), x) and x.is_float != (x.name in self.highest)
-
+        if {x.name for x in graph.inputs} != self.shapes.keys():
+            return False
+        if not all(x.is_tensor and x.is_float != (x.name in self.highest) for x in graph.inputs):
+            return False
+        has_shapes = all(fits(tuple(self.shapes[x.name]), x) for x in graph.inputs)
         is_safe = max(self.highest.values(), default=0) <= _highest_safe_integer(graph)
-        return is_safe and {x.name for x in graph.inputs} == self.shapes.keys() and all(map(takes, graph.inputs))
+        return is_safe and (has_shapes or _OtherBatch.of(graph.inputs, self.shapes) is not None)
 
     def has_inputs_of(self, other: Fingerprint) -> bool:
         return (self.shapes, self.highest) == (other.shapes, other.highest)

@@ -90,6 +90,16 @@ class Moments:
 
 
 @dataclass
+class Visits:
+    """The number of samples that took a branch."""
+
+    samples: Array
+
+    def merged(self, other: Visits) -> Visits:
+        return Visits(self.samples + other.samples)
+
+
+@dataclass
 class MomentsObserver:
     """Collects rows into batches, since a few rows would not repay a pass over the products."""
 
@@ -136,8 +146,8 @@ def _with_batch(earlier: Future[Moments] | None, batch: list[Array]) -> Moments:
     return total
 
 
-Observation: TypeAlias = Ranges | Histogram | Moments
-KINDS: dict[str, type[Observation]] = {"ranges": Ranges, "histogram": Histogram, "moments": Moments}
+Observation: TypeAlias = Ranges | Histogram | Moments | Visits
+KINDS: dict[str, type[Observation]] = {"ranges": Ranges, "histogram": Histogram, "moments": Moments, "visits": Visits}
 
 
 def merged(a: Observation, b: Observation) -> Observation:
@@ -148,4 +158,6 @@ def merged(a: Observation, b: Observation) -> Observation:
             return g.merged(h)
         case Moments() as m, Moments() as n:
             return m.merged(n)
+        case Visits() as v, Visits() as w:
+            return v.merged(w)
     raise TypeError(f"a {type(a).__name__} doesn't merge with a {type(b).__name__}")

@@ -11,10 +11,11 @@ from ...errors import QuantizationError
 from ...files import PathLike
 from ...io.archive import is_zip_file, read_archive, write_archive
 from ...ir import Graph
-from .fingerprint import Fingerprint
+from .fingerprint import Fingerprint, functions_before_layers
 from .observers import KINDS, Observation, merged
+from .sites import IN_A_BRANCH
 
-_FORMAT, _VERSION = "relayq statistics", 2
+_FORMAT, _VERSION = "relayq statistics", 3
 # An observation by its kind and the name of its tensor or layer.
 Observations = Mapping[tuple[str, str], Observation]
 Seen = TypeVar("Seen", bound=Observation)
@@ -23,6 +24,16 @@ Seen = TypeVar("Seen", bound=Observation)
 def is_statistics_file(path: Path) -> bool:
     """NumPy's archives are zip files too."""
     return path.is_file() and path.suffix.lower() != ".npz" and is_zip_file(path)
+
+
+def _outside_branches(observations: Observations) -> set[tuple[str, str]]:
+    return {(kind, name) for kind, name in observations if not name.endswith(IN_A_BRANCH)}
+
+
+def _together(ours: Observations, theirs: Observations) -> Observations:
+    """A branch may have been taken in just one shard. Any other tensor must have been observed in both."""
+    shared = {key: merged(value, theirs[key]) for key, value in ours.items() if key in theirs}
+    return {key: value for key, value in {**ours, **theirs}.items() if key[1].endswith(IN_A_BRANCH)} | shared
 
 
 class Statistics:
@@ -38,9 +49,11 @@ class Statistics:
         observations: Observations,
         source: str = "",
         behaviours: Sequence[Fingerprint] = (),
+        functions: Mapping[str, list[str]] | None = None,
     ) -> None:
         self._model, self._observations, self._source = model, observations, source
         self._behaviours = behaviours  # one for each shape of input that shards began with; version 1 has none
+        self._functions = functions or {}  # versions 1 and 2 have none
         self.samples = samples
 
     def __repr__(self) -> str:
@@ -48,17 +61,21 @@ class Statistics:
 
     def merge(self, *others: Statistics) -> Statistics:
         """New statistics, of this shard of a dataset and of `others` together."""
-        observations, behaviours = dict(self._observations), list(self._behaviours)
+        observations, behaviours = self._observations, list(self._behaviours)
+        functions = self._functions
         for other in others:
-            other._check_model(self._model, behaviours)
+            other._check_model(self._model, behaviours, functions)
+            functions = functions or other._functions
             behaviours += [new for new in other._behaviours if not any(map(new.has_inputs_of, behaviours))]
-            if other._observations.keys() != observations.keys():
+            fewer, more = sorted(map(_outside_branches, (observations, other._observations)), key=len)
+            # Earlier versions observed some tensors that this one leaves out.
+            if not fewer <= more:
                 raise QuantizationError(
                     f"{other._name} come from another TVM or importer. Calibrate every shard alike."
                 )
-            observations = {key: merged(value, other._observations[key]) for key, value in observations.items()}
+            observations = _together(observations, other._observations)
         samples = self.samples + sum(other.samples for other in others)
-        return Statistics(self._model, samples, observations, behaviours=behaviours)
+        return Statistics(self._model, samples, observations, behaviours=behaviours, functions=functions)
 
     def save(self, path: PathLike) -> None:
         """Write one file, whole or not at all."""
@@ -70,6 +87,7 @@ class Statistics:
         manifest = {
             "model": self._model,
             "behaviours": list(map(dataclasses.asdict, self._behaviours)),
+            "functions": self._functions,
             "samples": self.samples,
             "observations": list(self._observations),
         }
@@ -86,7 +104,9 @@ class Statistics:
             }
             manifest = archive.manifest
             behaviours = [Fingerprint(**fields) for fields in manifest.get("behaviours", ())]
-            return Statistics(manifest["model"], manifest["samples"], observations, str(path), behaviours)
+            return Statistics(
+                manifest["model"], manifest["samples"], observations, str(path), behaviours, manifest.get("functions")
+            )
 
     @property
     def _name(self) -> str:
@@ -94,10 +114,11 @@ class Statistics:
 
     def _check_graph(self, hashes: Sequence[str], graph: Graph) -> None:
         model = self._model if self._model in hashes else hashes[0]
-        self._check_model(model, [behaviour.repeated_on(graph) for behaviour in self._behaviours])
+        behaviours = [behaviour.repeated_on(graph) for behaviour in self._behaviours]
+        self._check_model(model, behaviours, functions_before_layers(graph))
 
-    def _check_model(self, model: str, behaviours: Sequence[Fingerprint]) -> None:
-        """Importers fold weights in their own ways, so the hash decides only where behaviour can't."""
+    def _check_model(self, model: str, behaviours: Sequence[Fingerprint], functions: Mapping[str, list[str]]) -> None:
+        """Importers spell ops in their own ways, so the hash and `functions` decide only where behaviour can't."""
         agreements = [ours.agreement(theirs) for ours in self._behaviours for theirs in behaviours]
         if differing := [name for agreement in agreements for name, same in agreement.items() if same is False]:
             raise QuantizationError(
@@ -108,6 +129,13 @@ class Statistics:
             raise QuantizationError(
                 f"{self._name} are of another model: its weights or input names differ. Calibrate this one."
             )
+        for name, theirs in functions.items():
+            is_confirmed = any(agreement.get(name) for agreement in agreements)
+            if not is_confirmed and (unshared := set(theirs) ^ set(self._functions.get(name, theirs))):
+                raise QuantizationError(
+                    f"{self._name} are of another model: only one of the two has {min(unshared)!r} before "
+                    f"{name}. Calibrate this one."
+                )
 
     def _forget(self, kind: type[Observation]) -> None:
         self._observations = {key: x for key, x in self._observations.items() if not isinstance(x, kind)}
