@@ -132,6 +132,23 @@ def test_long_attention_between_8_bit_layers(width):
     assert min(db) > (48 if width == 64 and model._backend.machine.has_tiles else 62)
 
 
+@pytest.mark.parametrize("target", ["llvm", "llvm -mcpu=x86-64"])
+def test_16_bits_keep_their_precision_for_many_keys_and_beside_a_dominant_one(target):
+    def make(net):
+        query, key, value = net.input(1, 64, 24), net.input(1, A, 24), of(net.dense(net.input(1, A, 24), 24))
+        return [softmax(of(query).matmul(of(key).swapped(), "")).matmul(value, "").node]
+
+    qmod, rng = nets.quantized(module_of(make, nets.Net())[0], calibrated=False), np.random.default_rng(0)
+    model, expected = nets.built(qmod, target), nets.in_numpy(qmod)
+    for keys, first_share in [(257, 0), (16384, 0), (256, 0.995), (16384, 0.9), (20001, 0.5)]:
+        query, key, x = (np.float32(rng.normal(size=(1, length, 24))) for length in (64, keys, keys))
+        query /= 50
+        if first_share:
+            query[..., 0], key[..., 0], x[0, 1:] = 1, 0, x[0, 1:] + 2
+            key[0, 0, 0] = np.log(keys * first_share / (1 - first_share))
+        assert nets.worst_db(expected, model.run, [{"x": query, "y": key, "z": x}]) > 62, (keys, first_share)
+
+
 def test_weights_that_are_an_output_are_stored():
     def make(net):
         weights = softmax((x := of(net.input(A, B, 8))).matmul(x.swapped(), ""))

@@ -35,7 +35,7 @@ class InFloats:
     scores: Buffer  # of one query
     mixed: Buffer  # (part, query, element)
 
-    mixed_dtype, keys_in_a_word = "float32", 1
+    sums_dtype, keys_in_a_word = "float32", 1
 
     def __init__(self, writer: Writer, kernel: Kernel, node: Attention) -> None:
         self.writer, self.b, self.kernel, self.node = writer, writer.b, kernel, node
@@ -69,7 +69,7 @@ class InFloats:
             "keys": ("float32", self.tiles * self.tile * self.depth),
             "weights": ("float32", BLOCK * self.pitch),
             "scores": ("float32", self.pitch),
-            "mixed": (self.mixed_dtype, self.parts * BLOCK * self.part),
+            "mixed": ("float32", self.parts * BLOCK * self.part),
         }
 
     def _as_words(self, x: Expr) -> Expr:
@@ -149,7 +149,7 @@ class InFloats:
         lowest = float(np.finfo("float32").min) if self.node.zero_rows == "masked" else -math.inf
         return b.let(tir.tir.Max(tir.load(peak, 0), tir.constant(lowest, "float32")))
 
-    def _softmax(self, peak: Expr, start: Expr) -> Expr:
+    def _softmax(self, peak: Expr, row: Expr, start: Expr) -> Expr:
         """Leaves a query's terms in the place of its products, and gives what the mixed values are divided by."""
         b, lanes = self.b, self.lanes
         total = accumulator(b, "sum", "float32", lanes)
@@ -164,33 +164,48 @@ class InFloats:
         element = self.writer.tile_start(part, self.part, self.node.dims[-1])
         return [self.value.load("data", [*head, word, element], {len(head) + 1: self.part})]
 
+    @property
+    def stretch(self) -> int:
+        """The words of the values that are summed in registers at a time."""
+        return _VALUE_BYTES // (4 * self.part)
+
+    def _first_sums(self, place: Expr, width: int) -> Expr:
+        """Those that a stretch starts from, for `place` in `mixed`."""
+        return tir.load(self.mixed, place, width)
+
+    def _mixed_after(self, sums: Expr, place: Expr, row: Expr, turn: Expr) -> Expr:
+        """What `place` in `mixed` holds once stretch number `turn` of the query `row` has given `sums`."""
+        return sums
+
     def _mix(self, head: list[Expr], count: Expr, groups: Expr) -> None:
         b, writer, pitch = self.b, self.writer, self.writer.size(self.pitch)
-        words, stretch = ceil_div(self.length, self.keys_in_a_word), _VALUE_BYTES // (4 * self.part)
+        words, stretch = ceil_div(self.length, self.keys_in_a_word), self.stretch
         width = self.part if self.keys_in_a_word == 1 else self.lanes
         slots = list(itertools.product(range(self.rows), range(self.part // width)))
         with writer.loops([self.parts]) as [part], b.loop(groups * self.rows) as row:
-            b.store(self.mixed, (part * BLOCK + row) * self.part, tir.constant(0, self.mixed_dtype, self.part))
+            b.store(self.mixed, (part * BLOCK + row) * self.part, tir.constant(0, "float32", self.part))
         with writer.loops([ceil_div(words, stretch), self.parts]) as (turn, part), b.loop(groups) as group:
             first, place = b.let(turn * stretch), b.let((part * BLOCK + group * self.rows) * self.part)
-            starts = [b.let(at_most(group * self.rows + row, count - 1) * pitch + first) for row in range(self.rows)]
-            totals = b.local(tir.vector_dtype(self.mixed_dtype, width), len(slots))
+            rows = [b.let(at_most(group * self.rows + row, count - 1)) for row in range(self.rows)]
+            starts = [b.let(row * pitch + first) for row in rows]
+            totals = b.local(tir.vector_dtype(self.sums_dtype, width), len(slots))
             for slot in range(len(slots)):
-                b.store(totals, slot, tir.load(self.mixed, place + slot * width, width), 1)
+                b.store(totals, slot, self._first_sums(place + slot * width, width), 1)
             with b.loop(at_most(stretch, writer.size(words) - first)) as word:
                 values = list(map(b.let, self._value_words(head, first + word, part)))
                 for slot, (row, vector) in enumerate(slots):
                     weight = tir.load(self.weights, starts[row] + word)
                     b.store(totals, slot, self._multiply_add(tir.load(totals, slot), weight, values[vector]), 1)
-            for slot in range(len(slots)):
-                b.store(self.mixed, place + slot * width, tir.load(totals, slot))
+            for slot, (row, _) in enumerate(slots):
+                own = place + slot * width
+                b.store(self.mixed, own, self._mixed_after(tir.load(totals, slot), own, rows[row], turn))
 
     def _finish(self, at: list[Expr], row: Expr, total: Expr) -> None:
         b, writer = self.b, self.writer
         # With no keys at all, the sum is 0, and so is the result.
         factor = b.let(tir.splat(tir.like(1, total) / tir.tir.Max(tir.like(1e-30, total), total), self.part))
         with writer.loops([self.parts]) as [part]:
-            value = tir.cast(tir.load(self.mixed, (part * BLOCK + row) * self.part, self.part), "float32") * factor
+            value = tir.load(self.mixed, (part * BLOCK + row) * self.part, self.part) * factor
             if self.node.zero_rows == "nan":
                 value = tir.tir.Select(tir.tir.EQ(total, total), value, tir.like(0, value))
             element = b.let(writer.tile_start(part, self.part, self.node.dims[-1]))
@@ -205,7 +220,7 @@ class InFloats:
         self._products(groups)
         with b.loop(count) as row:
             start = b.let(row * writer.size(self.pitch))
-            b.store(totals, row, self._softmax(self._scores([*head, first + row], row, start), start))
+            b.store(totals, row, self._softmax(self._scores([*head, first + row], row, start), row, start))
         self._mix(shared, count, groups)
         with b.loop(count) as row:
             self._finish([*head, first + row], row, tir.load(totals, row))

@@ -93,7 +93,7 @@ class OnTiles(InFloats):
     def _score_widths(self) -> Iterator[int]:
         return self.writer.widths(self.length, self.tile)
 
-    def _softmax(self, peak: Expr, start: Expr) -> Expr:
+    def _softmax(self, peak: Expr, row: Expr, start: Expr) -> Expr:
         b, tile = self.b, self.tile
         total = accumulator(b, "sum", "float32", tile)
         with self.writer.loops([self.tiles]) as [step]:

@@ -1,15 +1,16 @@
 """Attention between 8-bit layers, with 16-bit products: two in the time of a float's one, at about 70 dB.
 
-Each query, key and value is scaled to a fixed Euclidean length. That bounds every sum, and keeps a masked token
-from changing how any other is rounded.
+Each query and key is scaled to a fixed Euclidean length, and each value to a fixed peak. That bounds every sum, and
+keeps a masked token from changing how any other is rounded. The softmax's terms get a step for each stretch of keys,
+and the stretches are added in float32, so that no number of keys costs precision.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ....compat import tir
 from ....compat.tir import Buffer, Expr, like
@@ -25,9 +26,9 @@ from ..writer import Space, at_most
 from .floats import BLOCK, InFloats
 
 _LARGEST_WORD = 32700  # with room for the roundings on the way
-_VALUE_LENGTH = 8000
-# Rounding adds at most a half for each key, and the product of the two must fit in 32 bits.
-_MOST_KEYS, _SUM_OF_TERMS = 1 << 14, 250_000
+_KEYS_IN_A_STRETCH = 256
+# Rounding adds at most 1 to each term of a stretch, and the product of the two must fit in 32 bits.
+_LARGEST_VALUE, _SUM_OF_TERMS = 4000, 530_000
 _FEWEST_QUERIES = 64  # to repay the rounding of the keys and the values
 _TINY = 1e-30
 
@@ -39,14 +40,29 @@ def pays_off(node: Attention, machine: Machine) -> Dim:
     is_faster = (machine.integer.word_cycles or math.inf) < 2 * MicroKernel.cycles
     if not (node.follows_bytes and fits and is_faster):
         return 0
-    has_keys = dims.one_if_less(0, key.shape[-1]) * dims.one_if_less(key.shape[-1], _MOST_KEYS + 1)
-    return dims.one_if_less(_FEWEST_QUERIES - 1, query.shape[-2]) * has_keys
+    return dims.one_if_less(_FEWEST_QUERIES - 1, query.shape[-2]) * dims.one_if_less(0, key.shape[-1])
+
+
+def _magnitude_bits(x: Expr) -> Expr:
+    """They are ordered as the magnitudes are, with NaN above all, where a maximum of floats might drop it."""
+    bits = tir.reinterpret(x, tir.vector_dtype("int32", tir.lanes_of(x)))
+    return bits & like(0x7FFFFFFF, bits)
+
+
+def _dither(lanes: int) -> Expr:
+    """Offsets that are spread evenly between -0.5 and 0.5, with neighbours far apart."""
+    stride = round(0.618 * lanes) | 1
+    offsets = [tir.constant((lane * stride % lanes + 0.5) / lanes - 0.5, "float32") for lane in range(lanes)]
+    return tir.shuffle(offsets, range(lanes))
+
+
+def _nearest(x: Expr) -> Expr:
+    """The nearest integers, in the low halves of 32-bit lanes."""
+    return tir.reinterpret(x + like(ROUNDER, x), tir.vector_dtype("int32", tir.lanes_of(x)))
 
 
 def _rounded(x: Expr, factor: Expr) -> Expr:
-    """The nearest integers to their product, in the low halves of 32-bit lanes."""
-    lanes = tir.lanes_of(x)
-    return tir.reinterpret(x * tir.splat(factor, lanes) + like(ROUNDER, x), tir.vector_dtype("int32", lanes))
+    return _nearest(x * tir.splat(factor, tir.lanes_of(x)))
 
 
 class InWords(InFloats):
@@ -55,8 +71,9 @@ class InWords(InFloats):
     query_steps: Buffer
     key_steps: Buffer
     value_steps: Buffer
+    term_steps: Buffer  # (stretch, query)
 
-    mixed_dtype, keys_in_a_word = "int32", 2
+    sums_dtype, keys_in_a_word = "int32", 2
 
     def _elements_in_a_word(self) -> int:
         return 2
@@ -67,18 +84,27 @@ class InWords(InFloats):
             "query_steps": ("float32", BLOCK),
             "key_steps": ("float32", self.pitch),
             "value_steps": ("float32", self.pitch),
+            "term_steps": ("float32", ceil_div(self.length, _KEYS_IN_A_STRETCH) * BLOCK),
         }
 
-    def _step(self, space: Space, at: list[Expr], axis: int, length: int) -> Expr:
-        """That which gives `length` to the vector that starts at `at`, along `axis`."""
-        b, totals = self.b, dict[int, Buffer]()
+    def _reduced(self, op: str, space: Space, at: list[Expr], axis: int, term: Callable[[Expr], Expr]) -> Expr:
+        """The sum or the maximum of `term` over the vector that starts at `at`, along `axis`."""
+        b, totals, combine = self.b, dict[int, Buffer](), {"sum": tir.tir.Add, "max": tir.tir.Max}[op]
         for piece in power_of_two_pieces(dims.estimate(space.extents[axis]), self.lanes):
-            x = b.let(space.load("data", [*at[:axis], piece.start, *at[axis + 1 :]], {axis: len(piece)}))
+            x = term(b.let(space.load("data", [*at[:axis], piece.start, *at[axis + 1 :]], {axis: len(piece)})))
             if len(piece) not in totals:
-                totals[len(piece)] = accumulator(b, "sum", "float32", len(piece))
-            b.store(totals[len(piece)], 0, x * x + tir.load(totals[len(piece)], 0), 1)
-        squares = functools.reduce(operator.add, (across_lanes(b, tir.tir.Add, total) for total in totals.values()))
-        return b.let(tir.tir.sqrt(squares + like(_TINY, squares)) * like(1 / length, squares))
+                totals[len(piece)] = accumulator(b, op, tir.element_dtype(x), len(piece))
+            b.store(totals[len(piece)], 0, combine(x, tir.load(totals[len(piece)], 0)), 1)
+        return functools.reduce(combine, (across_lanes(b, combine, total) for total in totals.values()))
+
+    def _step(self, space: Space, at: list[Expr], axis: int) -> Expr:
+        """That which gives a query or a key the greatest length that a word holds."""
+        squares = self._reduced("sum", space, at, axis, lambda x: x * x)
+        return self.b.let(tir.tir.sqrt(squares + like(_TINY, squares)) * like(1 / _LARGEST_WORD, squares))
+
+    def _value_step(self, at: list[Expr], axis: int) -> Expr:
+        peak = tir.reinterpret(self._reduced("max", self.value, at, axis, _magnitude_bits), "float32")
+        return self.b.let(peak * like(1 / _LARGEST_VALUE, peak) + like(_TINY, peak))
 
     def _key_words(self, elements: Expr, key: Expr) -> Expr:
         return self._as_words(_rounded(elements, tir.load(self.scores, key)))
@@ -86,9 +112,9 @@ class InWords(InFloats):
     def _pack_head(self, head: list[Expr]) -> None:
         b, writer, axis, length = self.b, self.writer, len(head), self.writer.size(self.length)
         with b.loop(length) as key:
-            b.store(self.key_steps, key, step := self._step(self.key, [*head, 0, key], axis, _LARGEST_WORD))
+            b.store(self.key_steps, key, step := self._step(self.key, [*head, 0, key], axis))
             b.store(self.scores, key, like(1, step) / step)  # there are no scores yet
-            b.store(self.value_steps, key, self._step(self.value, [*head, key, 0], axis + 1, _VALUE_LENGTH))
+            b.store(self.value_steps, key, self._value_step([*head, key, 0], axis + 1))
         b.store(self.value_steps, length, tir.constant(0, "float32", self.tile))
         super()._pack_head(head)
         with writer.loops([pairs := ceil_div(self.length, 2)]) as [pair]:
@@ -102,7 +128,7 @@ class InWords(InFloats):
 
     def _pack_query(self, at: list[Expr], row: Expr) -> None:
         b = self.b
-        b.store(self.query_steps, row, step := self._step(self.query, [*at, 0], len(at), _LARGEST_WORD))
+        b.store(self.query_steps, row, step := self._step(self.query, [*at, 0], len(at)))
         factor = b.let(like(1, step) / step)
         for piece in power_of_two_pieces(2 * self.depth, self.tile):
             elements = self.query.load("data", [*at, piece.start], {len(at): len(piece)})
@@ -115,23 +141,57 @@ class InWords(InFloats):
         width = tir.lanes_of(stored)
         return stored * tir.load(self.key_steps, key, width) * tir.splat(tir.load(self.query_steps, row), width)
 
-    def _softmax(self, peak: Expr, start: Expr) -> Expr:
-        """Each term takes on its value's step. Then they get the finest step at which no sum can overflow."""
-        b, writer, tile = self.b, self.writer, self.tile
-        plain, scaled, largest = (accumulator(b, op, "float32", tile) for op in ("sum", "sum", "max"))
-        with writer.loops([self.tiles]) as [step]:
-            term = b.let(rough_exp(b, tir.load(self.scores, step * tile, tile) - tir.splat(peak, tile)))
-            b.store(plain, 0, term + tir.load(plain, 0), 1)
-            b.store(self.scores, step * tile, term := b.let(term * tir.load(self.value_steps, step * tile, tile)))
+    @contextlib.contextmanager
+    def _stretches(self, row: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Each one's place in `term_steps`, its first tile, and its number of tiles."""
+        b, most = self.b, _KEYS_IN_A_STRETCH // self.tile
+        with self.writer.loops([ceil_div(self.length, _KEYS_IN_A_STRETCH)]) as [turn]:
+            first = b.let(turn * most)
+            yield turn * BLOCK + row, first, b.let(at_most(most, self.writer.size(self.tiles) - first))
+
+    def _softmax(self, peak: Expr, row: Expr, start: Expr) -> Expr:
+        """It takes two passes, so that no stretch waits for its own step to be found."""
+        b, total = self.b, accumulator(self.b, "sum", "float32", self.tile)
+        with self._stretches(row) as (place, first, tiles):
+            b.store(self.term_steps, place, self._terms(peak, first, tiles, total))
+        with self._stretches(row) as (place, first, tiles):
+            factor = b.let(tir.splat(like(1, peak) / tir.load(self.term_steps, place), self.tile))
+            # Beside one dominant key, the others' terms are all under half a step. Plain rounding would drop them all.
+            with b.loop(tiles) as tile:
+                levels = b.let(
+                    tir.load(self.scores, (first + tile) * self.tile, self.tile) * factor + _dither(self.tile)
+                )
+                b.store(self.weights, start + (first + tile) * self.lanes, self._as_words(_nearest(levels)))
+        return across_lanes(b, tir.tir.Add, total)
+
+    def _terms(self, peak: Expr, first: Expr, tiles: Expr, total: Buffer) -> Expr:
+        """Replaces a stretch of scores by their terms times their values' steps, and adds the terms to `total`.
+
+        It gives the finest step for those at which no sum can overflow.
+        """
+        b, width = self.b, self.tile
+        scaled, largest = (accumulator(b, op, "float32", width) for op in ("sum", "max"))
+        with b.loop(tiles) as tile:
+            place = b.let((first + tile) * width)
+            term = b.let(rough_exp(b, tir.load(self.scores, place, width) - tir.splat(peak, width)))
+            b.store(total, 0, term + tir.load(total, 0), 1)
+            b.store(self.scores, place, term := b.let(term * tir.load(self.value_steps, place, width)))
             b.store(scaled, 0, term + tir.load(scaled, 0), 1)
             b.store(largest, 0, tir.tir.Max(term, tir.load(largest, 0)), 1)
         by_sum = across_lanes(b, tir.tir.Add, scaled) * like(1 / _SUM_OF_TERMS, peak)
         by_largest = across_lanes(b, tir.tir.Max, largest) * like(1 / _LARGEST_WORD, peak)
-        factor = b.let(like(1, peak) / (tir.tir.Max(by_largest, by_sum) + like(_TINY, peak)))
-        with writer.loops([self.tiles]) as [step]:
-            words = self._as_words(_rounded(tir.load(self.scores, step * tile, tile), factor))
-            b.store(self.weights, start + step * self.lanes, words)
-        return across_lanes(b, tir.tir.Add, plain) * factor
+        return b.let(tir.tir.Max(by_largest, by_sum) + like(_TINY, peak))
+
+    @property
+    def stretch(self) -> int:
+        return _KEYS_IN_A_STRETCH // self.keys_in_a_word
+
+    def _first_sums(self, place: Expr, width: int) -> Expr:
+        return tir.constant(0, "int32", width)
+
+    def _mixed_after(self, sums: Expr, place: Expr, row: Expr, turn: Expr) -> Expr:
+        step = tir.splat(tir.load(self.term_steps, turn * BLOCK + row), width := tir.lanes_of(sums))
+        return tir.cast(sums, "float32") * step + tir.load(self.mixed, place, width)
 
     def _value_words(self, head: list[Expr], word: Expr, part: Expr) -> list[Expr]:
         start = (part * self.writer.size(ceil_div(self.length, 2)) + word) * self.part
