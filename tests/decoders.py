@@ -43,7 +43,7 @@ def decoder():
     with sizes.tracking():
         for x in net.inputs:
             sizes.tracked(x)
-        x, visible = of(ops.take(table, ids, 0)), arange(seen + length) <= arange(length).unsqueeze(1) + seen
+        x, visible = of(table).look_up(of(ids), 0), arange(seen + length) <= arange(length).unsqueeze(1) + seen
         for layer in range(LAYERS):
             past = map(of, net.inputs[1 + 2 * layer :][:2])
             mixed, present = _attention(net, _normed(net, x), past, visible, f"layer{layer}")

@@ -47,6 +47,11 @@ def relu(x):
     return ops.make("nn.relu", x)
 
 
+def look_up(table, ids):
+    """Rows of a table, as an importer reads them: an id outside it is refused."""
+    return ops.take_in_mode(table, ids, 0, "fast")
+
+
 def classifier(batch=1, seed=0):
     """Three convolutions, a residual and a dense layer."""
     net = Net(seed)
@@ -59,7 +64,7 @@ def classifier(batch=1, seed=0):
 def transformer(batch=1, length=12):
     """An embedding, one head of attention, and a feed-forward block."""
     net = Net()
-    x = ops.take(net.const(50, 32), net.input(batch, length, dtype="int64"), 0)
+    x = look_up(net.const(50, 32), net.input(batch, length, dtype="int64"))
     query, key, value = (net.dense(x, 32, name) for name in ("query", "key", "value"))
     scores = ops.multiply(ops.matmul(query, ops.swap_last_axes(key)).named("scores"), 32**-0.5)
     mixed = ops.matmul(ops.make("nn.softmax", scores, axis=2), value).named("mix")

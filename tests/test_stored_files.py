@@ -43,6 +43,18 @@ def test_saved_models_with_an_open_batch(path):
     assert nets.sqnr(EXPECTED["output"].repeat(3, 0), batch) > 35
 
 
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("lookup_*_v*.rq")), ids=lambda path: path.name)
+def test_saved_models_still_refuse_a_bad_index(path, tmp_path):
+    """Each looks up its input, or that plus 1, in the table 0, 1, 2, 3, 4, with a take in the mode "clip"."""
+    shift, is_own = int("plain" not in path.name), relayq.compat.llvm.host_architecture() == "x86_64"
+    for target in ["llvm", None][: 1 + is_own]:
+        relayq.load(path, target).save(tmp_path / "again.rq")
+        for model in (relayq.load(path, target), relayq.load(tmp_path / "again.rq")):
+            assert [x.tolist() for x in model.run([0, 4 - shift])] == [[shift, 4]]
+            with pytest.raises(relayq.QuantizationError, match="the index 5"):
+                model.run([0, 5 - shift])
+
+
 def packed_layers():
     """For AVX2, one has Winograd's weights, one has some that could saturate, and one has widened ones."""
     net = nets.Net()

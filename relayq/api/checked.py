@@ -10,6 +10,7 @@ from ..compiler.backend import Backend, backend_for
 from ..compiler.jit import Runner
 from ..io.quantized import read_typed
 from ..ir import Graph
+from ..ir.checks.status import with_status
 from ..runtime.build import Build
 from ..runtime.program import Program
 
@@ -33,7 +34,7 @@ def runner_for(mod: Module) -> Runner:
     _latest.clear()
     # A graph holds the module that it was read from.
     graph, backend = read_typed(mod.clone()), backend_for("llvm")
-    runner = Runner(graph, backend)
+    runner = Runner(with_status(graph), backend)
     if isinstance(runner.whole, Build) and (program := runner.whole.program):
         weakref.finalize(mod, _latest.pop, id(mod), None)
         _latest[id(mod)] = _Checked(list(mod.functions.values()), structural_hash(mod), backend, graph, program)

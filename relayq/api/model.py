@@ -16,6 +16,7 @@ from ..errors import QuantizationError, RelayqWarning, Unsupported
 from ..files import PathLike
 from ..io import model_file, output_names
 from ..ir import Array, Graph, Node, storage
+from ..ir.checks.status import with_status, without_status
 from ..runtime import timing
 from ..runtime.build import Build
 from ..runtime.executables import Compiled
@@ -38,7 +39,7 @@ class Model:
             self._backend = backend
         # The build that serves every request, if there is one.
         graph = functools.partial(_with_shape_ops, saved)
-        self._whole = Build(graph, saved.device, saved.program, saved.checks) if saved.program else self._compile()
+        self._whole = Build(graph, saved.device, saved.program) if saved.program else self._compile()
 
     @property
     def _graph(self) -> Graph:
@@ -47,7 +48,7 @@ class Model:
     def _compile(self) -> Build | None:
         from ..compiler.jit import compile_once
 
-        if isinstance(build := compile_once(self._graph, self._backend), str):
+        if isinstance(build := compile_once(with_status(self._graph), self._backend), str):
             self._warn(f"The model has {build}, so it is compiled anew for each shape that it meets.", 5)
             return None
         self._warn_if_slow(build, 6)
@@ -61,7 +62,7 @@ class Model:
     def _per_shape(self) -> PerShape:
         from ..compiler.jit import PerShape
 
-        return PerShape(self._graph, self._backend)
+        return PerShape(with_status(self._graph), self._backend)
 
     @property
     def inputs(self) -> dict[str, tuple[tuple[int | None, ...], str]]:
@@ -73,7 +74,11 @@ class Model:
     @property
     def output_names(self) -> list[str]:
         """In the order of `run`'s results. Outputs that came with no names are `output0` and so on."""
-        return output_names.from_notes(self._notes, len((self._source.program or self._graph).outputs))
+        return output_names.from_notes(self._notes, len(self._outputs))
+
+    @property
+    def _outputs(self) -> tuple[Node, ...]:
+        return program.results if (program := self._source.program) else self._graph.outputs
 
     def __repr__(self) -> str:
         return f"<Model of {self.inputs} for {self._device.options}>"
@@ -85,9 +90,9 @@ class Model:
         if self._source.content:
             return self._source
         build = self._whole
-        graph = build.graph if build and storage.can_describe(build.graph) else self._graph
-        program, checks = (build.program, build.index_checks.without_graph()) if build else (None, None)
-        return model_file.Saved(graph, self._device, program, self._notes, checks)
+        if not (build and storage.can_describe(graph := without_status(build.graph))):
+            graph = self._graph
+        return model_file.Saved(graph, self._device, build.program if build else None, self._notes)
 
     def _warn(self, message: str, depth: int) -> None:
         """Once for each way in which its messages end."""
@@ -131,7 +136,8 @@ class Model:
             arrays.append(array)
         return arrays
 
-    def _build(self, arrays: list[Tensor], are_made_up: bool = False) -> Build:
+    def _build(self, arrays: list[Tensor], depth: int = 4) -> Build:
+        """`depth` is that of the user's call, for a warning."""
         try:
             build = self._whole and self._whole.checked(shapes_of(arrays))
         except NeedsOwnCode as request:
@@ -139,39 +145,43 @@ class Model:
             self._warn(
                 f"The model's code can't serve {request}, so it is compiled anew for each such shape. "
                 "Give inputs that broadcast against each other the same sizes.",
-                4,
+                depth,
             )
         build = build or self._per_shape.build_for(shapes_of(arrays))
-        self._warn_if_slow(build, 5)
-        if not are_made_up:
-            build.index_checks.check(arrays)
+        self._warn_if_slow(build, depth + 1)
         return build
+
+    def _results(self, build: Build, arrays: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        if build is self._whole and self._source.check_inputs:
+            self._source.check_inputs(arrays)
+        return build.results(outputs)
+
+    def _run(self, arrays: list[Tensor], remote: object = None) -> list[Array]:
+        build = self._build(arrays, 5)
+        return self._results(build, arrays, build.executable(remote).run(arrays))
 
     def run(self, feed: object, remote: object = None) -> list[Array]:
         """The outputs, in order and with tuples flattened, for a dict of inputs by name.
 
         `remote` is a session from `tvm.rpc`, or "host:port" for one that lasts for this call.
         """
-        arrays = self._arrays(feed, may_share=remote is None)
-        return self._build(arrays).executable(remote).run(arrays)
+        return self._run(self._arrays(feed, may_share=remote is None), remote)
 
     def run_dlpack(self, feed: object) -> list[Tensor]:
         """Like `run`, but the outputs stay on the model's device, for any `from_dlpack` to take without a copy."""
         arrays = self._arrays(feed, may_share=True)
-        return self._build(arrays).local.run_dlpack(arrays)
+        build = self._build(arrays)
+        return self._results(build, arrays, build.local.run_dlpack(arrays))
 
     def session(self, cache: Mapping[str, str]) -> Session:
         """Runs in which each output that `cache` names is the next run's input that it names, as a decoder's keys are.
 
         They start empty. On a CPU they grow in place, with code that the first such call compiles.
         """
-        outputs = (self._source.program or self._graph).outputs
-        caches = tuple(caches_of(cache, self._inputs, outputs, self.output_names))
+        caches = tuple(caches_of(cache, self._inputs, self._outputs, self.output_names))
         if caches not in self._in_place:
             self._in_place[caches] = self._compile_in_place(caches)
-        return Session(
-            self._inputs, caches, self._arrays, lambda x: self._build(x).local.run(x), self._in_place[caches]
-        )
+        return Session(self._inputs, caches, self._arrays, self._run, self._in_place[caches])
 
     def _compile_in_place(self, caches: Sequence[Cache]) -> Build | None:
         from ..compiler.jit import compile_in_place
@@ -189,25 +199,29 @@ class Model:
         """Time a run, on `feed` or on made-up inputs. Copies to and from a GPU or a remote device are left out."""
         _check_runs(runs)
         arrays = self._given_or_made_up(feed)
-        executable = self._build(arrays, are_made_up=feed is None).executable(remote)
-        executable.run(arrays)
+        executable = (build := self._build(arrays)).executable(remote)
+        outputs = executable.run(arrays)
+        if feed is not None:
+            self._results(build, arrays, outputs)
         return timing.summarize(lambda: executable.time_run(arrays), runs)
 
     def profile(self, feed: object = None, runs: int = 20, remote: object = None) -> timing.Profile:
         """The time and rate of each kernel, and on this machine's CPU its share of the measured peak."""
         _check_runs(runs)
         arrays = self._given_or_made_up(feed)
-        build = self._build(arrays, are_made_up=feed is None)
+        build = self._build(arrays)
         macs = build.compiled("be profiled").sizes_for(shapes_of(arrays)).macs
         executable = build.executable(remote)
         assert isinstance(executable, Compiled)
-        executable.run_in_place(arrays)
+        outputs = executable.run_in_place(arrays)
+        if feed is not None:
+            self._results(build, arrays, outputs)
         return timing.profile(executable, macs, self._backend.peak_macs_per_second if remote is None else None, runs)
 
     def source(self, feed: object = None) -> str:
         """The generated assembly or CUDA C. A model that is compiled for each shape needs a `feed` to fix one."""
         build = self._whole if self._whole and feed is None else self._build(self._given_or_made_up(feed))
-        return self._backend.source(build.graph, build.compiled("show its source"))
+        return self._backend.source(with_status(build.graph), build.compiled("show its source"))
 
     def save(self, path: PathLike) -> None:
         """Write one file, whole or not at all. It holds native code, and the graph to rebuild that from."""

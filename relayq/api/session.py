@@ -106,15 +106,16 @@ class Session:
         executable = build.local
         assert build.program and isinstance(executable, OnThisCpu)
         shapes = build.program.sizes_for(shapes_of([*arrays, self._room])).outputs
-        build.index_checks.check([*arrays, self._room])
-        if (length := max(shapes[x.output][x.axis] for x in self._caches)) > len(self._room) or not self._buffers:
+        length = max(shapes[x.output][x.axis] for x in self._caches)
+        # A first run that was refused may have left buffers for another batch.
+        if length > len(self._room) or not (self._buffers and self._pasts):
             self._make_room([arrays[x.input] for x in self._caches], length)
         # The code takes their addresses and their shapes, and knows their strides from the room.
         arrays, places = [*arrays, self._room], {}
         for cache, buffer in zip(self._caches, self._buffers, strict=True):
             arrays[cache.input] = np.ndarray(arrays[cache.input].shape, buffer.dtype, buffer)
             places[cache.output] = np.ndarray(shapes[cache.output], buffer.dtype, buffer)
-        results = executable.run_on(arrays, places)
+        results = build.results(executable.run_on(arrays, places))
         for cache, buffer in zip(self._caches, self._buffers, strict=True):
             results[cache.output] = _front(buffer, cache.axis, shapes[cache.output][cache.axis])
         return results

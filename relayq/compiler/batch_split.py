@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..ir import Graph, Node, ops
+from ..ir.checks.status import Status
 
 
 class _MixesSamples(Exception):
@@ -36,6 +37,8 @@ def _broadcast_operand(node: Node, old: Node, new: Node, batch: int) -> Node:
 
 
 def _on_one_sample(node: Node, inputs: list[Node], batch: int) -> Node:
+    if isinstance(node, Status):
+        return node.with_inputs(inputs)
     shape, varying = _block_shape(node, batch), [not source.is_const for source in node.inputs]
     if (
         isinstance(node, ops.Elementwise | ops.BroadcastTo)

@@ -69,6 +69,24 @@ def widen_halves(graph: Graph) -> Graph:
     return graph.rewrite(visit)
 
 
+def _counts_from_zero(x: Node) -> bool:
+    if isinstance(x, ops.Count):
+        return x.start == 0
+    return x.is_const and (x.rank, x.dtype) == (1, "int64") and np.array_equal(x.value, np.arange(x.size))
+
+
+def drop_checking_takes(graph: Graph) -> Graph:
+    """An importer checks indices by looking them up in 0, 1, 2... Once the status has the check, that is a clip."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        if not (isinstance(node, ops.Take) and node.is_checked and _counts_from_zero(inputs[0])):
+            return ops.rebuild(node, inputs)
+        last = ops.value_of(inputs[0].shape[0] - 1)
+        return ops.binary(ops.Maximum, ops.Minimum.of(ops.cast(inputs[1], "int64"), last), 0)
+
+    return graph.rewrite(visit)
+
+
 def takes_to_slices(graph: Graph) -> Graph:
     """A slice of an open axis is spelled as a gather, whose indices are evenly spaced once the shape is fixed."""
 

@@ -262,8 +262,8 @@ class Entry:
             for x, offset in self._constant_offsets.items()
             if x.packing or x.is_derived
         )
-        needs, arena = self.plan.requirements, self.arena_size
-        return Program(module, inputs, outputs, self.constants, arena, steps, sections, needs, library, weights)
+        needs, arena, checks = self.plan.requirements, self.arena_size, self.plan.checks
+        return Program(module, inputs, outputs, self.constants, arena, steps, sections, needs, checks, library, weights)
 
     def _layer_data(self, number: int, kernel: Kernel, layer: Node) -> LayerData:
         data = self.plan.views[layer.inputs[0]]

@@ -16,12 +16,14 @@ from ..io.dialects import dialect
 from ..io.dialects.specialize import specialize
 from ..io.open_shapes import with_shape_ops
 from ..ir import Array, Graph, Node, ops
+from ..ir.checks.status import with_status, without_status
 from ..runtime.build import Build, Fallback
 from ..runtime.executables import Interpreted
 from ..runtime.sizing import NeedsOwnCode, Shapes, shapes_of
 from ..runtime.threads import start_pool
 from .backend import Backend, Probing
 from .caches import with_caches
+from .checks import for_virtual_machine
 from .lowering.installed import lowering_for
 from .lowering.modules import with_graphs
 from .lowering.regions import layers_left
@@ -50,8 +52,9 @@ def compile_build(graph: Graph, backend: Backend) -> Build:
         return Build(graph, backend.device, backend.compile(graph))
     except Unsupported as cause:
         backend.require_virtual_machine(cause)
-        start = functools.partial(interpret, graph, backend)
-        return Build(graph, backend.device, Fallback(str(cause), bool(layers_left(graph)), start))
+        checked, checks = for_virtual_machine(graph)
+        start = functools.partial(interpret, checked, backend)
+        return Build(graph, backend.device, Fallback(str(cause), bool(layers_left(graph)), start, checks))
 
 
 def compile_once(graph: Graph, backend: Backend) -> Build | str:
@@ -66,7 +69,7 @@ def compile_once(graph: Graph, backend: Backend) -> Build | str:
 
 def compile_in_place(whole: Build, caches: Mapping[int, tuple[int, int]], backend: Backend) -> Build:
     """The same model, as `with_caches` changes it. Raises Unsupported for a cache that can't lie in place."""
-    program = backend.compile(graph := with_caches(whole.graph, caches))
+    program = backend.compile(graph := with_caches(with_status(whole.graph), caches))
     if whole.program and np.array_equal(program.constants, whole.program.constants):
         program = replace(program, constants=whole.program.constants)
     return Build(graph, backend.device, replace(program, weights=None))
@@ -94,10 +97,10 @@ class PerShape:
 
 
 class Runner:
-    """Runs a graph on this machine, whatever its shapes."""
+    """Runs a graph on this machine, whatever its shapes. With `may_refuse`, it heeds the graph's status."""
 
-    def __init__(self, graph: Graph, backend: Backend) -> None:
-        self._per_shape = PerShape(graph, backend)
+    def __init__(self, graph: Graph, backend: Backend, may_refuse: bool = False) -> None:
+        self._per_shape, self._may_refuse = PerShape(graph, backend), may_refuse
         self.whole = compile_once(graph, backend)
 
     def build_for(self, inputs: Sequence[Tensor]) -> Build:
@@ -107,15 +110,24 @@ class Runner:
         return self._per_shape.build_for(shapes_of(inputs))
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
-        return self.build_for(inputs).local.run(inputs) if self._per_shape.graph.outputs else []
+        return self._run(inputs, is_in_place=False)
 
     def run_in_place(self, inputs: Sequence[Tensor]) -> list[Array]:
         """This thread's next run may overwrite the results."""
-        return self.build_for(inputs).local.run_in_place(inputs) if self._per_shape.graph.outputs else []
+        return self._run(inputs, is_in_place=True)
+
+    def _run(self, inputs: Sequence[Tensor], is_in_place: bool) -> list[Array]:
+        if not without_status(self._per_shape.graph).outputs:
+            return []
+        executable = (build := self.build_for(inputs)).local
+        return build.results((executable.run_in_place if is_in_place else executable.run)(inputs), self._may_refuse)
 
 
 class Probe(Runner):
-    """Computes `tensors`, which are nodes over `graph`'s inputs."""
+    """Computes `tensors`, which are nodes over `graph`'s inputs. With `may_refuse`, it refuses a bad index."""
 
-    def __init__(self, graph: Graph, tensors: Sequence[Node], threads: int | None = None) -> None:
-        super().__init__(replace(graph, outputs=tuple(tensors), structure=tuple(range(len(tensors)))), Probing(threads))
+    def __init__(
+        self, graph: Graph, tensors: Sequence[Node], threads: int | None = None, may_refuse: bool = False
+    ) -> None:
+        taps = replace(graph, outputs=tuple(tensors), structure=tuple(range(len(tensors))))
+        super().__init__(with_status(taps) if may_refuse else taps, Probing(threads), may_refuse)

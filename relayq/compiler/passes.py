@@ -10,7 +10,7 @@ from ..compat import Target
 from ..ir import Graph, Node, layout, ops, simplify
 from ..ir.groups import fuse_groups
 from ..ir.passes import Pass, run_passes
-from . import decompose, placement
+from . import checks, decompose, placement
 from .attention import fuse_attention
 from .bands.choice import Cores, split_into_bands
 from .borders import absorb_padding
@@ -55,6 +55,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("fuse_groups", fuse_groups),
         *needs.own_passes,
         Pass("widen_halves", decompose.widen_halves),
+        Pass("drop_checking_takes", decompose.drop_checking_takes),
         Pass("takes_to_slices", decompose.takes_to_slices),
         Pass("absorb_reshapes", simplify.absorb_reshapes),
         Pass("fold_scales", simplify.fold_scales),
@@ -82,5 +83,6 @@ def plan_for(graph: Graph, needs: Needs) -> placement.Plan:
     """Raises Unsupported, naming the cause, for a graph that needs TVM's virtual machine, or fixed shapes."""
     resolved, requirements = resolve(graph)
     decompose.require_kernels(resolved)
+    resolved, made = checks.for_program(resolved)
     plan = placement.plan(run_passes("compile", passes_for(needs), resolved))
-    return replace(plan, declared=graph.inputs, requirements=requirements)
+    return replace(plan, declared=graph.inputs, requirements=requirements, checks=made)

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..compat import tir
 from ..ir import Dim, Graph, Node, Symbol, TupleType, ops
+from ..ir.checks.codes import Check
 from ..ir.groups import GroupedDense
 from ..ir.ops import is_depthwise
 from ..ir.requirements import Requirement
@@ -102,6 +103,7 @@ class Plan:
     views: dict[Node, View]
     declared: tuple[Node, ...]  # the inputs, before any open dimensions were taken to be equal
     requirements: tuple[Requirement, ...] = ()
+    checks: tuple[Check, ...] = ()  # if there are any, the last output is their status
 
 
 def _reads_past_the_end(user: Node) -> bool:

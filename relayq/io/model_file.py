@@ -16,18 +16,18 @@ from ..compat.install import RELAY_RELEASE
 from ..errors import QuantizationError, RelayqWarning
 from ..files import PathLike
 from ..ir import Array, Graph, Node, ops, storage
+from ..ir.checks.codes import Check
 from ..ir.node import Constant
 from ..ir.requirements import Requirement
 from ..runtime.device import Device, checked_threads
 from ..runtime.host import SYSTEM, loading_code_for, missing_here
-from ..runtime.index_checks import Bounds, InputChecks
 from ..runtime.program import Program, StepInfo
 from ..runtime.standalone import Standalone, needs_tvm, pool_library
-from . import tensor_table
+from . import old_checks, tensor_table
 from .archive import Archive, read_archive, write_archive
 from .tensor_table import IN_PROGRAM, OWN, TableWriter
 
-_FORMAT, _VERSION = "relayq model", 5
+_FORMAT, _VERSION = "relayq model", 6
 _LIBRARY, _POOL, _MODULE, _LONGEST_HEADER = "model.so", "pool.so", "graph/module.json", 4096
 _FEWEST_IN_A_PARAMETER = 1024  # elements. Shapes and other small operands must stay constants.
 
@@ -44,7 +44,7 @@ class Saved:
     device: Device
     program: Program | None
     notes: Json  # the report, the outputs' names, and what the command line assumed
-    checks: InputChecks | None = None  # if those are all that the graph asks of a request
+    check_inputs: old_checks.CheckInputs | None = None  # for a program from before they had checks of their own
     content: Content | None = None  # of the file that the program came from
 
     def read_graph(self) -> Graph:
@@ -64,7 +64,7 @@ def _description(program: Program, table: TableWriter) -> Json:
     def signature(variables: Sequence[Node]) -> Json:
         return [{"name": x.name, "shape": storage.encoded(x.shape, table.store), "dtype": x.dtype} for x in variables]
 
-    def fields(record: StepInfo | Requirement) -> Json:
+    def fields(record: StepInfo | Requirement | Check) -> Json:
         return {key: storage.encoded(value, table.store) for key, value in vars(record).items()}
 
     return {
@@ -73,6 +73,7 @@ def _description(program: Program, table: TableWriter) -> Json:
         "arena": storage.encoded(program.arena_size, table.store),
         "steps": list(map(fields, program.steps)),
         "requirements": list(map(fields, program.requirements)),
+        "checks": list(map(fields, program.checks)),
         "sections": program.sections,
         "derived": table.derived,
         "spare": len(program.constants) - len(table.constants),
@@ -87,7 +88,7 @@ def _content(saved: Saved) -> Content:
     table = TableWriter(program)
     if program:
         members = {**_code(program, device), IN_PROGRAM: table.constants}
-        manifest["program"] = {**_description(program, table), "bounds": saved.checks and saved.checks.bounds}
+        manifest["program"] = _description(program, table)
     if storage.can_describe(graph):
         manifest["graph"] = storage.describe(graph, table.store)
     else:
@@ -109,6 +110,7 @@ def _lacks_linker(saved: Saved) -> bool:
 def _write(path: PathLike | io.BytesIO, saved: Saved) -> None:
     content = saved.content or _content(saved)
     manifest = {**content.manifest, "threads": saved.device.fixed_threads, "notes": saved.notes}
+    # A file that is saved again keeps the version in its manifest, which is that of its code.
     write_archive(path, _FORMAT, _VERSION, manifest, content.members, mappable=(IN_PROGRAM, OWN))
 
 
@@ -152,6 +154,10 @@ class _Reader:
         return recover_types(storage.restore(description, lambda member: ops.const(self.archive.array(member))))
 
     def graph(self) -> Graph:
+        graph = self._stored_graph()
+        return old_checks.with_checked_takes(graph) if self.manifest["version"] < 6 else graph
+
+    def _stored_graph(self) -> Graph:
         if "graph" in self.manifest:
             is_old = self.manifest["version"] < 3
             return self._graph_before_version_3() if is_old else storage.restore(self.manifest["graph"], self._tensor)
@@ -194,7 +200,10 @@ class _Reader:
         requirements = tuple(Requirement(**described.fields(x)) for x in fields.get("requirements", ()))
         arena, sections = described(fields["arena"]), described(fields.get("sections", []))
         constants, library = self._members[IN_PROGRAM], self._files[_LIBRARY]
-        return Program(self._module(), inputs, outputs, constants, arena, steps, sections, requirements, library)
+        checks = tuple(Check(**x) for x in fields.get("checks", ()))
+        return Program(
+            self._module(), inputs, outputs, constants, arena, steps, sections, requirements, checks, library
+        )
 
     def _content(self) -> Content:
         constants = self._members[IN_PROGRAM]
@@ -202,12 +211,20 @@ class _Reader:
         return Content(self.manifest, {**self._files, IN_PROGRAM: stored, OWN: self._members[OWN]})
 
     def saved(self, device: Device, with_program: bool) -> Saved:
-        program = self._program() if with_program and "program" in self.manifest else None
-        if program is None or self.manifest["version"] < _VERSION:
-            return Saved(self.graph(), device, program, self.manifest["notes"])
-        bounds = self.manifest["program"]["bounds"]
-        checks = None if bounds is None else InputChecks(program.inputs, [Bounds(*x) for x in bounds])
-        return Saved(functools.cache(self.graph), device, program, self.manifest["notes"], checks, self._content())
+        graph, version, notes = functools.cache(self.graph), self.manifest["version"], self.manifest["notes"]
+        if not (with_program and "program" in self.manifest):
+            return Saved(graph(), device, None, notes)
+        program, check = self._program(), None
+        if (bounds := self.manifest["program"].get("bounds")) is not None:
+            check = old_checks.of_bounds(program.inputs, bounds)
+        elif version < 6 and old_checks.has_checked_takes(graph()):
+            # A file that is saved again from version 4 or earlier is a new one, whose code must have its own checks.
+            check = old_checks.in_numpy(graph()) if version == 5 else None
+            if check is None:
+                return Saved(graph(), device, None, notes)
+        if version < 5:
+            return Saved(graph(), device, program, notes)
+        return Saved(graph, device, program, notes, check, self._content())
 
 
 def _device(manifest: Json, threads: int | None = None) -> Device:

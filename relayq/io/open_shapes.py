@@ -193,7 +193,8 @@ def _take(call: _Call) -> Tensor | None:
     (x, indices), attrs = call.args, call.attrs
     if attrs.get("batch_dims") or attrs["mode"] not in ("clip", "fast") or indices.is_float:
         return None
-    return x.reshape(x.size).take(indices, 0) if attrs["axis"] is None else x.take(indices, attrs["axis"])
+    x, axis = (x.reshape(x.size), 0) if attrs["axis"] is None else (x, attrs["axis"])
+    return of(ops.take_in_mode(x.node, indices.node, axis, attrs["mode"]))
 
 
 @_converts("nn.pad")

@@ -162,6 +162,17 @@ class Tensor:
         """Indices out of range are clipped."""
         return of(ops.take(self.node, indices.node, self.axis(axis)))
 
+    def look_up(self, indices: Tensor, axis: int, name: str = "", may_be_negative: bool = True) -> Tensor:
+        """A take of the model's own, which refuses an index out of range. `name` is for that message."""
+        length = self.shape[self.axis(axis)]
+        indices = indices if indices.dtype == "int32" and isinstance(length, int) else indices.astype("int64")
+        if indices.is_const and isinstance(length, int) and indices.size != 0:
+            for index in (indices.value.min(), indices.value.max()):
+                if not -length * may_be_negative <= index < length:
+                    raise ValueError(f"the index {index} is outside an axis of {length}")
+        shift = tensor(length if may_be_negative else 0)
+        return self.take(Tensor(ops.wrapped(indices.node, shift.node)), axis).named(name)
+
     def slice(self, axis: int, start: Dim | Tensor, length: Dim, step: int = 1) -> Tensor:
         """`length` elements that must exist."""
         if isinstance(start, Tensor) and start.is_const:

@@ -50,11 +50,14 @@ def settle_alike(values: Sequence[Wide], config: QConfig, headroom: float = 1) -
 
 
 def _bounded(levels: Node, x: Wide, grid: Grid, zero_level: int) -> Node:
-    """Apply `x`'s bounds and the grid's in one clip, unless they differ from channel to channel."""
+    """Apply `x`'s bounds and the grid's in one clip, unless they differ from channel to channel.
+
+    A float keeps its bounds apart too, so that the check of an input can tell the model's own clip from saturation.
+    """
     bounds = []
     for op, bound, end in ((ops.Maximum, x.low, 0), (ops.Minimum, x.high, grid.steps)):
         level = np.clip(np.floor(bound / grid.static_scale + zero_level + 0.5), 0, grid.steps)
-        if level.min() != level.max():
+        if level.min() != level.max() or (math.isfinite(bound) and not x.is_integer):
             levels = ops.binary(op, levels, level)
         bounds.append(level.min() if level.min() == level.max() else end)
     return ops.clip(levels, *bounds)

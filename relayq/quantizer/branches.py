@@ -42,7 +42,9 @@ class BranchProbe:
         tensors: Sequence[Node],
         threads: int | None = None,
         within: Mapping[int, Branch] | None = None,
+        may_refuse: bool = False,
     ) -> None:
+        self._may_refuse = may_refuse
         self._graph, self._tensors, self._threads = graph, tuple(tensors), threads
         self._of_node = branches_of(graph)
         self._branches = [(within or {}).get(number) or self._branch_of(x) for number, x in enumerate(tensors)]
@@ -65,7 +67,8 @@ class BranchProbe:
         with self._lock:
             has_room = tuple(wanted) in self._probes or len(self._probes) < _MOST_PROGRAMS
             if (given := tuple(wanted if has_room else every)) not in self._probes:
-                self._probes[given] = Probe(self._graph, given, self._threads)
+                # A program for every tensor computes branches that aren't taken, where a bad index is no error.
+                self._probes[given] = Probe(self._graph, given, self._threads, self._may_refuse and has_room)
             return given, self._probes[given]
 
     def _are_taken(self, feed: Sequence[Array]) -> list[bool]:

@@ -7,12 +7,14 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..arrays import on_host
+from ..compat import Tensor
 from ..errors import QuantizationError
 from ..ir import Graph
+from ..ir.checks.codes import Check, raise_for
 from .device import Device
 from .executables import Executable
 from .host import missing_here
-from .index_checks import IndexChecks, InputChecks
 from .program import Program
 from .remote import Remote, session_for
 from .sizing import Shapes
@@ -25,22 +27,16 @@ class Fallback:
     cause: str
     is_slow: bool  # whether a layer is left without relayq's kernels
     start: Callable[[], Executable]
+    checks: tuple[Check, ...]  # as a program's
 
 
 class Build:
-    def __init__(
-        self,
-        graph: Graph | Callable[[], Graph],
-        device: Device,
-        code: Program | Fallback,
-        checks: InputChecks | None = None,
-    ) -> None:
-        """With `checks`, running it needs no graph, and that may be left unread."""
+    def __init__(self, graph: Graph | Callable[[], Graph], device: Device, code: Program | Fallback) -> None:
+        """Running it needs no graph, so that may be left unread."""
         self._graph, self.device, self._code = graph, device, code
         self.program = code if isinstance(code, Program) else None
         self.cause = code.cause if isinstance(code, Fallback) else ""
         self.is_slow = isinstance(code, Fallback) and code.is_slow
-        self.index_checks = checks or IndexChecks(self.graph)
         self._remotes: weakref.WeakKeyDictionary[object, Remote] = weakref.WeakKeyDictionary()
 
     @functools.cached_property
@@ -61,6 +57,14 @@ class Build:
         if self.program:
             self.program.sizes_for(shapes)
         return self
+
+    def results(self, outputs: list[Tensor], may_refuse: bool = True) -> list[Tensor]:
+        """The model's own, of an executable's `outputs`. Raises if the run's status says that they are wrong."""
+        if not self._code.checks:
+            return outputs
+        if may_refuse:
+            raise_for(on_host(outputs[-1]), self._code.checks)
+        return outputs[:-1]
 
     def compiled(self, wanted: str) -> Program:
         if self.program is None:

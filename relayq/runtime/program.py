@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..compat import Library
 from ..ir import Array, Dim, Node
+from ..ir.checks.codes import Check
 from ..ir.requirements import Requirement
 from .sizing import Sizer
 
@@ -56,8 +57,14 @@ class Program:
     steps: tuple[StepInfo, ...]
     sections: tuple[tuple[int, int], ...]  # the offset and size of each large tensor in `constants`
     requirements: tuple[Requirement, ...]  # of the inputs' open dimensions. The code checks none.
+    checks: tuple[Check, ...]  # of the data. If there are any, the last output is their status.
     library: bytes = b""  # the shared library that `module` was loaded from, if it was
     weights: tuple[PackedWeights, ...] | None = None  # None if it comes from a file
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        """The outputs that are the model's own."""
+        return self.outputs[:-1] if self.checks else self.outputs
 
     @functools.cached_property
     def sizes_for(self) -> Sizer:

@@ -38,7 +38,9 @@ def in_qemu(model, feed, architecture, cpu, folder):
     for x in tensors:
         stream += np.array(["iuf".index(x.dtype.kind), 8 * x.itemsize, x.ndim, *x.shape]).tobytes() + x.tobytes()
     results = io.BytesIO(subprocess.check_output([emulator, "-cpu", cpu, folder / "model"], input=stream))
-    return [np.frombuffer(results.read(x.nbytes), x.dtype).reshape(x.shape) for x in tensors][len(feed) : -2]
+    return [np.frombuffer(results.read(x.nbytes), x.dtype).reshape(x.shape) for x in tensors][len(feed) :][
+        : len(program.results)
+    ]
 
 
 _avx2 = Avx2(8).intrinsic

@@ -77,7 +77,12 @@ def test_kernels_read_nothing_stale_and_stay_inside_the_arena(name):
     tensors[0][:] = feed["x"]
     guarded = aligned_zeros(program.arena_size + 2 * 4096)
     guarded[:] = 255  # NaN, as floats
-    blocks = [*tensors, program.constants, guarded[4096:-4096]]
+    blocks = [
+        *tensors,
+        *[aligned_zeros(8).view("int64")] * bool(program.checks),
+        program.constants,
+        guarded[4096:-4096],
+    ]
     program.module["run"](*map(compat.tensor_view, blocks), 0, len(program.steps))
     nets.assert_same(expected, tensors[1:])
     assert guarded[:4096].min() == guarded[-4096:].min() == 255

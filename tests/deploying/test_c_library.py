@@ -84,7 +84,7 @@ def two_models():
     target = "llvm -mcpu=haswell" if platform.machine() == "x86_64" else "llvm"
     text = nets.Net()
     tokens = text.module(
-        text.dense(ops.take(text.const(50, 32), text.input(Symbol("n"), Symbol("s"), dtype="int64"), 0), 32)
+        text.dense(nets.look_up(text.const(50, 32), text.input(Symbol("n"), Symbol("s"), dtype="int64")), 32)
     )
     return relayq.build(nets.quantized(image, False), target), relayq.build(tokens)
 
@@ -115,6 +115,23 @@ def test_two_models_in_one_program_under_a_sanitizer(sanitizer, two_models, monk
     }
     result = subprocess.run(["./both"], env=environment, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
+
+
+def test_it_refuses_what_a_model_does():
+    net = nets.Net()
+    x, ids = net.input(Symbol("n"), 16), net.input(2, dtype="int64")
+    mod = net.module(net.dense(x), nets.look_up(net.const(51, 4), ops.add(ids, 1)).named("words"))
+    relayq.export(model := relayq.build(nets.quantized(mod)), ".")
+    compile_example()
+    [feed] = nets.samples(mod, 1)
+    for change in ({"y": np.array([0, -53])}, {"x": feed["x"] * np.nan}, {"x": feed["x"] * 255}):
+        check(model, feed)
+        with pytest.raises(relayq.QuantizationError) as refusal:
+            model.run(feed | change)
+        for number, array in enumerate((feed | change).values()):
+            array.tofile(f"in{number}")
+        result = example("in0", "in1", "out0", "out1")
+        assert (result.returncode, result.stderr) == (1, f"error: {refusal.value}\n")
 
 
 def test_for_aarch64_from_a_file_for_this_machine():

@@ -59,7 +59,7 @@ static void misuse(void) {
   assert(text_run(text, inputs, outputs) == TEXT_BAD_SHAPE);
   assert(!text_resize(text, (const int64_t*[]){(int64_t[]){1, 2}}));
   assert(text_run(text, inputs, (void*[]){NULL}) == TEXT_BAD_ARGUMENT);
-  assert(text_run(text, inputs, outputs) == TEXT_BAD_INDEX && strstr(text_error(), "Element 1 ") && states[0] == 7);
+  assert(text_run(text, inputs, outputs) == TEXT_BAD_INDEX && strstr(text_error(), "has the index ") && states[0] == 7);
   ids[1] = 0;
   assert(!text_run(text, inputs, outputs) && states[0] != 7);
   text_destroy(text), text_destroy(NULL);

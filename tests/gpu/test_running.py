@@ -155,11 +155,26 @@ def test_a_run_on_the_callers_stream(cuda, stream, on_host):
 
 def test_indices_are_checked_once_they_are_written(cuda, stream):
     ids = ops.var("x", (2,), "int64")
-    model = nets.built(dialect.write(Graph.of([ids], [ops.take(ops.const(rows(3)), ids, 0)])), cuda)
+    model = nets.built(dialect.write(Graph.of([ids], [nets.look_up(ops.const(rows(3)), ids)])), cuda)
     x, source = on_gpu(np.array([7, 7])), on_gpu(np.array([2, 0]))
     with cuda_driver.on_stream(0, stream):
         copy_later(x, source, stream)
         nets.assert_same([rows(3)[[2, 0]]], model.run({"x": x}))
+
+
+def test_bad_indices_and_values_are_refused(cuda):
+    net = nets.Net()
+    mod = net.module(net.dense(net.input(2, 16)), nets.look_up(net.const(50, 4), net.input(3, dtype="int64")))
+    model, [feed] = nets.built(qmod := nets.quantized(mod), cuda), nets.samples(mod, 1)
+    for change, problem in [
+        ({"y": [0, -51, 1]}, "index -51"),
+        ({"x": feed["x"] * np.nan}, "NaN"),
+        ({"x": feed["x"] * 255}, "far beyond"),
+    ]:
+        for run in (model.run, model.run_dlpack):
+            with pytest.raises(relayq.QuantizationError, match=problem):
+                run(feed | change)
+    nets.assert_same(nets.in_numpy(qmod)(feed), model.run(feed))
 
 
 def test_a_model_runs_where_its_inputs_are_or_on_the_current_gpu(cuda, second_gpu):

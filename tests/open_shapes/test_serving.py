@@ -90,7 +90,7 @@ def test_an_image_that_is_too_small_is_named():
 def test_a_sentence_longer_than_the_position_table_is_named(as_slice):
     def outputs(net):
         x, table = of(net.input(A, B, 4)), of(net.const(6, 4))
-        return [(x + table.take(arange(B) if as_slice else arange(B).unsqueeze(0), 0)).node]
+        return [(x + (table.take(arange(B), 0) if as_slice else table.look_up(arange(B).unsqueeze(0), 0))).node]
 
     model = nets.built(module_of(outputs, nets.Net())[0])
     assert model.run(ones(2, 6, 4))[0].shape == (2, 6, 4)
@@ -100,9 +100,9 @@ def test_a_sentence_longer_than_the_position_table_is_named(as_slice):
 
 def test_an_index_beyond_an_open_axis_is_named():
     net = nets.Net()
-    model = nets.built(net.module(ops.take(net.input(A, 2), net.input(1, dtype="int64"), 0)))
+    model = nets.built(net.module(nets.look_up(net.input(A, 2), net.input(1, dtype="int64"))))
     assert model.run({"x": np.eye(3, 2), "y": [1]})[0].tolist() == [[0, 1]]
-    with pytest.raises(relayq.QuantizationError, match=r"'y' has the index 3, .* 3 entries"):
+    with pytest.raises(relayq.QuantizationError, match=r"'y' has the index 3, .* no such entry"):
         model.run({"x": np.eye(3, 2), "y": [3]})
 
 

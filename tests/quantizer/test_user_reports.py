@@ -78,7 +78,7 @@ def test_no_casts_or_unscheduled_kernels_stand_between_layers():
     mod = net.module(net.conv(relu(ops.add(net.norm(net.conv(x, size=1)), x)), size=1))
     steps = relayq.build(nets.quantized(mod)).profile(runs=1).steps
     assert [(step.op, step.dtype) for step in steps[1:4]] == [("nn.conv2d", "int8")] * 3
-    assert len(steps) == 5  # with the input's rounding, and the output's change of layout
+    assert len(steps) == 6  # with the input's rounding and its check, and the output's change of layout
 
 
 def test_no_target_or_pass_context_matters(mod, qmod):

@@ -11,7 +11,7 @@ from tests import nets
 
 def with_table(table):
     net = nets.Net()
-    rows = ops.take(ops.const(table, "float32"), net.input(Symbol("batch"), 7, dtype="int64"), 0).named("words")
+    rows = nets.look_up(ops.const(table, "float32"), net.input(Symbol("batch"), 7, dtype="int64")).named("words")
     return net.module(rows, net.dense(rows))
 
 

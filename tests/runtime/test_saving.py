@@ -84,7 +84,7 @@ else:
 def test_a_loaded_model_still_checks_indices_that_it_computes(path):
     net = nets.Net()
     ids = net.input(Symbol("n"), dtype="int64")
-    relayq.build(net.module(ops.take(table := net.const(5, 2), ops.add(ids, 1), 0))).save(path)
+    relayq.build(net.module(nets.look_up(table := net.const(5, 2), ops.add(ids, 1)))).save(path)
     nets.assert_same([table.value[[4, 0]]], (model := relayq.load(path)).run([3, -1]))
     with pytest.raises(relayq.QuantizationError, match="computes the index 5"):
         model.run([4])
@@ -235,7 +235,7 @@ def test_a_library_lasts_as_long_as_what_uses_it(qmod, path):
     before, [feed] = mappings(), nets.samples(qmod, 1)
     executable = relayq.load(path)._whole.local
     assert mappings() > before
-    results = executable.run(list(feed.values()))
+    results = executable.run(list(feed.values()))[:1]
     del executable
     assert mappings() == before
     assert nets.sqnr(nets.in_numpy(qmod)(feed), results) > 40

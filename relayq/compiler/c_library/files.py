@@ -13,9 +13,9 @@ from ...compat.code import Code
 from ...errors import QuantizationError, Unsupported
 from ...io.open_shapes import with_shape_ops
 from ...ir import Graph, Node
+from ...ir.checks.status import with_status
 from ...runtime.device import Device
 from ...runtime.host import SYSTEM
-from ...runtime.index_checks import IndexChecks
 from ...runtime.program import ENTRY
 from ...runtime.standalone import POOL_OPTIONS, POOL_SOURCE, entry_symbol, needs_tvm
 from ..backend import Backend
@@ -50,9 +50,9 @@ def _compiler(device: Device) -> str:
     return compiler
 
 
-def _written(graph: Graph, backend: Backend) -> tuple[Graph, Entry, Code]:
+def _written(graph: Graph, backend: Backend) -> tuple[Entry, Code]:
     try:
-        return (graph := with_shape_ops(graph)), *backend.write(graph)
+        return backend.write(with_status(with_shape_ops(graph)))
     except Unsupported as cause:
         is_open = not all(x.is_static for x in graph.inputs)
         raise QuantizationError(
@@ -72,14 +72,14 @@ def _refuse_tvms_runtime(objects: Sequence[Path]) -> None:
 
 def library_files(graph: Graph, output_names: Sequence[str], backend: Backend, name: str) -> dict[str, bytes]:
     """By their names. CFLAGS goes to the C compiler."""
-    compiler, (graph, entry, code) = _compiler(backend.device), _written(graph, backend)
+    compiler, (entry, code) = _compiler(backend.device), _written(graph, backend)
     program = entry.program(None)
-    outputs = [x.named(own) for x, own in zip(program.outputs, output_names, strict=True)]
+    outputs = [x.named(own) for x, own in zip(program.results, output_names, strict=True)]
     header, most_axes = _header(name, program.inputs, outputs), max(1, *(x.rank for x in (*program.inputs, *outputs)))
     sources = {
         "api.h": header,
         "library.c": _template("library.c", name),
-        "tables.h": write_tables(program, outputs, IndexChecks(graph).bounds, backend.device.needs),
+        "tables.h": write_tables(program, outputs, backend.device.needs),
         # With nothing else in sight, any number of models can be linked into one program.
         "exports": f"{{ global: {' '.join(f'{name}_{function};' for function in _FUNCTIONS)} local: *; }};",
     }

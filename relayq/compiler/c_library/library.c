@@ -31,25 +31,16 @@ typedef struct {
   bool is_order;
 } Requirement;
 
-// An input's values must be `least` or more, and below `size`.
+// Unless `after_index` is empty, the message goes on with the index and then with that.
 typedef struct {
-  int64_t (*first_outside)(const void* data, size_t bytes, int64_t least, int64_t size);
-  int input;
-  int64_t least, size;
-} Bounds;
-
-#define FIRST_OUTSIDE(type)                                                                            \
-  static inline int64_t outside_##type(const void* data, size_t bytes, int64_t least, int64_t size) { \
-    const type* values = data;                                                                         \
-    for (size_t n = 0; n < bytes / sizeof *values; ++n)                                                \
-      if (!((double)values[n] > least - 1 && (double)values[n] < size)) return n;                      \
-    return -1;                                                                                         \
-  }
+  const char *message, *after_index;
+  bool is_of_index;
+} Check;
 
 #include "tables.h"
 
-// The entry function takes the constants and the arena after the inputs and outputs.
-enum { PORTS = MODEL_INPUTS + MODEL_OUTPUTS, CONSTANTS = PORTS, ARENA, TENSORS, CPU = 1 };
+// The entry function takes any status, the constants and the arena after the inputs and outputs.
+enum { PORTS = MODEL_INPUTS + MODEL_OUTPUTS, STATUS = PORTS, CONSTANTS = PORTS + HAS_STATUS, ARENA, TENSORS, CPU = 1 };
 enum { FORMULAS = sizeof formulas / sizeof *formulas };
 
 void ENTRY(void);
@@ -66,7 +57,7 @@ struct model_context {
   int64_t shapes[TENSORS][MOST_AXES], values[FORMULAS];
 };
 
-static _Thread_local char message[512];
+static _Thread_local char message[1024];
 
 __attribute__((format(printf, 2, 3))) static model_status fail(model_status status, const char* format, ...) {
   va_list arguments;
@@ -206,16 +197,17 @@ const model_tensor* model_output(const model_context* context, int number) {
   return context && number >= 0 && number < MODEL_OUTPUTS ? &context->described[MODEL_INPUTS + number] : NULL;
 }
 
-static model_status take_inputs(model_context* context, const void* const* inputs) {
-  for (int n = 0; n < MODEL_INPUTS; ++n)
-    if (context->described[n].bytes) memcpy(context->tensors[n].data, inputs[n], context->described[n].bytes);
-  for (const Bounds* x = bounds; x->first_outside; ++x) {
-    int64_t place = x->first_outside(context->tensors[x->input].data, context->described[x->input].bytes, x->least, x->size);
-    if (place >= 0)
-      return fail(MODEL_BAD_INDEX, "Element %" PRId64 " of input '%s' is an index, and must be from %" PRId64 " to %" PRId64 ".",
-                  place, declared[x->input].name, x->least, x->size - 1);
-  }
-  return MODEL_OK;
+// A model that takes its samples apart has a status for each. The largest is that of the first check to fail.
+static model_status outcome_of_checks(const model_context* context) {
+  const int64_t *statuses = context->tensors[STATUS].data, unit = (int64_t)1 << INDEX_BITS;
+  int64_t worst = 0;
+  for (size_t n = 0; HAS_STATUS && n < context->described[STATUS].bytes / sizeof worst; ++n)
+    if (statuses[n] > worst) worst = statuses[n];
+  if (!worst) return MODEL_OK;
+  const Check* check = &checks[MOST_CHECKS - worst / unit];
+  const model_status status = check->is_of_index ? MODEL_BAD_INDEX : MODEL_BAD_VALUE;
+  if (!*check->after_index) return fail(status, "%s", check->message);
+  return fail(status, "%s%" PRId64 "%s", check->message, worst % unit - (unit / 2 - 1), check->after_index);
 }
 
 model_status model_run(model_context* context, const void* const* inputs, void* const* outputs) {
@@ -226,10 +218,13 @@ model_status model_run(model_context* context, const void* const* inputs, void* 
   for (int n = 0; n < PORTS && !status; ++n)
     if (context->described[n].bytes && !(n < MODEL_INPUTS ? inputs[n] : outputs[n - MODEL_INPUTS]))
       status = fail(MODEL_BAD_ARGUMENT, "The pointer for '%s' is null.", declared[n].name);
-  if (status || (status = take_inputs(context, inputs))) return status;
+  if (status) return status;
+  for (int n = 0; n < MODEL_INPUTS; ++n)
+    if (context->described[n].bytes) memcpy(context->tensors[n].data, inputs[n], context->described[n].bytes);
   int outcome = relayq_pool_run(context->pool, context->threads, ENTRY, context->tensors, TENSORS, 0, STEPS);
   if (outcome == RELAYQ_NO_MEMORY) return fail(MODEL_NO_MEMORY, "There is no memory for a kernel's scratch.");
   if (outcome) return fail(MODEL_FAILED, "A kernel refused its operands.");
+  if ((status = outcome_of_checks(context))) return status;
   for (int n = MODEL_INPUTS; n < PORTS; ++n)
     if (context->described[n].bytes) memcpy(outputs[n - MODEL_INPUTS], context->tensors[n].data, context->described[n].bytes);
   return MODEL_OK;

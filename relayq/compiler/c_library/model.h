@@ -20,7 +20,8 @@ typedef enum {
   MODEL_BAD_INDEX = 3,  // such as a token id beyond the vocabulary
   MODEL_NO_MEMORY = 4,
   MODEL_WRONG_CPU = 5,
-  MODEL_FAILED = 6
+  MODEL_FAILED = 6,
+  MODEL_BAD_VALUE = 7  // an input has NaN, or is far beyond the range that the model was calibrated on
 } model_status;
 
 // Elements lie in row-major order, with no gaps, at any address. A bool is a byte of 0 or 1.

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...compat import HAS_RELAY, llvm
 from ...ir import Dim, Node, Symbol, dims, ops
+from ...ir.checks import codes
 from ...runtime.host import SYSTEM, TILES
-from ...runtime.index_checks import Bounds
 from ...runtime.program import Program
 from ...runtime.sizing import symbol_places
 from ...runtime.standalone import dlpack_type
@@ -24,7 +24,6 @@ _OPS = {
     "max": "LARGER",
     "min": "SMALLER",
 }
-_C_TYPES = {"bool": "uint8_t", "float16": "_Float16", "float32": "float", "float64": "double"}
 # Linux's word and bit for each feature of an ARM CPU.
 _CAPABILITIES = {
     "aarch64": {"dotprod": ("", 20), "sve": ("", 22), "sve2": ("2", 1), "i8mm": ("2", 13)},
@@ -75,8 +74,8 @@ def _missing_feature(needs: Sequence[str]) -> str:
     return "\n  ".join(["static const char* missing_feature(void) {", *lines, "return NULL;\n}"])
 
 
-def write_tables(program: Program, outputs: Sequence[Node], bounds: Sequence[Bounds], needs: Sequence[str]) -> str:
-    """`outputs` are the program's, with their names."""
+def write_tables(program: Program, outputs: Sequence[Node], needs: Sequence[str]) -> str:
+    """`outputs` are the program's results, with their names."""
     formula = _Formulas(program.inputs)
     blocks = (ops.var("", (size,), "uint8") for size in (len(program.constants), program.arena_size))
 
@@ -84,18 +83,18 @@ def write_tables(program: Program, outputs: Sequence[Node], bounds: Sequence[Bou
         sizes = np.dtype(x.dtype).itemsize, *dlpack_type(x.dtype, HAS_RELAY), x.rank
         return _row(literal(x.name), literal(x.dtype), *sizes, _row(*map(formula, x.shape or [1])))
 
-    tensors = list(map(declared, (*program.inputs, *outputs, *blocks)))
+    tensors = list(map(declared, (*program.inputs, *outputs, *program.outputs[len(outputs) :], *blocks)))
     requirements = [
         _row(literal(x.node), formula(x.left), formula(x.right), int(x.is_order)) for x in program.requirements
     ]
-    types = [_C_TYPES.get(dtype := program.inputs[x.input].dtype, f"{dtype}_t") for x in bounds]
+    checks = (_row(literal(x.message), literal(x.after_index), int(x.kind == "index")) for x in program.checks)
     parts = [
-        f"enum {{ STEPS = {len(program.steps)} }};",
-        *(f"FIRST_OUTSIDE({name})" for name in dict.fromkeys(types)),
+        f"enum {{ STEPS = {len(program.steps)}, HAS_STATUS = {int(bool(program.checks))} }};",
+        f"enum {{ INDEX_BITS = {codes.INDEX_BITS}, MOST_CHECKS = {codes.MOST_CHECKS} }};",
         _table("Formula", "formulas", formula.rows),
         _table("Declared", "declared", tensors),
         _table("Requirement", "requirements", requirements),
-        _table("Bounds", "bounds", (_row(f"outside_{name}", *x) for name, x in zip(types, bounds, strict=True))),
+        _table("Check", "checks", checks),
         _missing_feature(needs),
     ]
     return "\n".join(parts) + "\n"

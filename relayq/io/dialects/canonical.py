@@ -381,9 +381,9 @@ def _take(call: Call) -> Value | None:
     if attrs.get("batch_dims") or (attrs["axis"] is None and not x.is_static):
         return None
     x, axis = (ops.reshape(x, (-1,)), 0) if attrs["axis"] is None else (x, attrs["axis"])
-    if attrs["mode"] != "clip" and indices.is_const and isinstance(x.shape[axis], int) and attrs["mode"] != "nan":
+    if (mode := attrs["mode"]) == "wrap" and indices.is_const and isinstance(x.shape[axis], int):
         return ops.take(x, indices.value % x.dims[axis], axis)
-    return ops.take(x, indices, axis) if attrs["mode"] in ("clip", "fast") and not indices.is_float else None
+    return ops.take_in_mode(x, indices, axis, mode) if mode in ("clip", "fast") and not indices.is_float else None
 
 
 _NUMPYS_MODES: Attrs = {"replicate": "edge", "circular": "wrap"}

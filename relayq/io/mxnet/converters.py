@@ -139,7 +139,7 @@ def _arange(call: Call) -> Node:
 
 @converts("Embedding take")
 def _lookup(call: Call) -> Node:
-    """A plain `take` refuses an index that is out of range, as only mode="raise" does."""
+    """Only mode="raise" refuses an index that is out of range."""
     table, indices = call.args[::-1] if call.op == "Embedding" else call.args
     axis, mode = call.get("axis", 0), call.choice("mode", "clip", "wrap", "raise")
     size = table.dims[axis]
@@ -149,7 +149,8 @@ def _lookup(call: Call) -> Node:
         whole = ops.cast(indices, "int64") if indices.is_float else indices
         rest = ops.subtract(whole, ops.multiply(ops.divide(whole, size), size))
         indices = ops.Where.of(ops.binary(ops.Less, rest, 0), ops.add(rest, size), rest)
-    return ops.take(table, ops.cast(indices if mode == "raise" else ops.clip(indices, 0, size - 1), "int32"), axis)
+    indices = ops.cast(indices if mode == "raise" else ops.clip(indices, 0, size - 1), "int32")
+    return ops.take(table, ops.wrapped(indices, ops.const(0)) if mode == "raise" else indices, axis)
 
 
 def _with_bias(layer: Node, call: Call, axis: int) -> Node:

@@ -13,7 +13,7 @@ from ..dims import Dim, Shape, product, require_equal
 from ..node import Constant, Interval, Node, Op, const, interval_union
 from ..quantization import PerAxis, PerTensor, PerToken, Quantization
 from ..types import Array, TensorType, Type
-from .elementwise import common_dtype
+from .elementwise import Add, Less, Where, binary, cast, common_dtype
 
 AxisPairs = list[tuple[int, int]]
 
@@ -223,8 +223,17 @@ class AlongAxis(Movement):
         return self.axis > 0
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Take(AlongAxis, op="take"):
-    """Indices out of range are clipped."""
+    """Indices out of range are clipped. If it `is_checked`, a `Model` refuses a run that has one."""
+
+    is_checked: bool = False
+
+    def folded(self) -> Node:
+        indices, length = self.inputs[1], self.inputs[0].shape[self.axis]
+        is_known = self.is_checked and indices.is_const and isinstance(length, int)
+        # A bad index may be in a branch that is never taken, so only a run can refuse it.
+        return self if is_known and ((indices.value < 0) | (indices.value >= length)).any() else super().folded()
 
     def infer_shape(self) -> Shape:
         return self._with_axis(*self.inputs[1].shape)
@@ -317,8 +326,36 @@ def concatenate(fields: Sequence[Node], axis: int) -> Node:
     return fields[0] if len(fields) == 1 else Concatenate(tuple(fields), axis=axis % fields[0].rank).folded()
 
 
-def take(x: Node, indices: Node | Array, axis: int) -> Node:
-    return Take((x, indices if isinstance(indices, Node) else const(indices, "int32")), axis=axis % x.rank).folded()
+def wrapped(indices: Node, length: Node) -> Node:
+    """`where(indices < 0, indices + length, indices)`, which is how importers count from the end.
+
+    No dialect has a take that refuses a bad index, so this spelling stands for one. A `length` of 0 allows no negative.
+    """
+    return Where.of(binary(Less, indices, 0), Add.of(indices, cast(length, indices.dtype)), indices)
+
+
+def given_indices(indices: Node, length: Dim) -> tuple[Node, bool] | None:
+    """The inverse of `wrapped` for an axis of `length`: the indices, and whether they may be negative."""
+    if not (isinstance(indices, Where) and isinstance(shifted := indices.inputs[1], Add)):
+        return None
+    (test, _, given), (same, shift) = indices.inputs, shifted.inputs
+    is_sign = isinstance(test, Less) and test.inputs[0] is given and _is_always(test.inputs[1], 0)
+    is_same = same is given or (same.is_const and given.is_const and np.array_equal(same.value, given.value))
+    if not (is_same and (is_sign or test.is_const)):
+        return None
+    if _is_always(shift, length) if isinstance(length, int) else not shift.is_const:
+        return given, True
+    return (given, False) if _is_always(shift, 0) else None
+
+
+def _is_always(x: Node, value: int) -> bool:
+    return x.is_const and bool((x.value == value).all())
+
+
+def take(x: Node, indices: Node | Array, axis: int, is_checked: bool = False) -> Node:
+    indices = indices if isinstance(indices, Node) else const(indices, "int32")
+    is_checked = is_checked or given_indices(indices, x.shape[axis]) is not None
+    return Take((x, indices), axis=axis % x.rank, is_checked=is_checked).folded()
 
 
 def broadcast_to(x: Node, shape: Sequence[Dim]) -> Node:

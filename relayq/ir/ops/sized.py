@@ -13,7 +13,8 @@ import numpy as np
 from ..dims import Dim, Shape
 from ..node import Interval, Node, Op, const
 from ..types import Array, TensorType, Type
-from .movement import broadcast_to, reshape
+from .elementwise import Cast, cast
+from .movement import Reshape, broadcast_to, reshape, take, wrapped
 
 _LONGEST_AXIS = 2**40
 
@@ -121,3 +122,26 @@ def count(start: Dim, length: Dim) -> Node:
 def value_of(dim: Dim) -> Node:
     """As a scalar."""
     return reshape(count(dim, 1), ())
+
+
+def axis_length(x: Node, axis: int) -> Node:
+    """As a scalar that a dialect can spell."""
+    length = x.shape[axis]
+    return const(length, "int64") if isinstance(length, int) else take(ShapeOf((x,)), np.array(axis % x.rank), 0)
+
+
+def _is_embedding(table: Node, indices: Node, axis: int) -> bool:
+    """As TVM's front ends write one: rows of a constant matrix, for ids that are cast to int32."""
+    while isinstance(indices, Reshape):
+        indices = indices.inputs[0]
+    return table.is_const and (table.rank, axis) == (2, 0) and isinstance(indices, Cast) and indices.dtype == "int32"
+
+
+def take_in_mode(x: Node, indices: Node, axis: int, mode: str) -> Node:
+    """A dialect's take. In the mode "fast" a bad index has no result, and in "clip" the model has asked for one.
+
+    Relay's front ends leave that mode on an embedding only because it is the default.
+    """
+    if mode == "clip" or _is_embedding(x, indices, axis):
+        return take(x, indices, axis, _is_embedding(x, indices, axis))
+    return take(x, wrapped(cast(indices, "int64"), axis_length(x, axis)), axis, is_checked=True)

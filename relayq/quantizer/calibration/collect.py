@@ -35,7 +35,7 @@ class Taps:
         tensors = [*(site.tap() for site in sites), *others]
         # Each thread takes whole samples, and observes them while they are in its cache.
         within = {number: site.branch for number, site in enumerate(sites)}
-        self.probe = BranchProbe(graph, tensors, threads=1, within=within)
+        self.probe = BranchProbe(graph, tensors, threads=1, within=within, may_refuse=True)
 
     def bytes_for(self, feed: Feed) -> int:
         if not (program := self.probe.probe_for(feed).build_for(feed).program):

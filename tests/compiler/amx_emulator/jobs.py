@@ -49,7 +49,7 @@ def run_within_bounds(path, feed):
         emulator.library.amx_allow(_pointer(x), ctypes.c_size_t(x.nbytes))
     arguments = build.local._arguments(tensors[: len(feed)], tensors[len(feed) :], arena)
     build.local._pacer.run_part(build.local._call(arguments, 0, len(program.steps)))
-    return tensors[len(feed) :]
+    return build.results(tensors[len(feed) :])
 
 
 def run_beside_another_library(path, feed, configurations):

@@ -113,7 +113,9 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tenso
 
 def _rotary(call: Call, x: Tensor, cos: Tensor, sin: Tensor, places: Tensor | None) -> Tensor:
     pairs = call.get("rotary_embedding_dim", 0) // 2 or cos.fixed(-1)
-    tables = [(y if places is None else y.take(places, 0)).slice(-1, 0, pairs) for y in (cos, sin)]
+    tables = [
+        (y if places is None else y.look_up(places, 0, may_be_negative=False)).slice(-1, 0, pairs) for y in (cos, sin)
+    ]
     count = call.get("num_heads", 0) or x.fixed(-1) // (2 * pairs)
     result = _rotated(_heads(x, count), tables[0], tables[1], call.get("interleaved", 0))
     return _merged(result) if x.rank == 3 else result
@@ -148,7 +150,8 @@ def _group_query_attention(call: Call) -> tuple[Tensor, ...]:
     places, is_interleaved = starts + arange(tokens), call.get("rotary_interleaved", 0)
     tables, given = [call.optional(7), call.optional(8)], call.optional(9)
     if call.get("do_rotary", 0):
-        cos, sin = (table.take(places if given is None else given, 0) for table in tables if table is not None)
+        turns = places if given is None else given
+        cos, sin = (table.look_up(turns, 0, may_be_negative=False) for table in tables if table is not None)
         query, new[0] = (_rotated(x, cos, sin, is_interleaved) for x in (query, new[0]))
     key, value = (_in_cache(call.optional(3 + n), x, starts, whole) for n, x in enumerate(new))
     scores = _scores(call, query, key)

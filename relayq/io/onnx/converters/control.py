@@ -57,9 +57,11 @@ def _unrolled(call: Call, limit: Tensor | None, goes_on: Tensor, state: list[Val
             return None
         again, *results = call.scope.run_subgraph(body, [tensor(turn), goes_on, *state], f"{_name(call)}/{turn}/")
         state = [_either(goes_on, new, old) for new, old in zip(results, state, strict=False)]
-        collected.append(_tensors(results[len(state) :]))
+        # A turn after the end is a branch that isn't taken, so a bad index in it is no error.
+        items = _tensors(results[len(state) :])
+        collected.append(_tensors([_either(goes_on, x, full(x.shape, 0, x.dtype)) for x in items]))
         turns += goes_on.astype("int64")
-        goes_on = goes_on & _tensors([again])[0].reshape() if has_condition else goes_on
+        [goes_on] = _tensors([_either(goes_on, _tensors([again])[0].reshape(), goes_on) if has_condition else goes_on])
     if not collected:
         return *state, *(_nothing_stacked(call, position) for position in range(1 + len(state), len(body.output)))
     return *state, *(stack(steps, 0).slice(0, 0, turns.length()) for steps in zip(*collected, strict=True))

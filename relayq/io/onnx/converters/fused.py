@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ....ir import Array, ops
-from ...tensor import Tensor, arange, full, tensor
+from ...tensor import Tensor, arange, full, tensor, total
 from ..registry import MICROSOFT, Call, Runs, converts
 from .elementwise import activate, gelu
 from .integer_layers import plus
@@ -52,9 +52,13 @@ def _embedded(call: Call, tables: list[Tensor | None], places: Tensor | None) ->
     words, (of_words, of_places, of_segments) = call[0], tables
     if of_words is None or of_places is None:
         raise ValueError("an embedding table is missing")
-    x = of_words.take(words, 0) + of_places.take(arange(words.shape[1]) if places is None else places, 0)
-    segments = call.optional(1)
-    return x if segments is None or of_segments is None else x + of_segments.take(segments, 0)
+    segments, places = call.optional(1), arange(words.shape[1]) if places is None else places
+    lookups = {"words": (of_words, words), "positions": (of_places, places), "segments": (of_segments, segments)}
+    return total(
+        table.look_up(ids, 0, f"{call.name or call.op}/{kind}", may_be_negative=False)
+        for kind, (table, ids) in lookups.items()
+        if table is not None and ids is not None
+    )
 
 
 @converts("EmbedLayerNormalization QEmbedLayerNormalization", domain=MICROSOFT)

@@ -12,13 +12,9 @@ from ..registry import Call, Runs, converts
 from .elementwise import remainder
 
 
-def from_the_front(indices: Tensor, length: Dim) -> Tensor:
-    indices = indices if indices.dtype == "int32" and isinstance(length, int) else indices.astype("int64")
-    if indices.is_const and isinstance(length, int) and indices.size != 0:
-        for index in (indices.value.min(), indices.value.max()):
-            if not -length <= index < length:
-                raise ValueError(f"the index {index} is outside an axis of {length}")
-    return where(indices < 0, indices + length, indices)
+def checked(call: Call, indices: Tensor, length: Dim, may_be_negative: bool = True) -> Tensor:
+    """Counted from the front. They pass through a take, since that is the op that refuses one out of range."""
+    return arange(length).look_up(indices, 0, f"{call.name or call.op}/indices", may_be_negative)
 
 
 def flat_index(coordinates: Sequence[Tensor], shape: Sequence[Dim]) -> Tensor:
@@ -35,27 +31,27 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 @converts("Gather", Runs.INT8)
 def _gather(call: Call) -> Tensor:
-    x, axis = call[0], call[0].axis(call.get("axis", 0))
-    return x.take(from_the_front(call[1], x.shape[axis]), axis)
+    return call[0].look_up(call[1], call.get("axis", 0))
 
 
 @converts("GatherElements", Runs.INT8)
 def _gather_elements(call: Call) -> Tensor:
     x, axis = call[0], call[0].axis(call.get("axis", 0))
-    return gather_elements(x, from_the_front(call[1], x.shape[axis]), axis)
+    return gather_elements(x, checked(call, call[1], x.shape[axis]), axis)
 
 
-def _rows(x: Tensor, indices: Tensor, shared: int = 0) -> tuple[Tensor, Tensor]:
-    """`x` with the axes that the index tuples cover as one, and each tuple's place along that."""
+def _rows(call: Call, shared: int = 0) -> tuple[Tensor, Tensor]:
+    """The data with the axes that the index tuples cover as one, and each tuple's place along that."""
+    x, indices = call[0], call[1]
     covered = x.shape[: shared + indices.fixed(-1)]
-    own = [from_the_front(indices.index(-1, n), dim).clip(0, dim - 1) for n, dim in enumerate(covered[shared:])]
+    own = [checked(call, indices.index(-1, n), dim) for n, dim in enumerate(covered[shared:])]
     coordinates = [*(positions(own[0], axis) for axis in range(shared)), *own]
     return x.reshape(dims.product(covered), *x.shape[len(covered) :]), flat_index(coordinates, covered)
 
 
 @converts("GatherND", Runs.INT8)
 def _gather_nd(call: Call) -> Tensor:
-    rows, places = _rows(call[0], call[1], call.get("batch_dims", 0))
+    rows, places = _rows(call, call.get("batch_dims", 0))
     return rows.take(places, 0)
 
 
@@ -74,12 +70,12 @@ def _scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int)
 @converts("Scatter ScatterElements", Runs.TVM)
 def _scatter_elements(call: Call) -> Tensor:
     x, axis = call[0], call[0].axis(call.get("axis", 0))
-    return _scatter(call, x, from_the_front(call[1], x.shape[axis]), call[2], axis)
+    return _scatter(call, x, checked(call, call[1], x.shape[axis]), call[2], axis)
 
 
 @converts("ScatterND", Runs.TVM)
 def _scatter_nd(call: Call) -> Tensor:
-    rows, places = _rows(call[0], call[1])
+    rows, places = _rows(call)
     updates = call[2].reshape(places.size, *rows.shape[1:])
     indices = places.reshape(places.size, *[1] * (rows.rank - 1)).broadcast_to(updates.shape)
     return _scatter(call, rows, indices, updates, 0).reshape(*call[0].shape)
@@ -89,8 +85,11 @@ def _scatter_nd(call: Call) -> Tensor:
 def _tensor_scatter(call: Call) -> Tensor:
     cache, update, starts = call[0], call[1], call.optional(2)
     axis = cache.axis(call.get("axis", -2))
+    is_circular = call.choice("mode", "linear", "circular") == "circular"
+    if starts is not None and not is_circular:
+        starts = checked(call, starts, dims.combine("max", cache.shape[axis] - update.shape[axis] + 1, 0), False)
     source = positions(cache, axis) - (0 if starts is None else starts.along(0, cache.rank))
-    if call.choice("mode", "linear", "circular") == "circular":
+    if is_circular:
         source = remainder(source, tensor(cache.shape[axis]))
     written = gather_elements(update, source.broadcast_to(cache.shape), axis)
     return where((source >= 0) & (source < update.shape[axis]), written, cache)
@@ -107,7 +106,8 @@ def reverse_each(x: Tensor, lengths: Tensor) -> Tensor:
 @converts("ReverseSequence", Runs.INT8)
 def _reverse_sequence(call: Call) -> Tensor:
     time_axis, _ = call.get("time_axis", 0), call.get("batch_axis", 1)
-    return reverse_each(call[0].move_axis(time_axis, 0), call[1]).move_axis(0, time_axis)
+    lengths = checked(call, call[1], call[0].shape[time_axis] + 1, may_be_negative=False)
+    return reverse_each(call[0].move_axis(time_axis, 0), lengths).move_axis(0, time_axis)
 
 
 @converts("Col2Im", Runs.TVM)

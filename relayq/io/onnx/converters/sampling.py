@@ -14,7 +14,7 @@ from ...tensor import Tensor, arange, concatenate, tensor, total, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
 from .elementwise import round_to_even
-from .indexing import flat_index
+from .indexing import checked, flat_index
 from .resize import cubic_weight
 from .windows import window_of_conv, with_bias
 
@@ -86,9 +86,10 @@ def _deform_conv(call: Call) -> Tensor:
     return with_bias(product, call.optional(3))
 
 
-def _on_regions(op: str, x: Tensor, regions: Tensor, shape: Sequence[int], *options: object) -> Tensor:
+def _on_regions(call: Call, op: str, x: Tensor, regions: Tensor, shape: Sequence[int], *options: object) -> Tensor:
     """The rows of `regions` start with the number of their image, which TVM doesn't check."""
-    images, corners = regions.slice(1, 0, 1).clip(0, x.shape[0] - 1), regions.slice(1, 1, 4)
+    images = checked(call, regions.slice(1, 0, 1), x.shape[0], may_be_negative=False).astype(regions.dtype)
+    corners = regions.slice(1, 1, 4)
 
     def write(*args: Expr) -> Expr:
         return getattr(dialect.ops.vision, op)(*args, tuple(shape), *options)
@@ -99,7 +100,7 @@ def _on_regions(op: str, x: Tensor, regions: Tensor, shape: Sequence[int], *opti
 
 @converts("MaxRoiPool", Runs.TVM)
 def _max_roi_pool(call: Call) -> Tensor:
-    return _on_regions("roi_pool", call[0], call[1], call.get("pooled_shape"), call.get("spatial_scale", 1.0))
+    return _on_regions(call, "roi_pool", call[0], call[1], call.get("pooled_shape"), call.get("spatial_scale", 1.0))
 
 
 @converts("RoiAlign", Runs.TVM)
@@ -115,7 +116,7 @@ def _roi_align(call: Call) -> Tensor:
     if mode == "avg" and not (is_aligned and dialect.name == "Relay"):
         # TVM's `aligned` only lets a region be smaller than a pixel.
         regions = concatenate([images.astype(x.dtype).unsqueeze(1), boxes - 0.5 / scale * is_aligned], 1)
-        return _on_regions("roi_align", x, regions, shape, scale, ratio or -1, *[True] * is_aligned)
+        return _on_regions(call, "roi_align", x, regions, shape, scale, ratio or -1, *[True] * is_aligned)
     if not ratio:
         raise ValueError("TVM lacks this form with sampling_ratio=0. Export the model with a fixed ratio")
     axes = []
@@ -126,7 +127,7 @@ def _roi_align(call: Call) -> Tensor:
         place = start - 0.5 * is_aligned + steps * (extent / (bins * ratio))
         is_near = (place >= -1) & (place <= dim)
         axes.append([(index, where(is_near, weight, 0)) for index, weight in _linear(place.clip(0, dim - 1))])
-    corners = _neighbours(x, images.along(0, 3), axes)
+    corners = _neighbours(x, checked(call, images, x.shape[0], may_be_negative=False).along(0, 3), axes)
     samples = total(corners) if mode == "avg" else functools.reduce(Tensor.at_least, corners)
     cells = samples.reshape(boxes.shape[0], shape[0], ratio, shape[1], ratio, x.shape[1])
     return cells.reduce(ops.Mean if mode == "avg" else ops.Max, [2, 4], keepdims=False).move_axis(-1, 1)

@@ -45,7 +45,7 @@ def _along_axis_or_flat(call: Call) -> tuple[Tensor, int]:
 @converts("Compress", Runs.TVM)
 def _compress(call: Call) -> Tensor:
     x, axis = _along_axis_or_flat(call)
-    return x.take(tvm_ops.where_true(call[1]), axis)
+    return x.look_up(tvm_ops.where_true(call[1]), axis)
 
 
 def _inverse(order: Tensor, values: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ...resizing import conv_transpose, lengths
 from ...tensor import Tensor, full, of, positions, tensor, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
-from .indexing import flat_index
+from .indexing import checked, flat_index
 from .reductions import norm
 from .shapes import pad_or_crop
 
@@ -239,4 +239,5 @@ def _max_unpool(call: Call) -> Tensor:
     natural = (*x.shape[:2], *((dim - 1) * stride + size - sum(pads) for dim, stride, size, pads in axes))
     shape = natural if wanted is None else lengths(wanted)
     zeros = full([dims.product(shape)], 0, x.dtype)
-    return tvm_ops.scatter(zeros, places.reshape(x.size), x.reshape(x.size), 0).reshape(*shape)
+    places = checked(call, places.reshape(x.size), dims.product(shape), may_be_negative=False)
+    return tvm_ops.scatter(zeros, places, x.reshape(x.size), 0).reshape(*shape)

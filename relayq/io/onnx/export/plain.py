@@ -9,7 +9,6 @@ import numpy as np
 from ....errors import Unsupported
 from ....ir import Node, ops
 from ....ir.intervals import interval
-from ....runtime.index_checks import counts_from_the_end
 from .assembly import Call, Value, call, cast, floats, integers
 
 _CAPITALIZED = "abs ceil equal erf exp floor greater less log sigmoid sign sqrt where"
@@ -68,8 +67,9 @@ def _take(node: ops.Take, x: Value) -> Value:
     """An index that a `Model` would refuse is left for the runtime to refuse."""
     indices, length = node.inputs[1], node.inputs[0].shape[node.axis]
     low, high = interval(indices)
-    if isinstance(length, int) and counts_from_the_end(indices, length):
-        return call("Gather", x, ops.cast(indices.inputs[2], "int64"), axis=node.axis)
+    if node.is_checked:
+        given, _ = ops.given_indices(indices, length) or (indices, False)
+        return call("Gather", x, ops.cast(given, "int64"), axis=node.axis)
     if isinstance(length, int):
         wide = ops.cast(indices, "int64")
         return call("Gather", x, wide if low >= 0 and high < length else ops.clip(wide, 0, length - 1), axis=node.axis)
