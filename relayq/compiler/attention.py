@@ -13,6 +13,7 @@ from ..ir.graph import topological
 from ..ir.groups import GroupedDense
 from ..ir.reference import evaluate_nodes
 from ..ir.types import BYTE_DTYPES, Type
+from .fusion import MOST_INLINED
 
 # Float32 holds every sum of so many products of bytes, for a CPU that has nothing quicker.
 _DEEPEST_BYTES = 256
@@ -94,6 +95,7 @@ class _Scores:
         self.product: ops.BatchMatmul | None = None
         self.raw: Node | None = None
         self.operands: dict[Node, Node] = {}  # the variable for each
+        self._ops = 0
         self._known: dict[tuple[Node, Shape], Node] = {}
 
     def _operand(self, x: Node) -> Node:
@@ -125,7 +127,8 @@ class _Scores:
         if not isinstance(node, ops.Elementwise | ops.BroadcastTo):
             return None
         operands = [x if shape == node.shape else _reshaped_operand(x, node.shape, shape) for x in node.inputs]
-        if None in operands:
+        self._ops += 1
+        if None in operands or self._ops > 2 * MOST_INLINED:
             return None
         parts = [self.of(x, new.shape) for x, new in zip(node.inputs, filter(None, operands), strict=True)]
         return parts[0] if isinstance(node, ops.BroadcastTo) else replace(node, inputs=tuple(parts))

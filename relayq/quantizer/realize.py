@@ -16,6 +16,9 @@ from .annotate import Annotations
 from .calibration.calibrator import Calibrator, Rounding
 from .calibration.weights import round_tensor
 
+# A longer sum is computed, or else each op of a chain would carry the terms of all before it.
+_MOST_TERMS = 16
+
 
 class MustStayFloat(Exception):
     def __init__(self, node: Node, reason: str) -> None:
@@ -66,7 +69,11 @@ class Realizer:
         value = self.values[node]
         if node in self.annotations.shared and (rounded := self._on_static_grid(node, self._usual_rounding(node))):
             self._unrounded[node], self.values[node] = self._as_wide(node), rounded
-        elif isinstance(value, Wide) and not value.stored and self._would_be_recomputed(node):
+        elif (
+            isinstance(value, Wide)
+            and not value.stored
+            and (len(value.terms) > _MOST_TERMS or self._would_be_recomputed(node))
+        ):
             self.values[node] = requantize.settle(value, self.config)
         if self.values[node] is not value:
             self._verify(node)

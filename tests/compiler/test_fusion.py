@@ -2,7 +2,8 @@
 
 import pytest
 
-from relayq.compiler.fusion import fuse, is_anchor
+from relayq.compiler.fusion import MOST_INLINED, fuse, is_anchor
+from relayq.io.dialects import dialect
 from relayq.ir import Graph, ops
 from tests import nets, plans
 from tests.nets import relu
@@ -58,3 +59,14 @@ def test_each_op_is_computed_from_tensors_that_are_stored():
         moved = (x for node in graph.nodes if node not in computed for x in node.inputs)
         read = {*graph.outputs, *moved, *(x for kernel in kernels.values() for x in kernel.reads)}
         assert read & computed == kernels.keys(), seed
+
+
+def test_a_long_chain_is_cut_into_kernels_of_a_bounded_length():
+    net = nets.Net()
+    x = first = net.dense(net.input(4, 16))
+    for _ in range(150):
+        x = ops.multiply(ops.add(x, first), 0.5)
+    mod = net.module(net.dense(x))
+    for module, db in ((mod, 100), (nets.quantized(mod), 30)):
+        assert max(len(kernel.inlined) for kernel in fuse(dialect.read(module)).values()) <= MOST_INLINED
+        assert nets.worst_db(nets.in_numpy(mod), nets.built(module).run, nets.samples(mod, 1)) > db
