@@ -244,6 +244,20 @@ def _attention(graph: Graph, mix: ops.BatchMatmul, from_bytes: set[Node]) -> Nod
     return ops.reshape(fused, mix.shape)
 
 
+def _maximum_over_queries(graph: Graph, node: ops.Max) -> Node | None:
+    """With every op of its operand at the full shape, where all fuse into it. Calibration finds padding so."""
+    [source] = node.inputs
+    if source.rank < 3 or node.axis != (source.rank - 2,) or not graph.has_one_use(source):
+        return None
+    scores = _Scores(graph, source.shape)
+    expression = Graph.of((), [scores.of(source, source.shape)])
+    # Where a tensor of that size is computed anyway, there is nothing to spare.
+    if scores.product or any(x.shape[-2:] == source.shape[-2:] and not x.is_leaf for x in scores.operands):
+        return None
+    spread = {own: x if x.is_const else ops.broadcast_to(x, source.shape) for x, own in scores.operands.items()}
+    return node.with_inputs(expression.rewrite(ops.rebuild, replacing=spread).outputs)
+
+
 def fuse_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
     replacements: dict[Node, Node] = {}
     from_bytes = _from_bytes(graph)
@@ -253,4 +267,7 @@ def fuse_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
                 replacements[node] = fused
         except _NoMatch:
             continue
+    for maximum in (x for x in graph.nodes if isinstance(x, ops.Max)):
+        if flattened := _maximum_over_queries(graph, maximum):
+            replacements[maximum] = flattened
     return graph.with_replacements(replacements) if replacements else graph

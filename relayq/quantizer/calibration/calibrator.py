@@ -82,8 +82,10 @@ class Calibrator:
         return size if size >= SHORTEST_GROUP else 0
 
     def _is_calibrated(self, site: ObservedTensor) -> bool:
-        if self.statistics is None or not site.branch:
-            return self.statistics is not None
+        if self.statistics is None:
+            return False
+        if not site.branch:
+            return self.statistics._has(Ranges, site.name) or site.tensor not in self.sites.large_scores
         visits = self.statistics._get(Visits, site.name).samples if self.statistics._has(Visits, site.name) else 0
         return bool(visits >= (1 if is_integer_only(self.config) else min(_FEWEST_VISITS, self.statistics.samples)))
 
@@ -107,10 +109,13 @@ class Calibrator:
             return None
         if not self._is_calibrated(site := self.sites.of(tensor, readers)):
             if is_integer_only(config):
-                raise QuantizationError(
-                    f"The model can't be integer-only: no sample took the branch of {(*readers, tensor)[0].name!r}, "
-                    "so it has no range. Calibrate on samples for every branch."
+                name = (*readers, tensor)[0].name
+                problem = (
+                    f"statistics hold no range for the long attention at {name!r}. Pass the dataset itself."
+                    if tensor in self.sites.large_scores
+                    else f"no sample took the branch of {name!r}, so it has no range. Give samples for every branch."
                 )
+                raise QuantizationError(f"The model can't be integer-only: {problem}")
             return None
         ranges = self.statistics._get(Ranges, site.name)
         extent = ranges.extent

@@ -130,7 +130,7 @@ class Collector:
 
     def collect(self, sites: Sequence[ObservedTensor], feeds: Iterable[Feed], chunk_by: int = -1) -> None:
         """With `chunk_by`, each pass over the data holds that many tensors."""
-        masks = padding.key_weights(self.graph)
+        masks = padding.key_scores(self.graph)
         if not 0 < chunk_by < len(sites):
             taps = Taps(self.graph, sites, [*self.watched, *masks])
             self.taps = None if taps.probe.has_branches else taps

@@ -1,38 +1,57 @@
 """Tells the padding in a batch of sequences from its tokens, so that calibration can leave it out.
 
-A mask may be spelled in any way, so this goes by its effect: no query gives a padded key any weight.
+A mask may be spelled in any way, so this goes by its effect: every query gives a padded key a very low score.
 """
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...ir import Array, Graph, Node, ops
-from ...ir.graph import topological
+from ..branches import Branch, branches_of
+from .scores import Scores, attention_scores
 
-_NO_WEIGHT = 1e-30
-
-
-def _is_masked_attention(node: Node, graph: Graph) -> bool:
-    if not (isinstance(node, ops.Softmax) and node.axis == node.rank - 1 >= 2):
-        return False
-    after_layers = topological(node.inputs, stop=ops.is_layer)
-    has_product = any(isinstance(x, ops.BatchMatmul) for step in (node, *after_layers) for x in step.inputs)
-    return has_product and any(x in graph.inputs for x in after_layers)
+# Masks subtract 10,000 or more. A bias for positions stays well within this.
+_MASKED = 500
 
 
-def key_weights(graph: Graph) -> list[Node]:
-    """The most weight that each key gets in the first attention with a mask, if there is one."""
-    softmax = next((node for node in graph.nodes if _is_masked_attention(node, graph)), None)
-    return [ops.reduce(ops.Max, softmax, range(1, softmax.rank - 1), keepdims=False)] if softmax else []
+def _zeros_like(product: Node) -> Node:
+    """A column plus a row, so that it takes no memory. Made from the operands, it follows their open dimensions."""
+    queries, keys = product.inputs
+    has_all_heads = queries.shape[:-2] == product.shape[:-2]
+    column = ops.reduce(ops.Sum, queries, [queries.rank - 1])
+    row = ops.reduce(ops.Sum, keys, range(0 if has_all_heads else keys.rank - 2, keys.rank - 1))
+    return ops.add(ops.multiply(column, 0), ops.multiply(row, 0))
 
 
-def without_padding(data: Array, weights: Array) -> Array:
+def _best_of_each_key(scores: Scores) -> Node:
+    """What the mask alone makes of the scores. The compiler stores none of them for a maximum over the queries."""
+    steps = set(scores.steps)
+    others = {x: x for step in steps for x in step.inputs if x not in steps}
+    zeros = {x: _zeros_like(x) for x in scores.products}
+    [masked] = Graph.of((), scores.softmax.inputs).rewrite(ops.rebuild, replacing=others | zeros).outputs
+    best = ops.reduce(ops.Max, masked, [masked.rank - 2])
+    return ops.reduce(ops.Max, best, range(1, best.rank - 1), keepdims=False)
+
+
+def key_scores(graph: Graph) -> list[Node]:
+    """The best score that each key gets in the first attention with a mask, for each branch that has one."""
+    branches, firsts = branches_of(graph), dict[Branch, Scores]()
+    for scores in attention_scores(graph):
+        if any(x in graph.inputs for x in scores.steps):
+            firsts.setdefault(branches[scores.softmax], scores)
+    return list(map(_best_of_each_key, firsts.values()))
+
+
+def without_padding(data: Array, scores: Array) -> Array:
     """The rows of its tokens, if `data` is (batch, token, channel), or that with the first two as one."""
-    length = weights.shape[1]
-    if not data.size or not weights.size or not (data.ndim == 2 or (data.ndim == 3 and data.shape[1] == length)):
+    length = scores.shape[1]
+    if not data.size or not scores.size or not (data.ndim == 2 or (data.ndim == 3 and data.shape[1] == length)):
         return data
     rows = data.reshape(-1, data.shape[-1])
-    # The heads may be part of the weights' first axis.
-    if len(rows) % length or weights.size % len(rows):
+    # The heads may be part of the scores' first axis.
+    if len(rows) % length or scores.size % len(rows):
         return data
-    is_token = weights.reshape(len(rows) // length, -1, length).max(1).ravel() > _NO_WEIGHT
+    best = scores.reshape(len(rows) // length, -1, length).max(1)
+    is_token = np.ravel(best > best.max(1, keepdims=True).astype("float64") - _MASKED)
     return rows[is_token] if is_token.any() and not is_token.all() else data

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...ir import Graph, Node, ops
 from ..branches import Branch, branches_of
 from . import geometry
+from .scores import tensors_of_scores
 
-# It is part of the file format. Only such names may be missing, since no sample may have taken their branch.
+# It is part of the file format. Such a name is missing if no sample took its branch.
 IN_A_BRANCH = " in a branch"
+_MOST_SCORES = 1 << 24  # elements
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,12 @@ class Sites:
         """Of the tensors that are rounded, given the ops that read each so."""
         return [site for x in readers if not x.is_const for site in self._in_each_branch(x, readers[x])]
 
+    @functools.cached_property
+    def large_scores(self) -> set[Node]:
+        """Only unusual options round these, so `calibrate` spares their memory."""
+        large = (x for x in tensors_of_scores(self.graph) if x.is_float and (not x.is_static or x.size > _MOST_SCORES))
+        return {x for x in large if not geometry.with_matrices(self.graph.users[x])}
+
     def under_any_options(self) -> list[ObservedTensor]:
-        tensors = (x for x in self.graph.nodes if x.is_float and x.dtype == "float32")
+        tensors = (x for x in self.graph.nodes if x.is_float and x.dtype == "float32" and x not in self.large_scores)
         return self.read_by({x: self.graph.users[x] for x in tensors})
