@@ -49,9 +49,13 @@ def _hook_into_relax() -> None:
 
 def _hook_into_relay() -> None:
     """QNN's legalization comes first in `relay.build` and the virtual machine, before any pass changes the graph."""
+    from tvm.autotvm import tophub
+
     from ..io.dialects.interface import COMPILER
     from ..io.dialects.relay import mark
 
+    # Otherwise Relay's compiler tries to download tuning logs. TOPHUB_LOCATION still overrides this.
+    tophub.AUTOTVM_TOPHUB_DEFAULT_LOC = tophub.AUTOTVM_TOPHUB_NONE_LOC
     tvm.register_func(f"relay.ext.{COMPILER}", lambda function: _relay_lowering().generate(function))
     # The constants are an argument, so the function has none for TVM to collect.
     tvm.register_func(f"relay.ext.{COMPILER}.constant_updater", lambda function, symbol: {})

@@ -29,13 +29,6 @@ Tensor: TypeAlias = Any  # where a model takes or gives it, a NumPy array too
 Library: TypeAlias = Any  # a runtime module
 TvmObject: TypeAlias = Any  # any other
 
-# Without this, Relay's compiler tries to download tuning logs.
-os.environ.setdefault("TOPHUB_LOCATION", "NONE")
-# An idle thread of TVM's spins for this many yields, a few milliseconds, before it sleeps. That spans the gaps
-# between layers. TVM's own 300,000 would take a core from other threads and processes long after each run.
-SPIN_COUNT = "TVM_THREAD_POOL_SPIN_COUNT"
-os.environ.setdefault(SPIN_COUNT, "10000")
-
 HAS_RELAY = has_relay()
 tvm: Any = Deferred(import_tvm)
 _structure: Any = Deferred(lambda: tvm.ir if HAS_RELAY else importlib.import_module("tvm_ffi"))

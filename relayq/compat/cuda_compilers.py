@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -44,12 +45,23 @@ def _nvcc() -> str | None:
 
 
 def require_one() -> None:
-    if _has_bindings():
-        return
-    if not _nvcc():
+    if not (_has_bindings() or _nvcc()):
         raise QuantizationError(f"Compiling for CUDA needs nvcc or NVRTC. {_INSTALL}")
-    # For TVM's own kernels beside a lowered module's. Its default is NVRTC, even with no bindings.
-    os.environ.setdefault(_MODE, "nvcc")
+
+
+@functools.cache
+def default_to_nvcc() -> None:
+    """For TVM's own kernels beside a lowered module's. Its default is NVRTC, even with no bindings."""
+
+    def hook(source: str) -> Any:
+        if _MODE in os.environ or _has_bindings():
+            return tvms(source)
+        return importlib.import_module("tvm.support.nvcc").compile_cuda(source, "fatbin", compiler="nvcc")
+
+    if not HAS_RELAY:
+        with _HOOK_LOCK:
+            tvms = tvm.get_global_func(_HOOK)
+            tvm.register_global_func(_HOOK, hook, override=True)
 
 
 def _failure(compiler: str, capability: int, log: str) -> QuantizationError:

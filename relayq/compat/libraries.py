@@ -1,28 +1,51 @@
-"""Turns a runtime module into the bytes of a shared library, and back."""
+"""Turns a runtime module into the bytes of a shared library."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import importlib
+import functools
 import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import QuantizationError
-from . import HAS_RELAY, llvm, tvm
+from . import HAS_RELAY, llvm
 from .install import RELAX_RELEASE, RELAY_RELEASE
 
 # What compilers' names call a system, where that differs from LLVM's word.
 _IN_COMPILER_NAMES = {"windows": "mingw", "macos": "darwin"}
 _SPARE_BYTES = 1 << 16
-_LINK_OPTIONS = ("-s", "-lm")
-# The one function of TVM's that its code calls by name. Where TVM is loaded, its own comes first.
-_STAND_IN = b"void TVMFFIErrorSetRaisedFromCStrParts(const char* kind, const char** parts, int count) {}\n"
+_STAND_INS = """
+// The one function of TVM's that its code calls by name. Where TVM is loaded, its own comes first.
+void TVMFFIErrorSetRaisedFromCStrParts(const char* kind, const char** parts, int count) {}
+#if defined(__aarch64__) && defined(__linux__)
+// libgcc's atomics call this, and only glibc has it.
+unsigned long getauxval(unsigned long kind);
+__attribute__((visibility("hidden"))) unsigned long __getauxval(unsigned long kind) { return getauxval(kind); }
+#endif
+#if defined(__i386__) && defined(__linux__)
+// The stack protector calls this, which is in the static part of libc.
+void __stack_chk_fail(void);
+__attribute__((visibility("hidden"))) void __stack_chk_fail_local(void) { __stack_chk_fail(); }
+#endif
+"""
+# Before glibc 2.34, threads have a library of their own.
+GLIBC_FILES, MUSL_FILES = ("libm.so.6", "libpthread.so.0", "libc.so.6"), ("libc.so",)
+# Some distributions turn on checked functions, which musl lacks, or relocations that glibc reads from 2.36.
+_FOR_ANY_LIBC = ("-nodefaultlibs", "-U_FORTIFY_SOURCE", "-Wl,-z,nopack-relative-relocs")
+
+
+@dataclass(frozen=True)
+class Linker:
+    """A C compiler, and for Linux the files of libc that its libraries are to ask the loader for."""
+
+    command: str
+    libc_files: tuple[str, ...] | None
 
 
 def tvm_release() -> str:
@@ -45,7 +68,7 @@ def find_linker(foreign_triple: str = "", system: str = "") -> str | None:
 
 
 @contextlib.contextmanager
-def _temporary_folder() -> Iterator[Path]:
+def temporary_folder() -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
@@ -65,7 +88,7 @@ def _source_bytes(module: Any) -> int:
 
 @contextlib.contextmanager
 def folder_with_room(size: int) -> Iterator[Path]:
-    with _temporary_folder() as folder:
+    with temporary_folder() as folder:
         # LLVM ends the process if a write fails, so try the room first, with bytes that no file system compresses.
         (trial := folder / "room").write_bytes(os.urandom(size + _SPARE_BYTES))
         trial.unlink()
@@ -81,51 +104,56 @@ class LinkError(QuantizationError):
     pass
 
 
-def _stand_in(folder: Path) -> list[str]:
-    (source := folder / "stand_in.c").write_bytes(_STAND_IN)
-    return ["-xc", str(source), "-xnone"]
+def _run(command: Sequence[str], folder: Path) -> str:
+    if (result := subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")).returncode:
+        raise LinkError(f"{command[0]} couldn't link the model: {' '.join(result.stderr.split())[:300]}")
+    return result.stdout.strip()
 
 
-def link(files: Sequence[Path], linker: str, folder: Path, options: Sequence[str] = ()) -> bytes:
+@functools.cache
+def _empty_library_and_libgcc(command: str) -> tuple[bytes, str]:
+    """The bytes of a library that defines nothing, and the path of the compiler's static helper functions."""
+    with temporary_folder() as folder:
+        _run([command, "-shared", "-nostdlib", "-xc", os.devnull, "-o", "empty.so"], folder)
+        return (folder / "empty.so").read_bytes(), _run([command, "-print-libgcc-file-name"], folder)
+
+
+def _system_options(linker: Linker, folder: Path) -> list[str]:
+    """Linking with this machine's libc would record its symbols' versions, and an older glibc would refuse those.
+
+    So empty files take the place of its libraries, and the loader binds each name to whichever libc is there.
+    """
+    (source := folder / "stand_ins.c").write_text(_STAND_INS)
+    common = ["-s", "-xc", str(source), "-xnone"]
+    if (names := linker.libc_files) is None:
+        return [*common, "-lm"]
+    empty, libgcc = _empty_library_and_libgcc(linker.command)
+    (stubs := folder / "stubs").mkdir()
+    for name in names:
+        (stubs / name).write_bytes(empty)
+    return [*common, *_FOR_ANY_LIBC, libgcc, f"-L{stubs}", "-Wl,--no-as-needed", *(f"-l:{name}" for name in names)]
+
+
+def link(files: Sequence[Path], linker: Linker, folder: Path, options: Sequence[str] = ()) -> bytes:
     """A shared library, of objects and C sources. It is made in `folder`."""
     named = [word for file in files for word in ("-xc" if file.suffix == ".c" else "-xnone", str(file))]
-    command = [linker, "-shared", "-fPIC", "-o", "model.so", *named, *_stand_in(folder), *options, *_LINK_OPTIONS]
-    if (result := subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")).returncode:
-        raise LinkError(f"{linker} couldn't link the model: {' '.join(result.stderr.split())[:300]}")
+    system = _system_options(linker, folder)
+    _run([linker.command, "-shared", "-fPIC", "-o", "model.so", *named, *system, *options], folder)
     return (folder / "model.so").read_bytes()
 
 
-def compile_c(sources: Sequence[Path], compiler: str, options: Sequence[str]) -> bytes:
+def compile_c(sources: Sequence[Path], compiler: Linker, options: Sequence[str]) -> bytes:
     with folder_with_room(_SPARE_BYTES) as folder:
         return link(sources, compiler, folder, options)
 
 
-def export(module: Any, linker: str | None) -> bytes:
+def export(module: Any, linker: Linker | None) -> bytes:
     """A shared library; with no linker, a tar file of objects, which TVM's runtime links when it loads them."""
     with folder_with_room(_source_bytes(module)) as folder:
         path = folder / ("model.so" if linker else "model.tar")
-        linking = {"cc": linker, "options": [*_stand_in(folder), *_LINK_OPTIONS]} if linker else {}
+        linking = {"cc": linker.command, "options": _system_options(linker, folder)} if linker else {}
         try:
             module.export_library(str(path), workspace_dir=str(folder), **linking)
         except RuntimeError as error:
-            raise QuantizationError(f"{linker} couldn't link the model: {' '.join(str(error).split())[:300]}") from None
+            raise LinkError(f"The model couldn't be linked: {' '.join(str(error).split())[:300]}") from None
         return path.read_bytes()
-
-
-def open_plain(library: bytes) -> ctypes.CDLL:
-    with _temporary_folder() as folder:
-        (path := folder / "model.so").write_bytes(library)
-        try:
-            return ctypes.CDLL(str(path))
-        except OSError as error:
-            raise RuntimeError(str(error)) from None
-
-
-def load(library: bytes) -> Any:
-    """It stays mapped for as long as the module, or a function from it, is held."""
-    with _temporary_folder() as folder:
-        path = folder / "model.so"
-        path.write_bytes(library)
-        if HAS_RELAY:
-            return tvm.runtime.load_module(str(path))
-        return importlib.import_module("tvm_ffi").load_module(path, keep_module_alive=False)

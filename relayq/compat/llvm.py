@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import re
+import sys
 from typing import Any
 
 from ..errors import QuantizationError, suggestion
@@ -74,7 +75,19 @@ def listed_cpu(name: str, triple: str) -> str:
 
 
 def host_architecture() -> str:
-    return {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine().lower())
+    """This process's. The kernel names its own, which has 64 bits under 32-bit Raspberry Pi OS."""
+    named = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine().lower())
+    return named if sys.maxsize > 1 << 32 else {"aarch64": "armv8l", "x86_64": "i686"}.get(named, named)
+
+
+def runs_here(architecture: str) -> bool:
+    """Triples spell one architecture in many ways, and an ARM CPU runs the code of earlier versions."""
+
+    def version(name: str) -> int:
+        return int(match[1]) if (match := re.match(r"(?:arm|thumb)v(\d)", name)) else 0
+
+    host = host_architecture()
+    return family(architecture) == family(host) and version(architecture) <= version(host)
 
 
 def architecture(target: Any) -> str:

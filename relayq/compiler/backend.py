@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from .. import compat
-from ..compat import Library, Target, TargetOptions, gpu, libraries
+from ..compat import Library, Target, TargetOptions, gpu
 from ..compat.code import Code
 from ..errors import QuantizationError, Unsupported
 from ..ir import Graph
@@ -79,7 +79,7 @@ class Cpu(Backend):
         return entry.program(module, library)
 
     def _compiled(self, graph: Graph, target: Target, is_probe: bool = False) -> tuple[Entry, Library, bytes]:
-        linker = libraries.find_linker() if default_threads() > 1 and not missing_here(self.device.needs) else None
+        linker = self.device.linker() if default_threads() > 1 and not missing_here(self.device.needs) else None
         with Parts(target) as parts:
             entry, code = cpu_compiler.write_graph(graph, self.machine, _PREFIX, parts.add if linker else None)
             entries = {ENTRY: entry.function(is_probe)}

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
-from ..compat import Library, PrimFunc, Target, libraries
+from ..compat import Library, PrimFunc, Target, libraries, loading
 from ..compat.code import Code
 from ..runtime.cores import default_threads
 from ..runtime.workers import Workers
@@ -58,13 +58,15 @@ class Parts(Workers):
                 path.write_bytes(content)
             yield paths
 
-    def linked(self, code: Code, entries: Mapping[str, PrimFunc], linker: str) -> tuple[Library, bytes] | None:
+    def linked(
+        self, code: Code, entries: Mapping[str, PrimFunc], linker: libraries.Linker
+    ) -> tuple[Library, bytes] | None:
         """The module, and the shared library that it was loaded from. None if `code` should be compiled whole."""
-        # Unlike saving, building must work with a broken linker, or a temporary folder that is full or runs no code.
+        # Unlike saving, building must work with a broken linker, or a temporary folder that is full.
         with contextlib.suppress(OSError, libraries.LinkError):
             if self._jobs:
                 with self.object_files(code, entries) as objects:
                     library = libraries.link(objects, linker, objects[0].parent)
                 with contextlib.suppress(RuntimeError):
-                    return libraries.load(library), library
+                    return loading.load(library), library
         return None

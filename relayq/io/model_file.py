@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..aliases import Json
-from ..compat import Library, libraries, load_json, save_json
+from ..compat import Library, libraries, load_json, loading, save_json
 from ..compat.install import RELAY_RELEASE
 from ..errors import QuantizationError, RelayqWarning
 from ..files import PathLike
@@ -181,7 +181,7 @@ class _Reader:
             if _POOL in self._files:
                 return Standalone(library, self._files[_POOL], is_relay)
             with loading_code_for(self.manifest["needs"]):
-                return libraries.load(library)
+                return loading.load(library)
         except RuntimeError as error:
             cause = str(error).strip().splitlines()[-1]
             raise QuantizationError(

@@ -10,7 +10,7 @@ from ..errors import QuantizationError
 from .cores import default_threads
 from .executables import Compiled, OnThisCpu
 from .gpus import OnThisGpu
-from .host import missing_platform
+from .host import SYSTEM, missing_platform
 from .probes import ProbeOnThisCpu, ProbeProgram
 from .program import Program
 from .standalone import OnOwnThreads, Standalone
@@ -44,9 +44,16 @@ class Device:
             return OnOwnThreads(program, self.threads)
         return (ProbeOnThisCpu if isinstance(program, ProbeProgram) else OnThisCpu)(program, self.threads)
 
-    def linker(self) -> str | None:
-        return libraries.find_linker(triple := self.foreign_triple(), llvm.system_of(triple))
+    def linker(self) -> libraries.Linker | None:
+        command = libraries.find_linker(triple := self.foreign_triple(), llvm.system_of(triple))
+        # musl is also the loader, and so always present. With no file named, the model loads under glibc too.
+        libc_files = () if "musl" in self._triple else libraries.GLIBC_FILES
+        return libraries.Linker(command, libc_files if f"{SYSTEM}linux" in self.needs else None) if command else None
+
+    @property
+    def _triple(self) -> str:
+        return self.options.get("host", self.options).get("mtriple", "")
 
     def foreign_triple(self) -> str:
         """Empty if the code is for this machine's architecture and operating system."""
-        return self.options.get("host", self.options)["mtriple"] if missing_platform(self.needs) else ""
+        return self._triple if missing_platform(self.needs) else ""

@@ -98,7 +98,7 @@ def platform_of(target: Target) -> list[str]:
 
 
 def missing_platform(needs: Sequence[str]) -> str:
-    if needs[0] != llvm.host_architecture():
+    if not llvm.runs_here(needs[0]):
         return f"the {needs[0]} architecture"
     systems = [need.removeprefix(SYSTEM) for need in needs if need.startswith(SYSTEM) and need != _host_system()]
     return f"the {systems[0]} operating system" if systems else ""

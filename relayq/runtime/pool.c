@@ -191,7 +191,10 @@ static bool add_worker(RelayqPool* pool) {
 static void dismiss_workers(RelayqPool* pool) {
   while (pool->count) {
     Worker* worker = pool->workers[--pool->count];
-    if (worker->number && pool->process == getpid()) call(worker, DISMISSED), pthread_join(worker->thread, NULL);
+    if (worker->number && pool->process == getpid()) {
+      call(worker, DISMISSED), pthread_join(worker->thread, NULL);
+      pthread_cond_destroy(&worker->woken);  // glibc's oldest version of it, which the loader binds, allocates
+    }
     release_scratch(worker);
     free(worker);
   }

@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import os
 import re
 import threading
 import weakref
@@ -17,12 +16,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..compat import HAS_RELAY, SPIN_COUNT, Tensor, libraries
+from ..compat import HAS_RELAY, Tensor, libraries, loading
 from ..ir import Array
 from .executables import OnThisCpu
 from .memory import address_of
 from .pacing import Pacer
 from .program import ENTRY, Program
+from .threads import spin_count
 
 T = TypeVar("T")
 POOL_SOURCE = Path(__file__).with_name("pool.c")
@@ -42,7 +42,7 @@ _TENSOR = np.dtype(
 
 
 @functools.cache
-def pool_library(compiler: str) -> bytes:
+def pool_library(compiler: libraries.Linker) -> bytes:
     return libraries.compile_c([POOL_SOURCE], compiler, POOL_OPTIONS)
 
 
@@ -69,8 +69,7 @@ def _release(owner: object, function: Callable[..., object], handle: int) -> Non
 
 class _Pool:
     def __init__(self, library: ctypes.CDLL) -> None:
-        spins = os.environ.get(SPIN_COUNT, "")
-        self.handle, self.threads = library.relayq_pool_create(int(spins) if spins.isdecimal() else 0), 1
+        self.handle, self.threads = library.relayq_pool_create(spin_count()), 1
         _release(self, library.relayq_pool_destroy, self.handle)
 
 
@@ -83,7 +82,7 @@ class _Pools(threading.local):
 
 @functools.cache
 def _pools(content: bytes) -> _Pools:
-    library, pointer, number = libraries.open_plain(content), ctypes.c_void_p, ctypes.c_int
+    library, pointer, number = loading.open_plain(content), ctypes.c_void_p, ctypes.c_int
     library.relayq_pool_create.restype = pointer
     library.relayq_pool_destroy.argtypes = [pointer]
     library.relayq_pool_run.argtypes = [pointer, number, pointer, pointer, number, ctypes.c_int64, ctypes.c_int64]
@@ -94,7 +93,7 @@ class Standalone:
     """In place of TVM's runtime module. It stays mapped for as long as it is held."""
 
     def __init__(self, library: bytes, pool: bytes, is_relay: bool) -> None:
-        self.pools, self.is_relay, code = _pools(pool), is_relay, libraries.open_plain(library)
+        self.pools, self.is_relay, code = _pools(pool), is_relay, loading.open_plain(library)
         _release(self, _ctypes.dlclose, code._handle)
         self.entry = ctypes.cast(code[entry_symbol(is_relay)], ctypes.c_void_p).value
         for slot in _SLOTS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import threading
@@ -9,13 +10,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ..compat import TvmObject, tvm
+from ..compat import TvmObject, environment, tvm
 from .cores import default_threads, usable_cpus
 
 T = TypeVar("T")
 # TVM's ways to place a pool's threads.
 _AS_THEY_ARE, _ON_ANY_OF_THESE = 0, -3
 _ALL_THREADS = 1 << 16
+# An idle thread spins for this many yields, a few milliseconds, before it sleeps. That spans the gaps between layers.
+# TVM's own 300,000 would take a core from other threads and processes long after each run.
+_SPIN_COUNT, _SPINS = "TVM_THREAD_POOL_SPIN_COUNT", 10000
 
 
 class _Pool(threading.local):
@@ -41,6 +45,26 @@ def _use(threads: int) -> None:
     _function("config_threadpool")(_AS_THEY_ARE, threads, _pool.cpus)
 
 
+def spin_count() -> int:
+    return int(text) if (text := os.environ.get(_SPIN_COUNT, "")).isdecimal() else _SPINS
+
+
+@functools.cache
+def _set_spin_count() -> None:
+    """TVM's first worker reads it from the environment for the whole process, so this has one do an empty task."""
+    configure, two_cpus = _function("config_threadpool"), _listed(usable_cpus()[:1] * 2)
+    task = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(lambda *_: 0)
+
+    def launch() -> None:
+        with environment.briefly(_SPIN_COUNT, str(_SPINS)):
+            configure(_ON_ANY_OF_THESE, 2, two_cpus)
+            ctypes.CDLL(None).TVMBackendParallelLaunch(task, None, 0)
+
+    # The pool ends with its thread.
+    (thread := threading.Thread(target=launch)).start()
+    thread.join()
+
+
 def start_pool(threads: int = 1) -> None:
     """Call this before TVM runs code. A pool that TVM starts by itself confines its thread to some of the CPUs."""
     if not _pool.size:
@@ -53,6 +77,8 @@ def start_lone_pool() -> None:
 
 
 def _start_pool(threads: int, default: int) -> None:
+    if _SPIN_COUNT not in os.environ:
+        _set_spin_count()
     cpus, configure = usable_cpus(), _function("config_threadpool")
     # A new pool gets a thread for each CPU listed. Each spins at first, so none is started for nothing.
     configure(_ON_ANY_OF_THESE, _ALL_THREADS, _listed(cpus[: max(threads, default)]))

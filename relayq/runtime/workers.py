@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from ..compat import environment
 from .cores import default_threads
 from .threads import start_lone_pool
 
@@ -61,9 +62,10 @@ class _SerialBlas:
         self._lock, self._callers, self._limit = threading.Lock(), 0, contextlib.ExitStack()
 
     def __enter__(self) -> None:
-        import threadpoolctl
+        # Importing it would set this for good.
+        with self._lock, environment.briefly("KMP_DUPLICATE_LIB_OK", "True"):
+            import threadpoolctl
 
-        with self._lock:
             if not self._callers:
                 self._limit.enter_context(threadpoolctl.threadpool_limits(1, "blas"))
             self._callers += 1

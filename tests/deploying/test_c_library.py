@@ -2,6 +2,7 @@ import platform
 import re
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -167,3 +168,22 @@ def test_what_is_refused_leaves_nothing(monkeypatch):
     with pytest.raises(TypeError, match=r"relayq\.build"):
         relayq.export(nets.classifier(), "out")
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("libc", ["gnu", "musl"])
+def test_the_code_asks_for_no_version_of_libc(libc):
+    net, target = nets.Net(), f"llvm -mtriple={platform.machine()}-linux-{libc}"
+    mod = net.module(ops.make("power", ops.make("abs", y := net.conv(net.input(1, 3, 24, 24), 32)), y))
+    relayq.build(mod, target).save("model.rq")
+    relayq.export(model := relayq.load("model.rq"), ".")
+    zipfile.ZipFile("model.rq").extractall()
+    for file in ("model.so", "pool.so", "libmodel.so"):
+        assert b"GLIBC" not in (content := Path(file).read_bytes())
+        assert (b"libc.so.6" in content) == (b"libpthread.so.0" in content) == (libc == "gnu")
+    if libc == "musl" and not shutil.which("musl-gcc"):
+        pytest.skip("needs musl-gcc")
+    compile_example(compiler="musl-gcc" if libc == "musl" else "cc")
+    [feed] = nets.samples(mod, 1)
+    feed["x"].tofile("in")
+    assert example("in", "out").returncode == 0
+    np.testing.assert_allclose(np.fromfile("out", "float32"), model.run(feed)[0].ravel(), 1e-6)

@@ -193,7 +193,6 @@ def test_a_full_disk_is_named_and_keeps_the_old_file(qmod, path):
     fresh, loaded, before = relayq.build(qmod), relayq.load(path), path.read_bytes()
     for act, place in [
         (lambda: fresh.save(path), str(path) if fresh._whole.program.library else tempfile.gettempdir()),
-        (lambda: relayq.load(path), tempfile.gettempdir()),
         (lambda: loaded.save(path), str(path)),
     ]:
         with pytest.raises(OSError, match="too large") as failure, full_disk(2000):
@@ -290,3 +289,55 @@ def test_code_for_another_operating_system_is_neither_run_nor_linked(triple, sys
             twin.run(np.ones(4))
     with pytest.raises(relayq.QuantizationError, match=f"needs a C compiler for {triple}"):
         model.save(tmp_path / "model.rq")
+
+
+@pytest.mark.parametrize("has_memory_files", [True, False])
+def test_models_load_side_by_side_and_need_no_temporary_folder(has_memory_files, tmp_path, monkeypatch):
+    """The last one needs TVM's runtime."""
+    net = nets.Net()
+    x, feed = net.input(4), np.array([3, -1, 2, 0], "float32")
+    results = nets.relu(x), ops.make("negative", x), dialect.call(dialect.ops.sort, [x])
+    for number, y in enumerate(results):
+        relayq.build(net.module(y)).save(tmp_path / str(number))
+    if has_memory_files:
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    else:
+        monkeypatch.setattr(relayq.compat.loading, "_memory_file", lambda: -1)
+    models = [relayq.load(tmp_path / str(number)) for number in range(3)]
+    assert [model.run(feed)[0].tolist() for model in models] == [[3, 0, 2, 0], [-3, 1, -2, 0], [-1, 0, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "bits", "runs"),
+    [
+        ("aarch64", 32, {"arm", "armv7l", "armv7a", "armv8l"}),
+        ("armv7l", 32, {"arm", "armv7l", "armv7a"}),
+        ("aarch64", 64, {"aarch64"}),
+        ("x86_64", 32, {"i386", "i686"}),
+    ],
+)
+def test_the_architecture_is_that_of_the_process(kernel, bits, runs, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: kernel)
+    monkeypatch.setattr(sys, "maxsize", (1 << bits - 1) - 1)
+    built_for = "arm", "armv7l", "armv7a", "armv8l", "aarch64", "i386", "i686", "x86_64"
+    assert {name for name in built_for if not relayq.runtime.host.missing_here([name, "os=linux"])} == runs
+
+
+def test_children_inherit_the_environment_as_it_was(tmp_path):
+    code = """
+import os, subprocess
+import tvm  # 0.19 imports readline, which sets LINES and COLUMNS
+def inherited(): return set(subprocess.check_output("env", text=True).splitlines())
+del os.environ["TVM_THREAD_POOL_SPIN_COUNT"]
+before = inherited()
+import relayq
+from tests import nets
+relayq.build(nets.quantized(nets.classifier())).save(sys.argv[1])
+relayq.load(sys.argv[1]).benchmark(runs=1)
+print(sorted(inherited() ^ before))
+"""
+    command = [sys.executable, "-c", f"import sys{code}", tmp_path / "model.rq"]
+    kept = {
+        name: os.environ[name] for name in ("PATH", "PYTHONPATH", "TVM_THREAD_POOL_SPIN_COUNT") if name in os.environ
+    }
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[2], env=kept, text=True) == "[]\n"

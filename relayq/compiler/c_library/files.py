@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ...compat import HAS_RELAY, libraries
@@ -41,13 +42,13 @@ def _header(name: str, inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
     return text.replace("= OUTPUT_COUNT", f"= {len(outputs)}").replace("// TENSORS", "\n".join(lines))
 
 
-def _compiler(device: Device) -> str:
+def _compiler(device: Device) -> libraries.Linker:
     if device.kind != "cpu" or f"{SYSTEM}linux" not in device.needs:
         raise QuantizationError('A C library is for a CPU under Linux. Give such a target, such as "llvm".')
     if not (compiler := device.linker()):
         platform = device.foreign_triple() or "this machine"
         raise QuantizationError(f"A C library needs a C compiler for {platform}. Install one, or set CC to it.")
-    return compiler
+    return replace(compiler, libc_files=compiler.libc_files or libraries.MUSL_FILES)
 
 
 def _written(graph: Graph, backend: Backend) -> tuple[Entry, Code]:

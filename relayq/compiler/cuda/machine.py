@@ -32,6 +32,7 @@ def require_compiler() -> None:
             "This TVM can't generate CUDA. Build it with USE_CUDA=ON, or use apache-tvm, which can."
         )
     cuda_compilers.require_one()
+    cuda_compilers.default_to_nvcc()
 
 
 def describe(options: TargetOptions) -> Gpu:
