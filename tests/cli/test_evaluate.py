@@ -47,6 +47,35 @@ def test_a_file_of_labels_as_people_save_it(text, encoding):
     assert labels(text, encoding=encoding) == [2, 2, 1, 0]
 
 
+LOOSE, NUMBERED = ("a,1.png", "b.png", "cafe\u0301.png"), ("0.png", "1.png", "2.png")
+ANIMALS = "cat/0.png", "dog/1.png", "tiger/2.png"
+
+
+@pytest.mark.parametrize(
+    ("files", "text"),
+    [
+        (LOOSE, ',file,label\n0,"a,1.png",2\n1,b.png,0\n2,café.png,1\n'),
+        (LOOSE, "Labels of March\n\nClassId\twidth\timage\n2\t4\ta,1.png\n0\t4\tb.png\n1\t4\tcafé.png\n"),
+        (LOOSE, "a,1.png;2,0;fox\rb.png;0,0;cat\rcafé.png;1,0;dog"),
+        (LOOSE, "2 a,1.png\n0 b.png\n1.0e+00 café.png"),
+        (NUMBERED, ",label,id\n0,1,2\n1,2,0\n2,0,1"),
+        (NUMBERED, "0,2\n1,0\n2,1"),
+        (ANIMALS, "cat,2\ndog,0\ntiger,1"),
+        (ANIMALS, "cat: 3\ndog: 1\ntiger: 2"),
+        (ANIMALS, ",name,id\n0,cat,2\n1,dog,0\n2,tiger,1"),
+        (ANIMALS, "1 tiger\n2 cat\n0 dog"),
+        (ANIMALS, "dog,50\ntiger,50\ncat,50"),
+    ],
+)
+def test_a_table_in_any_order_of_columns(files, text):
+    assert labels(text, files=files) == [2, 0, 1]
+
+
+@pytest.mark.parametrize("text", ["tiger shark, Galeocerdo\ncat, true cat\ntiger, Panthera", "tiger shark\ncat\ntiger"])
+def test_a_class_whose_name_starts_another(text):
+    assert labels(text, files=["cat/a.png", "tiger/a.png"]) == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
@@ -55,6 +84,16 @@ def test_a_file_of_labels_as_people_save_it(text, encoding):
         ({"text": "n01\nn02\nother"}, "neither the class 'b c'"),
         ({"text": "title\nn01\nn02\nb c"}, "lists 4 classes"),
         ({"text": "1.png 0\n2.png 0\n3.png 0"}, "gives b c/1.png no labels"),
+        ({"files": LOOSE[1:], "text": "0,b.png,1\n1,café.png,0"}, "columns 1 and 3 both hold numbers"),
+        ({"files": LOOSE[1:], "text": "0,b.png,dog\n1,café.png,cat"}, "or number the rows"),
+        ({"files": LOOSE[1:], "text": "file,label,n\nb.png,dog,1\ncafé.png,cat,2"}, "Line 2 of labels has 'dog'"),
+        ({"files": NUMBERED, "text": "0.png,1\n1.png,\n2.png,0"}, "Line 2 of labels has ''"),
+        ({"files": LOOSE[1:], "text": "b.png,1\ncafé.png,0", "encoding": "cp1252"}, "not UTF-8"),
+        ({"files": ["tiger/a.png"], "text": "tiger shark\ncat\ntiger Panthera tigris"}, "Lines 1 and 3"),
+        ({"files": ANIMALS, "text": "cat,7\ndog,0\ntiger,1"}, "numbers from 0 to 7"),
+        ({"files": ANIMALS, "text": "0,cat,2\n1,dog,0\n2,tiger,1"}, "several columns"),
+        ({"files": ["0/a.png", "1/a.png"], "text": "1,dog\n0,cat\n2,fox"}, "out of order"),
+        ({"text": '{"n01": 0}'}, "Save it as CSV"),
     ],
 )
 def test_labels_that_would_be_guesses_are_refused(options, problem):
