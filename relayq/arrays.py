@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -82,10 +82,24 @@ def _are_alike(a: Untyped, b: Untyped) -> bool:
     return tuple(first[len(first) > 1 :]) == tuple(second[len(second) > 1 :]) and len(first) == len(second)
 
 
-def by_input(sample: Untyped, inputs: Sequence[Node], description: str) -> list[Untyped]:
-    """One value for each input. Labels beside them, as further keys or as a tuple's last field, are ignored."""
+def refuse_defaults(given: Collection[str], defaults: Collection[str], description: str) -> None:
+    if fixed := [name for name in defaults if name in given]:
+        raise QuantizationError(
+            f"{description} gives {fixed[0]!r}, but the model was imported with that input fixed at its default value. "
+            "Leave it out, or name it in `from_onnx`'s `shape` (or in --shape), so that it stays an input."
+        )
+
+
+def by_input(
+    sample: Untyped, inputs: Sequence[Node], description: str, defaults: Collection[str] = ()
+) -> list[Untyped]:
+    """One value for each input. Labels beside them, as further keys or as a tuple's last field, are ignored.
+
+    `defaults` names the inputs that the importer fixed at their default values. A value for one is refused.
+    """
     names = [variable.name for variable in inputs]
     if isinstance(sample, Mapping):
+        refuse_defaults(sample, defaults, description)
         for name in names:
             if name not in sample:
                 hint = suggestion(name, (str(key) for key in sample if key not in names)).replace(
@@ -102,7 +116,7 @@ def by_input(sample: Untyped, inputs: Sequence[Node], description: str) -> list[
     )
     fields = list(sample) if is_record else [sample]
     if isinstance(fields[0], Mapping):
-        return by_input(fields[0], inputs, description)
+        return by_input(fields[0], inputs, description, defaults)
     has_label = len(fields) == len(names) + 1 and not _are_alike(fields[-1], fields[0])
     if len(fields) - has_label != len(names):
         raise QuantizationError(

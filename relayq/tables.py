@@ -1,8 +1,11 @@
-"""Plain-text tables."""
+"""Results as text: tables, and JSON."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Sequence
+
+from .aliases import Json
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> str:
@@ -21,3 +24,8 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Colle
 
 def cell(value: float | None, spec: str) -> str:
     return "" if value is None else format(value, spec)
+
+
+def json_text(value: Json) -> str:
+    """JSON has no NaN or infinity, so those become the strings "NaN", "Infinity" and "-Infinity", as in protobuf's."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=1)

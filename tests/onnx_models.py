@@ -45,6 +45,15 @@ def classifier(batch=1, height=16, width=16):
     return net.model(net.op("Gemm", pooled, net.weights(10, 8), np.zeros(10), name="/fc/Gemm", transB=1))
 
 
+def with_a_default():
+    """It divides by its input `temperature`, which is 2 unless it is given."""
+    net = OnnxNet(1, 4)
+    net.constants.append(numpy_helper.from_array(np.array(2, "float32"), "temperature"))
+    model = net.model(net.op("Div", "x", "temperature"))
+    model.graph.input.append(helper.make_tensor_value_info("temperature", TensorProto.FLOAT, ()))
+    return model
+
+
 def in_onnxruntime(model):
     """Unoptimized, since its fused int8 kernels saturate on some CPUs."""
     options = onnxruntime.SessionOptions()

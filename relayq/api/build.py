@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..compat import Module, Target
 from ..compiler.backend import backend_for
-from ..io import metadata, output_names
+from ..io import metadata, onnx_notes, output_names
 from ..io.dialects import dialect
 from ..io.model_file import Saved
 from ..io.quantized import read_typed
@@ -24,6 +24,7 @@ def build(mod: Module, target: Target = "llvm", params: object = None, threads: 
     backend, mod = backend_for(target, threads), dialect.as_module(mod)
     notes = {"report": Report._of(metadata.read(mod))._as_dict()} if metadata.is_quantized(mod) else {}
     notes.update(output_names.as_notes(mod, dialect.entry_point(mod)))
+    notes.update(onnx_notes.as_notes(mod))
     known = checked.take(mod, backend) if params is None else None
     graph, program = known or (read_typed(mod, params), None)
     return Model(Saved(graph, backend.device, program, notes), backend)

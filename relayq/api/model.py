@@ -124,7 +124,7 @@ class Model:
             names = ", ".join(repr(x.name) for x in inputs)
             raise QuantizationError(f"The feed is None. Give a dict with the model's inputs: {names}.")
         arrays = []
-        values = by_input({} if feed is None else feed, inputs, "The feed")
+        values = by_input({} if feed is None else feed, inputs, "The feed", self._notes.get("defaults", ()))
         for value, variable in zip(values, inputs, strict=True):
             description = f"Input {variable.name!r}"
             if may_share and self._device.kind == "cuda" and is_on_gpu(value):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..compat import Module
 from ..errors import QuantizationError, Unsupported, require
 from ..files import PathLike
-from ..io import metadata, output_names
+from ..io import metadata, onnx_notes, output_names
 from ..io.dialects import dialect
 from ..io.open_shapes import with_shape_ops
 from ..io.quantized import read_typed
@@ -25,6 +25,7 @@ def from_onnx(
     """Import an ONNX file or `onnx.ModelProto` as `(mod, params)` in the installed TVM's dialect.
 
     `shape` fixes the shapes of inputs, by name; dimensions that it leaves open stay symbolic.
+    An input that has a default value becomes that constant, unless `shape` names it.
     The weights are bound in `mod`, so `params` is empty. A model that is already quantized comes out so, with its
     own scales, ready for `build`.
     """
@@ -51,17 +52,19 @@ def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
         graph = simplify.absorb_reshapes(with_shape_ops(read_typed(qmod)))
         names = output_names.from_notes(output_names.as_notes(qmod, dialect.entry_point(qmod)), len(graph.outputs))
         taken = (x.name for x in graph.inputs)
-        return write_model(graph, output_names.distinct(names, taken), metadata.read(qmod), symmetric)
+        model = write_model(graph, output_names.distinct(names, taken), metadata.read(qmod), symmetric)
     except Unsupported as cause:
         raise QuantizationError(
             f"The model has {cause}, which relayq can't write as ONNX. Cut that part off before you quantize; "
             "for a loop, fix the inputs' shapes, so that it is unrolled."
         ) from None
+    model.MergeFrom(type(model)(**onnx_notes.properties(qmod)))
+    return model
 
 
-def open_dimensions(model: PathLike | ModelProto) -> dict[str, list[int | None]]:
-    """Each input's shape, with None where the model leaves it open."""
+def open_dimensions(model: PathLike | ModelProto, named: Collection[str] = ()) -> dict[str, list[int | None]]:
+    """Each input's shape, with None where it is open. An input with a default is left out, unless it is `named`."""
     require("onnx")
     from ..io.onnx import files, importer
 
-    return importer.open_dimensions(files.load_onnx(model)[0])
+    return importer.open_dimensions(files.load_onnx(model)[0], named)

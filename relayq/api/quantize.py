@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ..compat import Module
 from ..config import QConfig, current_qconfig, for_layer, group_size, is_integer_only
 from ..errors import QuantizationError, RelayqWarning, warn_once
-from ..io import metadata
+from ..io import metadata, onnx_notes
 from ..io.dialects import dialect
 from ..io.dialects.reading import borrowing_weights
 from ..ir import Graph, Node
@@ -24,7 +24,7 @@ from ..quantizer.accuracy.sqnr import NoSignal, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
 from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments
 from ..quantizer.calibration.collect import Collector
-from ..quantizer.calibration.dataset import feeds
+from ..quantizer.calibration.dataset import Feed, feeds
 from ..quantizer.calibration.fingerprint import Fingerprint, functions_before_layers, weight_hashes
 from ..quantizer.calibration.observers import Moments
 from ..quantizer.calibration.sites import Sites
@@ -57,6 +57,11 @@ def read_float(mod: Module, params: object) -> tuple[Graph, list[str]]:
     return prepare(graph), weight_hashes(graph)
 
 
+def feeds_for(graph: Graph, dataset: object) -> Iterator[Feed]:
+    assert graph.origin
+    return feeds(dataset, graph.inputs, onnx_notes.defaults(graph.origin.module))
+
+
 def calibrate(mod: Module, params: object = None, dataset: object = None) -> Statistics:
     """Measure a float model on `dataset` once, for `quantize` to use with any options.
 
@@ -67,7 +72,7 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
     graph, hashes = read_float(mod, params)
     sites = Sites(graph).under_any_options()
     collector = Collector(graph, histograms=True, moments=True, feeds_kept=1)
-    collector.collect(sites, feeds(dataset, graph.inputs), current_qconfig().calibrate_chunk_by)
+    collector.collect(sites, feeds_for(graph, dataset), current_qconfig().calibrate_chunk_by)
     behaviour = Fingerprint.of(graph, collector.feeds[0])
     return Statistics(
         hashes[0], collector.samples, collector.observations, "", [behaviour], functions_before_layers(graph)
@@ -98,7 +103,7 @@ def _statistics(
     wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
     samples, values = (_SAMPLES_FOR_FLOORS, math.inf) if has_floor else (_SAMPLES_CHECKED, _VALUES_CHECKED)
     collector = Collector(graph, *wanted, samples, smooth_outputs(graph), values)
-    given = feeds(dataset, graph.inputs)
+    given = feeds_for(graph, dataset)
     # The command line's datasets have a bar of their own.
     shown = given if hasattr(dataset, "format_meter") else with_progress(given, "calibrating", "samples")
     collector.collect(sites, shown, config.calibrate_chunk_by)

@@ -16,10 +16,10 @@ from ..quantizer.accuracy import layers
 from ..quantizer.accuracy.report import Layer, Report, finite_db
 from ..quantizer.accuracy.sqnr import Noise, smooth_outputs, worst_db
 from ..quantizer.branches import BranchProbe
-from ..quantizer.calibration.dataset import Feed, feeds
+from ..quantizer.calibration.dataset import Feed
 from .build import build_here
 from .model import Model
-from .quantize import read_float
+from .quantize import feeds_for, read_float
 
 
 class _OutputErrors:
@@ -56,7 +56,7 @@ def _measured(report: Report, qmod: Module, original: Graph, dataset: object) ->
             "The two models' inputs or outputs differ. Pass the model and params that were quantized."
         )
     outputs = _OutputErrors(original, quantized)
-    errors = layers.measure(original, quantized, metadata.read(qmod), outputs.watching(feeds(dataset, original.inputs)))
+    errors = layers.measure(original, quantized, metadata.read(qmod), outputs.watching(feeds_for(original, dataset)))
     times = _times(quantized, outputs.last)
 
     def filled(layer: Layer) -> Layer:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ..arrays import by_input, fits
+from ..arrays import by_input, fits, refuse_defaults
 from ..errors import QuantizationError
 from ..ir import Array, Node
 from ..quantizer.calibration.dataset import checked
@@ -45,11 +45,12 @@ def _members(
     return tuple(found.values()) if is_positional else found
 
 
-def _arrays(path: Path, inputs: Sequence[Node]) -> list[Array]:
+def _arrays(path: Path, inputs: Sequence[Node], defaults: Collection[str]) -> list[Array]:
     try:
         content = np.load(path, "r")
         if not isinstance(content, np.ndarray):
             with content as archive:
+                refuse_defaults(archive.files, defaults, str(path))
                 content = _members(archive, inputs, path)
     except QuantizationError:
         raise
@@ -71,9 +72,9 @@ def _stack(array: Array, variable: Node) -> Array:
 class ArrayFile:
     """An array holds one sample, a batch of them, or a stack of batches of any size."""
 
-    def __init__(self, path: Path, inputs: Sequence[Node]) -> None:
+    def __init__(self, path: Path, inputs: Sequence[Node], defaults: Collection[str] = ()) -> None:
         self._path, self._inputs = path, inputs
-        pairs = list(zip(_arrays(path, inputs), inputs, strict=True))
+        pairs = list(zip(_arrays(path, inputs, defaults), inputs, strict=True))
         has_batch = any(x.rank > 1 for x in inputs) and len({array.shape[:1] for array, _ in pairs}) == 1
         is_whole = not has_batch and all(fits(array.shape, x) for array, x in pairs)
         self._columns = [array[None] if is_whole else _stack(array, x) for array, x in pairs]

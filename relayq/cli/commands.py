@@ -24,7 +24,7 @@ from ..config import OPTION_TYPES, QConfig, current_qconfig, is_integer_only, qc
 from ..errors import QuantizationError
 from ..files import check_writable, replacing
 from ..images import Preprocessing
-from ..io import metadata, model_file
+from ..io import metadata, model_file, onnx_notes
 from ..io.dialects import dialect
 from ..ir import Array, Node
 from ..quantizer.calibration.statistics import Statistics, is_statistics_file
@@ -39,8 +39,8 @@ _SAMPLES_IN_REPORT, _CLASSES_SHOWN = 8, 5
 _ROUNDING = 1e-9  # so that a drop of exactly the budget is within it
 
 
-def _data(path: Path, inputs: Sequence[Node], args: argparse.Namespace, stored: Json = None) -> Data:
-    data = Data(path, inputs, args, stored)
+def _data(path: Path, inputs: Sequence[Node], args: argparse.Namespace, notes: Json) -> Data:
+    data = Data(path, inputs, args, notes.get("preprocessing"), notes.get("defaults", ()))
     unused.image_flags(args, inputs, data)
     if data.ignored:
         say(f"Ignoring {data.ignored} other files in {path}.")
@@ -58,7 +58,7 @@ def _refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
 
 
 def _within_budget(mod: Module, params: object, inputs: Sequence[Node], args: argparse.Namespace) -> QConfig:
-    data = _data(args.evaluation, inputs, args)
+    data = _data(args.evaluation, inputs, args, onnx_notes.as_notes(mod))
 
     def top1(model: Model, description: str = "Evaluating") -> float:
         return scores.share(scores.ranks(model, data, args.labels, description) < 1).value
@@ -86,7 +86,7 @@ def _quantized(mod: Module, params: object, args: argparse.Namespace) -> tuple[M
     if not has_samples:
         unused.image_flags(args, inputs, None)
         return quantize_module(mod, params, args.calibration and Statistics.load(args.calibration)), {}
-    data, most = _data(args.calibration, inputs, args), args.samples or MOST_SAMPLES
+    data, most = _data(args.calibration, inputs, args, onnx_notes.as_notes(mod)), args.samples or MOST_SAMPLES
     if data.count(most + 1) > most:
         say(f"Using {most} of the samples in {args.calibration}, spread evenly; --samples changes that.")
     with _within_budget(mod, params, inputs, args) if args.evaluation else current_qconfig():
@@ -147,7 +147,7 @@ def benchmark(args: argparse.Namespace) -> None:
     (model, inputs), feed = _model(args), None
     stored = model._notes.get("preprocessing")
     if args.input:
-        data = _data(args.input, inputs, args, stored)
+        data = _data(args.input, inputs, args, model._notes)
         feed = data.as_feed(next(data.samples(1)))
     else:
         say("Timing on made-up inputs, which need no preprocessing; --input gives real ones.")
@@ -184,7 +184,7 @@ def _ranks(args: argparse.Namespace) -> Iterator[Array]:
         is_for_another = is_saved_model(path) and not all(map(is_saved_model, args.models))
         own = argparse.Namespace(**{**vars(args), "model": path, "params": None if is_for_another else args.params})
         model, inputs = _model(own)
-        data = _data(args.input, inputs, own, model._notes.get("preprocessing", stored))
+        data = _data(args.input, inputs, own, {"preprocessing": stored, **model._notes})
         yield scores.ranks(model, data, args.labels, f"Evaluating {path}")
 
 
@@ -249,7 +249,7 @@ def run(args: argparse.Namespace) -> None:
     if args.output:
         _refuse_overwriting(args.output, args.model, args.params, args.input)
     (model, inputs), results = _model(args), {}
-    data = _data(args.input, inputs, args, model._notes.get("preprocessing"))
+    data = _data(args.input, inputs, args, model._notes)
     remote, has_said = args.remote and session_for(args.remote), False
     for name, sample in data.named(data.files):
         rows = len(np.atleast_1d(sample[inputs[0].name]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -33,7 +33,15 @@ def _spread(items: Sequence[T], most: int) -> Sequence[T]:
 class Data:
     """Can be read again and again, and holds one file in memory at a time."""
 
-    def __init__(self, path: Path, inputs: Sequence[Node], args: argparse.Namespace, stored: Json = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        inputs: Sequence[Node],
+        args: argparse.Namespace,
+        stored: Json = None,
+        defaults: Collection[str] = (),
+    ) -> None:
+        """`stored` is a saved model's preprocessing, and `defaults` names the inputs that no file may give."""
         path.stat()
         everything = images.find_files(path) if path.is_dir() else [path]
         photos, arrays = (
@@ -41,7 +49,7 @@ class Data:
         )
         if not photos and not arrays:
             raise QuantizationError(f"{path} has no images, and no .npy or .npz file.")
-        self.path, self.inputs, self.files = path, inputs, photos or arrays
+        self.path, self.inputs, self.files, self._defaults = path, inputs, photos or arrays, defaults
         self.ignored = len(everything) - len(self.files)
         self._image_input = ImageInput(inputs, args, stored or {}) if photos else None
         self.preprocessing = self._image_input.preprocessing if self._image_input else None
@@ -63,7 +71,7 @@ class Data:
 
     def _count(self, path: Path) -> int:
         if path not in self._counts:
-            self._counts[path] = len(ArrayFile(path, self.inputs))
+            self._counts[path] = len(ArrayFile(path, self.inputs, self._defaults))
         return self._counts[path]
 
     def count(self, most: int) -> int:
@@ -72,7 +80,7 @@ class Data:
 
     def in_file(self, path: Path) -> Iterator[tuple[str, Sample]]:
         if not self._image_input:
-            arrays = ArrayFile(path, self.inputs)
+            arrays = ArrayFile(path, self.inputs, self._defaults)
             yield from ((f"{path}[{number}]", arrays[number]) for number in range(len(arrays)))
         elif image := self._image(path):
             yield str(path), {self.inputs[0].name: self._image_input(image, path)}
@@ -95,7 +103,7 @@ class Data:
         chosen = [start + row for start in starts for row in range(self.batch)][:most]
         for path, start, end in zip(files, [0, *ends], ends, strict=False):
             if numbers := [number - start for number in chosen if start <= number < end]:
-                yield from map(ArrayFile(path, self.inputs).__getitem__, numbers)
+                yield from map(ArrayFile(path, self.inputs, self._defaults).__getitem__, numbers)
 
     def as_feed(self, sample: Sample) -> Sample:
         """A model with a larger batch gets the sample in every row."""

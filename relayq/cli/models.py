@@ -195,4 +195,5 @@ def read_module(args: argparse.Namespace) -> Imported:
     if is_json:
         return _from_json(path, args)
     unused.warn(args, ["params"], "an ONNX model holds its own weights")
-    return _open_unless_fixed(functools.partial(from_onnx, path), open_dimensions(path), args)
+    declared = open_dimensions(path, [name for name, _ in args.shape])
+    return _open_unless_fixed(functools.partial(from_onnx, path), declared, args)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterable
 from typing import TypeVar
 
 from ..aliases import Json
 from ..errors import require
+from ..tables import json_text
 
 T = TypeVar("T")
 
@@ -24,4 +24,4 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
 
 
 def show(as_json: bool, fields: Json, text: str) -> None:
-    print(json.dumps(fields, indent=1) if as_json else text, flush=True)
+    print(json_text(fields) if as_json else text, flush=True)

@@ -73,7 +73,8 @@ def size(text: str) -> list[int]:
 def shape(text: str) -> tuple[str, list[int]]:
     """The name is empty if there is none. An input's own name may hold a colon, as in "input:0=1,3"."""
     name, _, dimensions = text.rpartition("=" if "=" in text else ":")
-    return name.strip(" {'\""), _dimensions(dimensions)
+    is_scalar = name and not _items(dimensions)
+    return name.strip(" {'\""), [] if is_scalar else _dimensions(dimensions)
 
 
 def rejoined(words: Sequence[str], flags: Collection[str]) -> list[str]:

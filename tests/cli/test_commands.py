@@ -128,3 +128,21 @@ def test_the_demo_says_what_to_do_when_the_download_fails(relayq_command, monkey
     error = relayq_command("demo", 1).err
     assert f"{examples.RESNET18} from huggingface.co failed" in error
     assert "--model FILE" in error
+
+
+def test_json_has_words_for_what_is_not_a_number(relayq_command):
+    net = onnx_models.OnnxNet(1, 3)
+    onnx.save(net.model(net.op("Log", "x")), "log.onnx")
+    np.save("x.npy", np.array([[0, 1, -1]], "float32"))
+    [result] = json.loads(relayq_command("run log.onnx x.npy --json").out, parse_constant=pytest.fail)
+    assert result["outputs"] == [[["-Infinity", 0, "NaN"]]]
+    assert json.loads(relayq.Report((), np.nan).to_json(), parse_constant=pytest.fail)["output_db"] == "NaN"
+
+
+def test_an_input_with_a_default_is_refused_unless_shape_names_it(relayq_command):
+    onnx.save(onnx_models.with_a_default(), "net.onnx")
+    np.savez("x.npz", x=np.ones((1, 4), "float32"), temperature=np.float32(4))
+    for command in ("run net.onnx x.npz", "quantize net.onnx --calibration x.npz -o net.rq"):
+        assert "x.npz gives 'temperature'" in relayq_command(command, 1).err
+    [result] = json.loads(relayq_command("run net.onnx x.npz --shape temperature=[] --json").out)
+    assert result["outputs"] == [[[0.25] * 4]]

@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto
 
+from ...aliases import Json
 from ...compat import Module
 from ...errors import QuantizationError
 from ...ir import Dim, Graph, Node, Symbol, ops, sizes
-from .. import output_names
+from .. import onnx_notes, output_names
 from ..dialects import dialect
 from ..tensor import of
 from . import files
-from .reader import Reader, Refusal, subgraphs
+from .expansion import all_nodes
+from .reader import Reader, Refusal
 from .registry import Quantized, Value
 
 Shapes = Mapping[str, Sequence[int]]
 
 
-def _inputs(model: ModelProto) -> dict[str, ValueInfoProto]:
+def _with_defaults(model: ModelProto) -> list[str]:
+    """The inputs that have an initializer. Some exporters list every weight so."""
     constants = {x.name for x in (*model.graph.initializer, *(x.values for x in model.graph.sparse_initializer))}
+    return [port.name for port in model.graph.input if port.name in constants]
+
+
+def _inputs(model: ModelProto, named: Collection[str]) -> dict[str, ValueInfoProto]:
+    """One with a default is a constant, unless it is `named`."""
+    constants = set(_with_defaults(model)).difference(named)
     return {port.name: port for port in model.graph.input if port.name not in constants}
 
 
-def open_dimensions(model: ModelProto) -> dict[str, list[int | None]]:
+def open_dimensions(model: ModelProto, named: Collection[str]) -> dict[str, list[int | None]]:
     """Each input's shape, with None where the file leaves it open. Some exporters write 0 or -1 for that."""
-    shapes = {name: port.type.tensor_type.shape.dim for name, port in _inputs(model).items()}
+    shapes = {name: port.type.tensor_type.shape.dim for name, port in _inputs(model, named).items()}
     return {name: [dim.dim_value if dim.dim_value > 0 else None for dim in dims] for name, dims in shapes.items()}
+
+
+def _properties(model: ModelProto) -> Json:
+    """Serving code reads these, as it does a detector's class names."""
+    fields = {name: getattr(model, name) for name in ("doc_string", "domain", "model_version")}
+    fields["metadata_props"] = [{"key": x.key, "value": x.value} for x in model.metadata_props]
+    return {name: value for name, value in fields.items() if value}
 
 
 def _outer_dtype(port: ValueInfoProto) -> str:
@@ -70,19 +86,13 @@ def _outputs(port: ValueInfoProto, value: Value) -> list[Node]:
     return [ops.cast(value.node, "float16") if is_half else value.node]
 
 
-def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        yield from _all_nodes(inner for graph in subgraphs(node) for inner in graph.node)
-
-
 def _has_grids(model: ModelProto) -> bool:
-    nodes = _all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    nodes = all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
     return any(node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")) for node in nodes)
 
 
 def _read(model: ModelProto, reader: Reader, shapes: Shapes) -> Module:
-    ports = _inputs(model)
+    ports = _inputs(model, shapes)
     for name in shapes.keys() - ports.keys():
         raise QuantizationError(f"The model has no input {name!r}. Its inputs are: {', '.join(ports)}.")
     inputs = [_variable(port, shapes) for port in ports.values()]
@@ -92,16 +102,17 @@ def _read(model: ModelProto, reader: Reader, shapes: Shapes) -> Module:
     outputs = [
         (port.name, x) for port, value in zip(model.graph.output, results, strict=True) for x in _outputs(port, value)
     ]
-    return output_names.attach(dialect.write(Graph.of(inputs, [x for _, x in outputs])), [name for name, _ in outputs])
+    mod = output_names.attach(dialect.write(Graph.of(inputs, [x for _, x in outputs])), [name for name, _ in outputs])
+    return onnx_notes.attach(mod, [name for name in _with_defaults(model) if name not in ports], _properties(model))
 
 
 def import_onnx(source: object, shapes: Shapes) -> tuple[Module, Quantized]:
-    model, folder = files.load_onnx(source)
+    model, path = files.load_onnx(source)
     quantized = Quantized(_has_grids(model))
     try:
-        return _read(model, Reader.of(model, folder, quantized), shapes), quantized
+        return _read(model, Reader.of(model, path, quantized), shapes), quantized
     except Refusal as refusal:
-        still_open = [name for name, dims in open_dimensions(model).items() if None in dims and name not in shapes]
+        still_open = [name for name, dims in open_dimensions(model, ()).items() if None in dims and name not in shapes]
         hint = f" Giving the shapes of {', '.join(map(repr, still_open))} in `shape` may help." * bool(still_open)
         raise QuantizationError(f"{refusal}{hint}") from refusal.__cause__
     except QuantizationError:

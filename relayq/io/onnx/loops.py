@@ -9,6 +9,7 @@ from ...ir import Dim, Node, Symbol, dims, ops, sizes
 from ...ir.graph import topological
 from ...ir.ops import MOST_UNROLLED
 from ..tensor import Tensor, concatenate, full, of, stack, tensor
+from .registry import Call
 
 Tensors: TypeAlias = Sequence[Tensor]
 # From the turn's number, the state and a name for the turn: whether to go on, the new state, and what to stack.
@@ -87,13 +88,14 @@ def at_run_time(goes_on: Tensor, initial: Tensors, turn: Turn, count: Dim | None
 
 
 def scan(
-    count: Dim, state: Tensors, step: Callable[[Tensor, Tensors, str], tuple[Tensors, Tensors]]
+    call: Call, count: Dim, state: Tensors, step: Callable[[Tensor, Tensors, str], tuple[Tensors, Tensors]]
 ) -> tuple[Tensors, Tensors]:
     """A loop of `count` turns, whose `step` has no say in that."""
-    if not (isinstance(count, int) and 0 < count <= MOST_UNROLLED):
-        return at_run_time(tensor(count) > 0, state, lambda n, *rest: (n + 1 < count, *step(n, *rest)), count)
-    collected = []
-    for number in range(count):
-        state, items = step(tensor(number), state, str(number))
-        collected.append(items)
-    return state, [stack(column, 0) for column in zip(*collected, strict=True)]
+    if isinstance(count, int) and 0 < count <= MOST_UNROLLED:
+        latest, collected = state, []
+        for number in call.unrolled_turns(count):
+            latest, items = step(tensor(number), latest, str(number))
+            collected.append(items)
+        if len(collected) == count:
+            return latest, [stack(column, 0) for column in zip(*collected, strict=True)]
+    return at_run_time(tensor(count) > 0, state, lambda n, *rest: (n + 1 < count, *step(n, *rest)), count)

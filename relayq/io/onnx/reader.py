@@ -16,6 +16,7 @@ from ...ir import ops
 from ..tensor import Tensor
 from . import converters, files, schemas  # noqa: F401  The converters register themselves.
 from .converters.quantized import carry_rounding
+from .expansion import FunctionKey, Unrolling, check_inlined_size, domain_of, subgraphs
 from .registry import CONVERTERS, Call, Quantized, Value
 
 # They change no result in inference, or only its precision, which is float32 or better throughout.
@@ -37,22 +38,14 @@ class Refusal(QuantizationError):
     """Of one node."""
 
     def __init__(self, node: NodeProto, opset: int | None, reason: str) -> None:
-        op = f"{node.domain}.{node.op_type}" if _domain(node) else node.op_type
+        op = f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
         which = repr(node.name) if node.name else f"that gives {next(filter(None, node.output), '')!r}"
         super().__init__(f"The node {which} ({op}, opset {opset}) can't be read: {reason.rstrip('.')}.")
         self.reason = reason
 
 
-def _domain(named: NodeProto | onnx.OperatorSetIdProto | FunctionProto) -> str:
-    return "" if named.domain == "ai.onnx" else named.domain
-
-
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry): entry.version for entry in imports}
-
-
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+    return {domain_of(entry): entry.version for entry in imports}
 
 
 def _names_read(node: NodeProto) -> Iterator[str]:
@@ -87,9 +80,10 @@ def _in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[int]:
 class Reader:
     """Of one graph or function body."""
 
-    folder: Path
-    functions: Mapping[tuple[str, str, str], FunctionProto]
+    model_path: Path | None
+    functions: Mapping[FunctionKey, FunctionProto]
     quantized: Quantized
+    unrolling: Unrolling
     opsets: Mapping[str, int]
     values: collections.ChainMap[str, Value | onnx.TensorProto] = field(default_factory=collections.ChainMap)
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # a function's attributes
@@ -97,12 +91,13 @@ class Reader:
     depth: int = 0
 
     @staticmethod
-    def of(model: onnx.ModelProto, folder: Path, quantized: Quantized) -> Reader:
-        functions = {(_domain(x), x.name, x.overload): x for x in model.functions}
-        return Reader(folder, functions, quantized, _opsets(model.opset_import))
+    def of(model: onnx.ModelProto, model_path: Path | None, quantized: Quantized) -> Reader:
+        functions = {(domain_of(x), x.name, x.overload): x for x in model.functions}
+        check_inlined_size(model, functions)
+        return Reader(model_path, functions, quantized, Unrolling(), _opsets(model.opset_import))
 
     def run_graph(self, graph: GraphProto, inputs: Mapping[str, Value], prefix: str = "") -> list[Value]:
-        sparse = {x.values.name: Tensor(files.sparse_constant(x, self.folder)) for x in graph.sparse_initializer}
+        sparse = {x.values.name: Tensor(files.sparse_constant(x, self.model_path)) for x in graph.sparse_initializer}
         values = self.values.new_child({**{x.name: x for x in graph.initializer}, **sparse, **inputs})
         inner = replace(self, values=values, prefix=self.prefix + prefix)
         return inner._run(graph.node, [x.name for x in graph.output])
@@ -119,7 +114,7 @@ class Reader:
             except QuantizationError:
                 raise
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-                raise Refusal(node, self.opsets.get(_domain(node)), str(error)) from error
+                raise Refusal(node, self.opsets.get(domain_of(node)), str(error)) from error
         return list(map(self._value, outputs))
 
     def _value(self, name: str) -> Value:
@@ -132,7 +127,7 @@ class Reader:
 
     def _constant(self, proto: onnx.TensorProto) -> Tensor:
         kind = files.type_name(proto.data_type)
-        return Tensor(files.constant(proto, self.folder), kind if kind.endswith("int4") else "")
+        return Tensor(files.constant(proto, self.model_path), kind if kind.endswith("int4") else "")
 
     def _attribute(self, attribute: AttributeProto) -> Untyped:
         match value := helper.get_attribute_value(attribute):
@@ -143,7 +138,7 @@ class Reader:
             case onnx.TensorProto():
                 return self._constant(value)
             case onnx.SparseTensorProto():
-                return Tensor(files.sparse_constant(value, self.folder))
+                return Tensor(files.sparse_constant(value, self.model_path))
         return value
 
     def _with_arguments(self, node: NodeProto) -> NodeProto:
@@ -158,7 +153,7 @@ class Reader:
         return bound
 
     def _results(self, node: NodeProto) -> Sequence[Value]:
-        node, domain, inputs = self._with_arguments(node), _domain(node), list(map(self._value, node.input))
+        node, domain, inputs = self._with_arguments(node), domain_of(node), list(map(self._value, node.input))
         name = self.prefix + (node.name or node.op_type) if self.prefix else node.name
         if function := self.functions.get((domain, node.op_type, node.overload)):
             return self._call(function, node, name, inputs, {x.name: x for x in function.attribute_proto})
@@ -186,7 +181,7 @@ class Reader:
         attrs = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         call, convert = (
             Call(node.op_type, name, opset, inputs, attrs, node.output, self),
-            CONVERTERS[_domain(node), node.op_type],
+            CONVERTERS[domain_of(node), node.op_type],
         )
         results = convert(call)
         for key in attrs.keys() - call.read - _WITHOUT_EFFECT:
@@ -222,9 +217,11 @@ class Reader:
 
     def _evaluate(self, node: NodeProto, opset: int, inputs: Sequence[Value], is_known: bool) -> list[Value]:
         constants = [x for x in inputs if x is None or (isinstance(x, Tensor) and x.is_const)]
-        results = schemas.evaluate(node, opset, constants) if is_known and len(constants) == len(inputs) else None
+        # ONNX's reference would look for external data in the working folder.
+        can_evaluate = is_known and len(constants) == len(inputs) and not files.has_external_data(node)
+        results = schemas.evaluate(node, opset, constants) if can_evaluate else None
         if results is not None and all(x.dtype.kind in "biuf" for x in results):
             return [Tensor(ops.const(x, "float32" if x.dtype == "float16" else None)) for x in results]
-        if not _domain(node) and opset > onnx.defs.onnx_opset_version():
+        if not domain_of(node) and opset > onnx.defs.onnx_opset_version():
             raise ValueError(f"onnx {onnx.__version__} doesn't know that opset. Upgrade it, or export an earlier one")
         raise ValueError("relayq lacks this op. Export the model without it")

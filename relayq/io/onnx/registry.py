@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
@@ -12,6 +12,7 @@ from onnx import GraphProto
 from ...aliases import Untyped
 from ...ir import Array
 from ..tensor import Tensor
+from .expansion import Unrolling
 
 MICROSOFT = "com.microsoft"
 # A sequence is a list, and an optional that holds nothing is None.
@@ -39,6 +40,7 @@ class Quantized:
 
 class Scope(Protocol):
     quantized: Quantized
+    unrolling: Unrolling
 
     def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "") -> list[Value]:
         """`prefix` goes before the names of its nodes."""
@@ -96,6 +98,10 @@ class Call:
 
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])
+
+    def unrolled_turns(self, count: int) -> Iterator[int]:
+        """The numbers of this loop's turns. They end before `count` if it must stay a loop."""
+        return self.scope.unrolling.turns((self.op, *self.outputs), count)
 
     def part(self, name: str) -> str:
         """A name for one of several layers."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,7 +12,7 @@ from ...aliases import Json
 from ...errors import QuantizationError, suggestion
 from ...files import PathLike, replacing
 from ...io.metadata import OpRecord
-from ...tables import cell, text_table
+from ...tables import cell, json_text, text_table
 from . import page
 
 _VERSION = 1
@@ -108,7 +107,7 @@ class Report:
 
     def to_json(self, path: PathLike | None = None) -> str:
         """The text, which is also written to `path` if that is given."""
-        return _written(json.dumps(self._as_dict(), indent=1), path)
+        return _written(json_text(self._as_dict()), path)
 
     def to_html(self, path: PathLike | None = None) -> str:
         """One page that needs no other file, which is also written to `path` if that is given."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -45,14 +45,14 @@ def _samples(dataset: Untyped) -> Iterable[object]:
     return dataset
 
 
-def feeds(dataset: object, inputs: Sequence[Node]) -> Iterator[Feed]:
+def feeds(dataset: object, inputs: Sequence[Node], defaults: Collection[str] = ()) -> Iterator[Feed]:
     """Batches of another size are regrouped, and a last short one repeats its rows."""
     if not all(variable.is_tensor for variable in inputs):
         raise QuantizationError("A dataset can feed only tensors, but the model has another kind of input.")
     waiting: list[Feed] = []
     batch, number = 1, -1
     for number, sample in enumerate(_samples(dataset)):
-        pairs = zip(by_input(sample, inputs, f"Sample {number}"), inputs, strict=True)
+        pairs = zip(by_input(sample, inputs, f"Sample {number}", defaults), inputs, strict=True)
         arrays = [checked(value, x, f"Input {x.name!r} of sample {number}") for value, x in pairs]
         misfits = [(array, x) for array, x in zip(arrays, inputs, strict=True) if not fits(array.shape, x)]
         if not misfits:

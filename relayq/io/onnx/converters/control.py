@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from ....ir import ops
@@ -49,11 +50,12 @@ def _unrolled(call: Call, limit: Tensor | None, goes_on: Tensor, state: list[Val
     body, turns, has_condition = call.get("body"), tensor(0), call.optional(1) is not None
     is_bounded = limit is not None and limit.is_const and limit.value.item() <= ops.MOST_UNROLLED
     collected: list[list[Tensor]] = []
-    for turn in range(ops.MOST_UNROLLED + 1):
+    turns_allowed = call.unrolled_turns(ops.MOST_UNROLLED)
+    for turn in itertools.count():
         within = tensor(True, "bool") if limit is None else limit > turn
         if any(x.is_const and not x.value for x in (within, goes_on)):
             break
-        if turn == ops.MOST_UNROLLED or not ((goes_on := goes_on & within).is_const or is_bounded):
+        if not ((goes_on := goes_on & within).is_const or is_bounded) or turn != next(turns_allowed, None):
             return None
         again, *results = call.scope.run_subgraph(body, [tensor(turn), goes_on, *state], f"{_name(call)}/{turn}/")
         state = [_either(goes_on, new, old) for new, old in zip(results, state, strict=False)]
@@ -110,7 +112,7 @@ def _scan(call: Call, operands: list[Tensor], backward: Sequence[int], prefix: s
         results = _tensors(call.scope.run_subgraph(call.get("body"), [*state, *items], f"{prefix}{name}/"))
         return results[: len(state)], results[len(state) :]
 
-    state, stacked = loops.scan(count, operands[:-scanned], step)
+    state, stacked = loops.scan(call, count, operands[:-scanned], step)
     options = (call.get(f"scan_output_{name}", [0] * len(stacked)) for name in ("axes", "directions"))
     outputs = zip(stacked, *options, strict=True)
     return [*state, *((x.flip(0) if is_backward else x).move_axis(0, axis) for x, axis, is_backward in outputs)]

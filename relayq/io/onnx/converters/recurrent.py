@@ -125,7 +125,7 @@ def _one_direction(
         is_live = (lengths.astype("int64") > place).unsqueeze(1)
         return [where(is_live, *pair) for pair in zip(new, state, strict=True)], [where(is_live, new[0], 0)]
 
-    state, [outputs] = loops.scan(steps, [zeros if y is None else y.index(0, direction) for y in initial], step)
+    state, [outputs] = loops.scan(call, steps, [zeros if y is None else y.index(0, direction) for y in initial], step)
     return [outputs.flip(0) if is_backward else outputs, *state]
 
 
