@@ -5,9 +5,10 @@ Only `report` and `to_onnx` read it. docs/formats.md describes it.
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,6 +45,7 @@ class OpRecord:
     bias: Array | None = None
     weight_zero_point: Array | None = None
     sums_range: Array | None = None  # the least and the most of each channel's, on the calibration data
+    input_mean: Array | None = None  # of each element that the weights multiply, in steps from the zero point
 
 
 def attach(mod: Module, records: Sequence[OpRecord]) -> Module:
@@ -52,11 +54,13 @@ def attach(mod: Module, records: Sequence[OpRecord]) -> Module:
 
     def encode(value: object) -> Json:
         if not isinstance(value, np.ndarray | np.generic):
-            return vars(value)
+            return {key: x for key, x in vars(value).items() if key != "input_mean"}
         tables.append(np.ravel(value).astype("float32"))
         return {"start": sum(map(len, tables[:-1])), "shape": value.shape}
 
-    text = json.dumps({"version": _VERSION, "ops": records}, default=encode)
+    # Earlier releases refuse a field of an op that they don't know, and ignore one beside the ops.
+    means = [record.input_mean for record in records]
+    text = json.dumps({"version": _VERSION, "ops": records, "input_means": means}, default=encode)
     return mod.with_attr(_KEY, text).with_attr(_TABLES_KEY, tensor(np.concatenate(tables)))
 
 
@@ -73,6 +77,9 @@ def read(mod: Module) -> list[OpRecord]:
     def decode(fields: Json) -> object:
         if "start" in fields:
             return tables[fields["start"] :][: int(np.prod(fields["shape"]))].reshape(fields["shape"])
-        return fields["ops"] if "ops" in fields else OpRecord(**fields) if "op" in fields else InputRecord(**fields)
+        if "ops" in fields:
+            pairs = itertools.zip_longest(fields["ops"], fields.get("input_means", ()))
+            return [replace(record, input_mean=mean) for record, mean in pairs]
+        return OpRecord(**fields) if "op" in fields else InputRecord(**fields)
 
     return json.loads(text, object_hook=decode)

@@ -1,19 +1,21 @@
 """The range of each convolution whose sums aren't rounded at once, as before a residual or a swish.
 
 relayq's kernels keep those in 32 bits. Other runtimes round every convolution's result, so an export needs a range.
+It also rounds some weights again, and corrects their biases by the mean of each layer's input.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..io.metadata import OpRecord
-from ..ir import Graph, Node, ops
+from ..ir import Array, Graph, Node, ops
 from .annotate import Annotations
-from .calibration.observers import Ranges
+from .calibration.observers import Moments, Ranges
 from .calibration.sites import ObservedTensor, Sites
 from .calibration.statistics import Statistics
 
@@ -44,9 +46,20 @@ def sites(graph: Graph, annotations: Annotations) -> Iterator[ObservedTensor]:
             yield _Result(x, places.of(x).name, (), places.branches[x])
 
 
+def _input_mean(layer: ops.Layer, record: OpRecord, moments: Moments) -> Array | None:
+    """(group, element), in the units that the layer's integer weights multiply."""
+    [data, *_], groups = record.inputs, layer.groups if isinstance(layer, ops.Conv) else 1
+    channels, length = layer.inputs[1].dims[1], math.prod(layer.inputs[1].dims[1:])
+    scale = (1 if data.shares is None else data.shares) if isinstance(data.scale, str) else data.scale
+    scales = np.broadcast_to(np.ravel(scale), groups * channels).repeat(length // channels).reshape(groups, -1)
+    mean = moments.sums.reshape(groups, -1)[:, :length] / moments.rows / scales
+    return mean if np.abs(mean).max() < np.finfo("float32").max else None
+
+
 def added_to(records: Sequence[OpRecord], graph: Graph, statistics: Statistics | None) -> list[OpRecord]:
     places = Sites(graph)
     names = {x.name: places.of(x).name for x in graph.nodes if isinstance(x, ops.Conv)}
+    layers = {x.name: x for x in graph.nodes if isinstance(x, ops.Layer) and x.has_matrices}
 
     def with_range(record: OpRecord) -> OpRecord:
         if record.weight_scale is None or not (statistics and statistics._has(Ranges, names.get(record.name, ""))):
@@ -55,4 +68,10 @@ def added_to(records: Sequence[OpRecord], graph: Graph, statistics: Statistics |
         sums = np.stack([ranges.low.min(0), ranges.high.max(0)]) / record.weight_scale.ravel()
         return replace(record, sums_range=sums) if np.abs(sums).max() < np.finfo("float32").max else record
 
-    return list(map(with_range, records))
+    def with_mean(record: OpRecord) -> OpRecord:
+        layer = layers.get(record.name)
+        if not (layer and record.inputs and statistics and statistics._has(Moments, record.name)):
+            return record
+        return replace(record, input_mean=_input_mean(layer, record, statistics._get(Moments, record.name)))
+
+    return [with_mean(with_range(record)) for record in records]

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -7,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import relayq
+from relayq.io import metadata
 from relayq.io.dialects import dialect
 from relayq.io.onnx.export.writer import write_model
 from relayq.ir import Graph, Symbol, composites, ops
@@ -21,9 +23,8 @@ def exported(qmod, **options):
 
 
 def fused(model, folder):
-    """A function of a feed, and the count of each op that ONNX Runtime runs, in the mode that can't saturate."""
+    """A function of a feed, and the count of each op that ONNX Runtime runs."""
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
     options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda feed: session.run(None, feed), Counter(x.op_type for x in onnx.load(folder / "fused.onnx").graph.node)
@@ -58,7 +59,77 @@ def test_every_convolution_is_fused_and_keeps_its_name_and_weights(residual, tmp
     sources, values = {x.output[0]: x for x in model.graph.node}, constants(model)
     weights = {x.name: values[sources[x.input[1]].input[0]] for x in model.graph.node if x.op_type in ("Conv", "Gemm")}
     for layer in (x for x in dialect.read(qmod).nodes if isinstance(x, ops.Layer)):
-        nets.assert_same([layer.inputs[1].value], [weights[layer.name]])
+        own, written = (x.reshape(len(x), -1).astype(int) for x in (layer.inputs[1].value, weights[layer.name]))
+        ratios = (own * written).sum(1, keepdims=True) / np.square(own).sum(1, keepdims=True)
+        assert np.abs(own * ratios - written).max() < 1.2
+        assert ratios.min() == 1 if layer.inputs[1].dims[1] == 1 else ratios.min() >= 0.5
+
+
+def saturated(model):
+    """The names of the layers in which two neighbouring products could exceed 16 bits."""
+    sources, values, names = {x.output[0]: x for x in model.graph.node}, constants(model), []
+    for node in (x for x in model.graph.node if x.op_type in ("Conv", "Gemm", "MatMul")):
+        if (weights := values.get(sources[node.input[1]].input[0])) is not None and weights.dtype == "int8":
+            rows = weights.T if node.op_type == "MatMul" else np.moveaxis(weights, 1, -1).reshape(len(weights), -1)
+            sums = np.add.reduceat(255 * rows.astype(int), np.arange(0, rows.shape[1], 2), 1)
+            names += [node.name] * bool(np.abs(sums).max() >= 1 << 15)
+    return names
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [((3, 8, 8), 1), ((1, 8, 8), 1), ((12, 8, 8), 4), ((8, 8, 8), 8), ((16, 20), 1), ((32,), 0), ((5, 32), 0)],
+)
+def test_no_sum_saturates_where_all_weights_and_inputs_are_large(shape, groups, symmetric, tmp_path):
+    net = onnx_models.OnnxNet(1, *shape)
+    size = (16, shape[0] // groups, *[3] * len(shape[1:])) if groups else (shape[-1], 16)
+    weights = net.rng.uniform(0.5, 1, size)
+    layer = net.op("Conv", "x", weights, group=groups) if groups else net.op("MatMul", "x", weights)
+    source, feeds = net.model(layer), [{"x": net.rng.uniform(0.5, 1, (1, *shape)).astype("float32")} for _ in range(8)]
+    model = exported(relayq.quantize(*relayq.from_onnx(source), feeds), symmetric=symmetric)
+    assert not saturated(model) or (symmetric and len(shape) == 2 and not groups)  # that one multiplies floats
+    assert nets.worst_db(onnx_models.in_onnxruntime(source), fused(model, tmp_path)[0], feeds) > 45
+
+
+def test_the_bias_makes_up_for_narrower_weights():
+    """Where each channel of the input is nearly constant, nearly all of their error is in its mean."""
+    net = onnx_models.OnnxNet(1, 64)
+    source, means = net.model(net.op("MatMul", "x", net.rng.uniform(-1, 1, (64, 64)))), net.rng.random((1, 64)) ** 4
+    feeds = [{"x": (means + net.rng.random((1, 64)) / 50).astype("float32")} for _ in range(64)]
+    with relayq.qconfig(equalize=False):
+        qmod = relayq.quantize(*relayq.from_onnx(source), feeds)
+    with_no_means = metadata.attach(qmod, [replace(x, input_mean=None) for x in metadata.read(qmod)])
+    runs = [onnx_models.in_onnxruntime(exported(x)) for x in (qmod, with_no_means)]
+    corrected, plain = (nets.worst_db(nets.in_numpy(qmod), run, feeds[:8]) for run in runs)
+    assert corrected > plain + 10
+
+
+def test_a_product_of_two_activations_is_unsigned(tmp_path):
+    qmod = nets.quantized(mod := nets.transformer(2, 12), quantize_attention=True)
+    model = onnx.shape_inference.infer_shapes(exported(qmod))
+    types = {x.name: x.type.tensor_type.elem_type for x in model.graph.value_info}
+    operands = [name for x in model.graph.node if x.op_type == "MatMulInteger" for name in x.input[:2]]
+    assert {types[name] for name in operands} == {onnx.TensorProto.UINT8}
+    assert db(mod, fused(model, tmp_path)[0]) > 30
+
+
+@pytest.mark.parametrize("options", [{}, {"nbit_weight": 4, "weight_group_size": 16}], ids=["tokens", "groups"])
+def test_inputs_keep_their_bits_under_ranges_at_run_time(options, tmp_path):
+    net = nets.Net()
+    qmod = nets.quantized(mod := net.module(net.dense(net.input(2, 5, 64), 32)), False, nbit_input=3, **options)
+    assert db(mod, nets.in_numpy(qmod)) < 20
+    assert db(qmod, fused(exported(qmod), tmp_path)[0]) > 35
+
+
+def test_the_models_properties_are_kept():
+    source = onnx_models.classifier()
+    onnx.helper.set_model_props(source, {"names": "{0: 'caf\u00e9'}", "stride": "32"})
+    source.doc_string, source.domain, source.model_version = "A classifier.", "org.example", 7
+    model = exported(nets.quantized(relayq.from_onnx(source)[0]))
+    for written in (model, exported(relayq.from_onnx(model)[0])):
+        for field in ("metadata_props", "doc_string", "domain", "model_version"):
+            assert getattr(written, field) == getattr(source, field)
 
 
 def test_from_onnx_reads_it_back(residual):

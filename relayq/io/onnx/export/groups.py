@@ -7,7 +7,7 @@ import numpy as np
 from ....ir import Array, Node, nibbles
 from ....ir.groups import recognize
 from .assembly import Call, Value, call, floats, integers
-from .tokens import before_rounding
+from .tokens import to_be_rounded
 
 _SHORTEST_BLOCK, _INT8_INPUTS = 16, 4
 
@@ -21,7 +21,7 @@ def write(node: Node) -> Value | None:
     """None for any other node."""
     if not (layer := recognize(node)) or layer.weights.dims[1] < _SHORTEST_BLOCK:
         return None
-    if not (x := before_rounding(layer.inputs[0], layer.inputs[1])):
+    if not (x := to_be_rounded(layer.inputs[0], layer.inputs[1])):
         return None
     (count, size, outputs), bits = layer.weights.dims, layer.bits
     scales = layer.scales.value[:, 0].T if layer.scales else np.ones((outputs, count))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ....ir import Array, ops
+from . import saturation
 from .assembly import Call, Value, call, floats
 from .plain import product, window_attributes
 
@@ -34,16 +35,27 @@ class Product:
     """`factors` times a layer's sums, plus `bias`."""
 
     layer: ops.Layer
+    weights: Array
     factors: Array
     bias: Array
-    has_unsigned_weights: bool
+    has_unsigned_weights: bool = False
+
+    def without_saturation(self, input_mean: Array | None) -> Product:
+        """With narrower weights, and a bias that makes up for the mean of their rounding errors."""
+        weights, ratios = saturation.narrowed(self.layer)
+        bias = self.bias
+        if input_mean is not None and input_mean.shape[1] == weights[0].size:
+            by_group = (x.reshape(len(input_mean), -1, weights[0].size) for x in (self.weights, weights))
+            before, after = (np.einsum("goe,ge->go", x, input_mean).ravel() for x in by_group)
+            bias = bias + self.factors * (before - after / ratios)
+        return replace(self, weights=weights, factors=self.factors / ratios, bias=bias)
 
     def _steps(self, least: Array | float = 0) -> Array:
         return np.maximum(np.maximum(np.abs(self.factors), least), _SMALLEST_STEP)
 
     def _weights(self, steps: Array, scale: float = 1, axis: int = 0) -> Call:
         """For data of that `scale`, with output channels along `axis`. Only a dead channel is rounded again."""
-        weights = self.layer.inputs[1].value
+        weights = self.weights
         if (steps != self.factors).any():
             ratios = (self.factors / steps).reshape(-1, *[1] * (weights.ndim - 1))
             weights = np.rint(weights * ratios).clip(-128, 127).astype("int8")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ....errors import Unsupported
-from ....ir import Node, ops
+from ....ir import Array, Node, ops
 from ....ir.intervals import interval
 from .assembly import Call, Value, call, cast, floats, integers
 
@@ -36,13 +37,22 @@ def product(layer: ops.Layer, data: Value, weights: Value, integer: str = "") ->
     return call(f"MatMul{integer}", data, weights, name=layer.name)
 
 
+def _unsigned(x: Node) -> tuple[Value, Array]:
+    """Bytes as uint8, and their zero point. Without VNNI, ONNX Runtime's products of uint8 and int8 saturate."""
+    if x.dtype == "uint8":
+        return x, np.zeros((), "uint8")
+    return ops.cast(ops.add(ops.cast(x, "int32"), 128), "uint8"), np.array(128, "uint8")
+
+
 def _layer(node: ops.Layer) -> Value:
     data, weights = node.inputs
     weights = ops.swap_last_axes(weights) if isinstance(node, ops.Dense) else weights
     if node.is_float:
         return product(node, data, weights)
     if node.dtype == "int32" and {data.dtype, weights.dtype} <= {"int8", "uint8"}:
-        return product(node, data, weights, "Integer")
+        (a, a_zero), (b, b_zero) = _unsigned(data), _unsigned(weights)
+        integer = product(node, a, b, "Integer")
+        return replace(integer, inputs=(a, b, a_zero, b_zero))
     if isinstance(node, ops.Conv):
         raise Unsupported(f"a convolution of {data.dtype} into {node.dtype}")
     return product(node, cast(data, node.dtype), cast(weights, node.dtype))

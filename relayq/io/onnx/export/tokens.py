@@ -11,12 +11,13 @@ from .grids import Grid
 from .layers import Product
 
 _SMALLEST_PEAK = 1e-30
+_HIGHEST_LEVEL = 255
 
 
 @dataclass(frozen=True)
 class RunTimeLayer:
     layer: ops.Layer
-    data: Node  # before it is rounded
+    data: Node  # before it is rounded to 8 bits
 
 
 def _unshaped(x: Node) -> Node:
@@ -26,13 +27,19 @@ def _unshaped(x: Node) -> Node:
     return x
 
 
-def before_rounding(stored: Node, scale: Node) -> Node | None:
-    """The floats that were rounded to `stored`, in steps of `scale`."""
+def to_be_rounded(stored: Node, scale: Node) -> Node | None:
+    """The floats that were rounded to `stored`, in steps of `scale`, for a runtime to round to 8 bits.
+
+    If `stored` has fewer bits, they come rounded to those.
+    """
     match stored:
         case ops.Quantize(
-            inputs=[ops.Clip(inputs=[ops.Add(inputs=[ops.Multiply(inputs=[x, ops.Divide() as step]), _])])]
+            inputs=[ops.Clip(inputs=[ops.Add(inputs=[ops.Multiply(inputs=[x, ops.Divide() as step]), offset])]) as clip]
         ) if step.inputs[1] is scale:
-            return x
+            if clip.a_max == _HIGHEST_LEVEL:
+                return x
+            # The offset is the level of zero, and a half.
+            return ops.multiply(ops.subtract(ops.make("floor", clip), ops.add(offset, -0.5)), scale)
     return None
 
 
@@ -46,7 +53,7 @@ def recognize(node: Node) -> RunTimeLayer | None:
     if not (isinstance(layer, ops.Layer) and layer.multiplies_bytes):
         return None
     stored = _unshaped(layer.inputs[0])
-    if not (x := before_rounding(stored.inputs[0] if isinstance(stored, ops.Pad) else stored, scale)):
+    if not (x := to_be_rounded(stored.inputs[0] if isinstance(stored, ops.Pad) else stored, scale)):
         return None
     x = ops.pad(x, stored.pad_width) if isinstance(stored, ops.Pad) else x
     whole = layer.with_inputs([ops.cast(x, stored.dtype), layer.inputs[1]]) if x.rank == node.rank else None

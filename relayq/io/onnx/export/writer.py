@@ -10,6 +10,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -89,12 +90,18 @@ class _Writer:
 
     def _product(self, node: Node, layer: ops.Layer, factors: Array, bias: Array) -> Value:
         """`factors` times its sums, of data less its zero point, plus `bias`."""
-        # That mode of ONNX Runtime's also fails on shared weights, unless they are unsigned already.
-        product = layers.Product(layer, factors, bias, not self.is_symmetric and self._uses[_digest(layer)] > 1)
-        if found := self.run_time.get(node):
-            # Runtimes have no fast convolution into 32 bits, and TensorRT has no ranges at run time.
-            if self.is_symmetric or isinstance(layer, ops.Conv):
-                return product.biased(product.unbiased(found.data))
+        product, found = layers.Product(layer, layer.inputs[1].value, factors, bias), self.run_time.get(node)
+        # Runtimes have no fast convolution into 32 bits, and TensorRT has no ranges at run time.
+        is_float = self.is_symmetric or isinstance(layer, ops.Conv)
+        if not self.is_symmetric and self._uses[_digest(layer)] > 1:
+            # These can't saturate either, and ONNX Runtime's `x64quantprecision` fails on shared int8 weights.
+            product = replace(product, has_unsigned_weights=True)
+        elif not (found and is_float):
+            record = self.records.get(layer.name)
+            product = product.without_saturation(record.input_mean if record else None)
+        if found and is_float:
+            return product.biased(product.unbiased(found.data))
+        if found:
             return tokens.write(product, *self._tokens(found.data))
         data, padding = _unpadded(layer, grid := self.grids[layer.inputs[0]])
         # TensorRT takes only a float bias, and ONNX Runtime fuses only one of integers.
