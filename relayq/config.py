@@ -6,7 +6,7 @@ import contextvars
 import fnmatch
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
@@ -35,7 +35,10 @@ _BOUNDS = {
     "global_scale": (1e-30, 1e30),
     "percentile": (50, 100),
 }
-
+_NEEDS_OF_GROUPS = (
+    "int8 inputs and weights, int32 sums, and float scales that follow the data. "
+    "Drop it, or drop integer_only, global_scale and the other dtypes"
+)
 
 # Those that say how a layer's input is rounded, and all that one layer may have of its own.
 _INPUT_OPTIONS = (
@@ -182,10 +185,7 @@ def _check_together(config: QConfig) -> None:
                 f"nbit_{kind}={bits} doesn't fit dtype_{kind}={dtype!r}. Give a wider dtype_{kind}."
             )
     if config.weight_group_size and not allows_groups(config):
-        raise QuantizationError(
-            "weight_group_size needs int8 inputs and weights, int32 sums, and float scales that follow the data. "
-            "Drop it, or drop integer_only, global_scale and the other dtypes."
-        )
+        raise QuantizationError(f"weight_group_size needs {_NEEDS_OF_GROUPS}.")
     if (config.metric is None) != (config.min_metric is None):
         raise QuantizationError("Give `metric` and `min_metric` together: a function of a Model, and its floor.")
     if config.do_simulation and config.partition_conversions != "disabled":
@@ -194,11 +194,57 @@ def _check_together(config: QConfig) -> None:
         raise QuantizationError("min_sqnr and metric return layers to float, which an integer-only model can't have.")
 
 
+def _overridden(config: QConfig) -> dict[str, str]:
+    """For each option that others leave with no effect, why, and what to do."""
+    mode, weight_groups = config.calibrate_mode, config.weight_group_size
+    simulated = "do_simulation computes in float32, with no fixed point. Drop one of the two"
+    found = [
+        ("percentile", mode != "percentile", f"calibrate_mode is {mode!r}. Drop one of the two"),
+        ("global_scale", mode != "global_scale", f"calibrate_mode is {mode!r}. Drop one of the two"),
+        (
+            "weight_scale",
+            weight_groups,
+            "weight_group_size gives each group a scale of its own. Drop it, or move it to layer_options",
+        ),
+        (
+            "input_group_size",
+            weight_groups and config.input_group_size != weight_groups,
+            f"weight_group_size={weight_groups} gives the input the same groups. Drop it",
+        ),
+        (
+            "input_group_size",
+            config.input_group_size and not allows_groups(config),
+            f"groups need {_NEEDS_OF_GROUPS}",
+        ),
+        (
+            "token_ranges",
+            group_size(config),
+            "groups get their ranges at run time. Drop it, or set input_group_size=0 and no weight_group_size",
+        ),
+        ("rounding", not config.round_for_shift, "round_for_shift=False always rounds down. Drop one of the two"),
+        *((name, config.do_simulation, simulated) for name in ("integer_only", "rounding", "round_for_shift")),
+    ]
+    return {name: why for name, applies, why in found if applies and getattr(config, name) != getattr(QConfig, name)}
+
+
+def _refuse_overridden(config: QConfig, given: Collection[str]) -> None:
+    """Only of the `given` options: a layer's own may well override those of its scope."""
+    for name, why in _overridden(config).items():
+        if name in given:
+            raise QuantizationError(f"{name}={getattr(config, name)!r} would have no effect: {why}.")
+
+
+def _modes_of_layers(layer_options: LayerOptions) -> set[object]:
+    return {value for _, options in layer_options for name, value in options if name == "calibrate_mode"}
+
+
 def _all_checked(options: Mapping[str, object]) -> dict[str, Untyped]:
-    checked = {name: _checked(name, value) for name, value in options.items()}
+    checked: dict[str, Untyped] = {name: _checked(name, value) for name, value in options.items()}
     if "global_scale" in checked:
         # As in relay.quantize, where that is the default mode.
         checked.setdefault("calibrate_mode", "global_scale")
+    if "percentile" in checked and "percentile" not in _modes_of_layers(checked.get("layer_options", ())):
+        checked.setdefault("calibrate_mode", "percentile")
     return checked
 
 
@@ -206,6 +252,8 @@ def qconfig(**options: object) -> QConfig:
     """The options for `quantize` inside a `with` block. Those that aren't given take their defaults."""
     config = QConfig(**_all_checked(options))
     _check_together(config)
+    # The scope's `percentile` or `global_scale` may be meant for the layers that have that mode.
+    _refuse_overridden(config, options.keys() - _modes_of_layers(config.layer_options))
     return config
 
 
@@ -222,6 +270,7 @@ def for_layer(config: QConfig, name: str) -> QConfig:
         return config
     try:
         _check_together(result := replace(config, **own))
+        _refuse_overridden(result, own)
     except QuantizationError as error:
         raise QuantizationError(f"In the options of {name!r}: {error}") from None
     return result

@@ -22,7 +22,7 @@ from ..quantizer.accuracy import fallback, layers
 from ..quantizer.accuracy.rescue import RUINED_DB, rescue
 from ..quantizer.accuracy.sqnr import NoSignal, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
-from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments
+from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments, refuse_without_data
 from ..quantizer.calibration.collect import Collector
 from ..quantizer.calibration.dataset import Feed, feeds
 from ..quantizer.calibration.fingerprint import Fingerprint, functions_before_layers, weight_hashes
@@ -92,9 +92,7 @@ def _statistics(
     configs = [config, *(for_layer(config, node.name) for node in graph.nodes if not node.is_leaf)]
     if dataset is None:
         for own in configs:
-            if own.calibrate_mode != "global_scale" and (needs_histograms(own) or is_integer_only(own)):
-                option = f"calibrate_mode={own.calibrate_mode!r}" if needs_histograms(own) else "An integer-only model"
-                raise QuantizationError(f"{option} needs a dataset: `quantize(mod, params, dataset)`.")
+            refuse_without_data(own)
         return None, None
     # A layer that returns to float changes which of its neighbours are rounded, but not the inputs of layers.
     annotations = annotate(graph, reasons, config)
@@ -192,8 +190,6 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     """
     config = current_qconfig()
     graph, hashes = read_float(mod, params)
-    if config.do_simulation:
-        config = replace(config, integer_only=False, round_for_shift=True, rounding="UPWARD")
     assert graph.origin
     mod = graph.origin.module
     others = [] if is_integer_only(config) else _other_functions(mod)

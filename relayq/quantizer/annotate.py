@@ -18,6 +18,7 @@ class Annotations:
     of_op: Mapping[Node, Annotation]
     readers: Mapping[Node, list[Node]]  # of each tensor that is rounded, the ops that take it as an INPUT
     shared: frozenset[Node]  # the rounded tensors whose other readers take the rounded values too
+    results: frozenset[Node]  # those that `store_lowbit_output` rounds
 
 
 def _kinds_taken(user: Node, tensor: Node, of_op: Mapping[Node, Annotation]) -> set[Kind]:
@@ -41,6 +42,7 @@ def annotate(graph: Graph, reasons: Mapping[Node, str], config: QConfig) -> Anno
 
     readers: dict[Node, list[Node]] = {}
     shared: set[Node] = set()
+    results: set[Node] = set()
     # Tensors that reach no output and no float op except through a rounding to 8 bits, so one more does little harm.
     tolerant: set[Node] = set()
     for tensor in reversed([node for node in graph.nodes if node.is_float]):
@@ -55,10 +57,12 @@ def annotate(graph: Graph, reasons: Mapping[Node, str], config: QConfig) -> Anno
             not tensor.is_const and not is_wide and any(Kind.ACTIVATION in kinds for kinds in taken.values())
         )
         leaves_integers = is_wide and (tensor in graph.outputs or any(Kind.FLOAT in kinds for kinds in taken.values()))
-        must_share = (enters_integers and is_integer_only(config)) or (leaves_integers and config.store_lowbit_output)
+        if leaves_integers and config.store_lowbit_output:
+            results.add(tensor)
+        must_share = (enters_integers and is_integer_only(config)) or tensor in results
         narrow_readers = [user for user, kinds in taken.items() if Kind.INPUT in kinds]
         if narrow_readers or must_share:
             readers[tensor] = narrow_readers
             if must_share or (is_wide and tensor in tolerant):
                 shared.add(tensor)
-    return Annotations(of_op, dict(reversed(readers.items())), frozenset(shared))
+    return Annotations(of_op, dict(reversed(readers.items())), frozenset(shared), frozenset(results))

@@ -27,15 +27,27 @@ def _dense_layers(graph: Graph) -> list[ops.Dense]:
     return [x for x in graph.nodes if isinstance(x, ops.Dense) and x.has_matrices]
 
 
+def _before_layers(graph: Graph) -> set[Node]:
+    """The tensors whose values reach a layer as floats. Logits don't: at most, the token that they choose does."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if ops.is_layer(node) or (node in found and (node.is_float or not node.is_tensor)):
+            found.update(node.inputs)
+    return found
+
+
 def with_its_defaults(graph: Graph, config: QConfig) -> QConfig:
-    """Unchanged, unless the model has attention, and a layer with an output for each row of an embedding table."""
-    tables = _tables(graph)
-    heads = [x for x in _dense_layers(graph) if any(x.inputs[1].shape == table.shape for table in tables)]
-    heads = [x for x in heads if x.inputs[1].dims[0] > x.inputs[1].dims[1]]
-    if not (heads and allows_groups(config) and any(isinstance(x, ops.BatchMatmul) for x in graph.nodes)):
+    """Unchanged, unless the model has attention, and a last layer with an output for each token of its vocabulary."""
+    if not (allows_groups(config) and any(isinstance(x, ops.BatchMatmul) for x in graph.nodes)):
         return config
+    tables, hidden = _tables(graph), _before_layers(graph)
+    last = [x for x in _dense_layers(graph) if x not in hidden and x.inputs[1].dims[0] > x.inputs[1].dims[1]]
     # Rounded just as its table is, a head needs no memory of its own.
-    tied = (x for x in heads if any(np.array_equal(x.inputs[1].value, table.value) for table in tables))
+    tied = [x for x in last if any(np.array_equal(x.inputs[1].value, table.value) for table in tables)]
+    # A table of positions may have any layer's shape by chance, and is smaller than the vocabulary.
+    vocabulary = max((table.dims for table in tables), default=None)
+    if not tied and all(x.inputs[1].dims != vocabulary for x in last):
+        return config
     own = tuple((glob.escape(x.name), tuple(_AS_A_TABLE.items())) for x in tied if for_layer(config, x.name) == config)
     size = _INPUT_GROUP * config.token_ranges if config.input_group_size is None else config.input_group_size
     return replace(config, input_group_size=size, layer_options=(*config.layer_options, *own))

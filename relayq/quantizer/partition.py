@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..config import QConfig, for_layer, matches
 from ..errors import QuantizationError, suggestion
 from ..ir import Graph, Node, ops
+from ..rules import embeddings
 from ..rules.registry import ANNOTATE, PARTITION, REALIZE
 
 SKIPPED = "skipped by "
@@ -35,6 +36,21 @@ def _spellings(op: str, may_be_read_from_others: bool = True) -> set[str]:
     return {spelling for name in names for spelling in (name, name.removeprefix("nn."), f"relax.{name}")}
 
 
+def _check_layer_options(nodes: Sequence[Node], config: QConfig) -> None:
+    for pattern, options in config.layer_options:
+        matched, own = [node for node in nodes if matches(node.name, [pattern])], dict(options)
+        groups = [name for name in ("weight_group_size", "input_group_size") if own.get(name)]
+        if groups and not any(isinstance(node, ops.Dense) for node in matched):
+            raise QuantizationError(
+                f"layer_options gives {pattern!r} a {groups[0]}, which only dense layers take. Drop it."
+            )
+        if own and all(map(embeddings.is_lookup, matched)):
+            raise QuantizationError(
+                f"layer_options has {pattern!r}, but an embedding table takes no options: it has 8 bits and a scale "
+                "for each row. skip_layers keeps it float."
+            )
+
+
 def check_names(graphs: Sequence[Graph], config: QConfig) -> None:
     """A name that matches nothing is a typo, and would leave a layer otherwise than the user meant."""
     nodes = [node for graph in graphs for node in graph.nodes if not node.is_leaf]
@@ -46,6 +62,13 @@ def check_names(graphs: Sequence[Graph], config: QConfig) -> None:
                 f"{option} has {pattern!r}, which matches no layer.{suggestion(pattern, names)} "
                 "`relayq.report` lists their names."
             )
+    _check_layer_options(nodes, config)
+    count = sum(isinstance(node, ops.Conv) and not node.transposed for node in graphs[0].nodes)
+    # relay.quantize's default is [0], which its users also pass for models with no convolution.
+    for number in (x for x in config.skip_conv_layers if not 0 <= x < max(count, 1)):
+        raise QuantizationError(
+            f"skip_conv_layers has {number}, but the model has {count} convolutions, numbered from 0."
+        )
     known_ops = {*map(op_as_users_know_it, nodes), *ANNOTATE, *(f"{conv}_transpose" for conv in ops.Conv.names())}
     known = {spelling for op in known_ops for spelling in _spellings(op)}
     for op in config.skip_ops:

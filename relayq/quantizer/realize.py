@@ -69,6 +69,8 @@ class Realizer:
         value = self.values[node]
         if node in self.annotations.shared and (rounded := self._on_static_grid(node, self._usual_rounding(node))):
             self._unrounded[node], self.values[node] = self._as_wide(node), rounded
+        elif node in self.annotations.results:
+            self.values[node] = self._result_on_run_time_grid(node)
         elif (
             isinstance(value, Wide)
             and not value.stored
@@ -77,6 +79,11 @@ class Realizer:
             self.values[node] = requantize.settle(value, self.config)
         if self.values[node] is not value:
             self._verify(node)
+
+    def _result_on_run_time_grid(self, node: Node) -> Narrow:
+        readers = self.annotations.readers[node]
+        axes = _slice_axes(readers[0], readers[0].inputs.index(node)) if readers else range(node.rank > 1, node.rank)
+        return requantize.narrow_at_run_time(requantize.to_float(self._as_wide(node)), axes, True, self.config)
 
     def _would_be_recomputed(self, node: Node) -> bool:
         """Readers that round it fold their scale in, and so compute it again anyway."""

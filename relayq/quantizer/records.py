@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ..config import QConfig, for_layer
 from ..io.metadata import InputRecord, OpRecord
 from ..ir import Graph, Node, ops
 from ..ir.ops import is_layer
@@ -18,7 +19,16 @@ def _input_record(x: Narrow) -> InputRecord:
     return InputRecord(scale, zero_point, grid.bits, grid.dtype, x.axes, grid.shares, x.group)
 
 
-def describe(graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, Sequence[object]]) -> list[OpRecord]:
+def _precision(inputs: Sequence[InputRecord], weight_bits: int | None) -> str:
+    """Such as "int8", or "int4/int8" where the weights have other bits than the input."""
+    if not inputs:
+        return "custom"
+    return "/".join(f"int{bits}" for bits in dict.fromkeys((weight_bits or inputs[0].bits, inputs[0].bits)))
+
+
+def describe(
+    graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, Sequence[object]], config: QConfig
+) -> list[OpRecord]:
     """A record for each layer, and for each other op that stays float."""
     records = []
     for node in graph.nodes:
@@ -30,6 +40,6 @@ def describe(graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, 
             inputs = [_input_record(x) for x in operands[node] if isinstance(x, Narrow)]
             weights = [x for x in operands[node] if isinstance(x, LayerWeights)]
             parts = (weights[0].scale, weights[0].bias, weights[0].zero_point) if weights else ()
-            precision = f"int{inputs[0].bits}" if inputs else "custom"
+            precision = _precision(inputs, for_layer(config, node.name).nbit_weight if weights else None)
             records.append(OpRecord(node.name, op, precision, "", count, inputs, *parts))
     return records

@@ -35,7 +35,7 @@ def realize(calibrator: Calibrator, reasons: Mapping[Node, str]) -> Quantized:
         except MustStayFloat as refusal:
             reasons = {**reasons, refusal.node: refusal.reason}
         else:
-            records = describe(graph, reasons, realizer.operands)
+            records = describe(graph, reasons, realizer.operands, config)
             return Quantized(
                 graph, result, reasons, records, realizer.as_float, realizer.kept, realizer.annotations.shared
             )

@@ -101,14 +101,12 @@ def test_quantize_warns_of_what_it_does_not_read(qmod, relayq_command):
 @pytest.mark.parametrize(
     ("flags", "idle"),
     [
-        ("--calibration photos --percentile 99", ["--percentile"]),
+        ("--calibration photos --percentile 99", []),
         ("--calibration photos --percentile 99 --calibrate-mode percentile --equalize --samples 4", []),
-        ("--calibration photos --global-scale 4 --calibrate-mode mse", ["--global-scale"]),
         ("--calibration photos --global-scale 4 --equalize", ["--equalize"]),
         ("--calibration photos --integer-only --token-ranges", ["--token-ranges"]),
         ("--weight-rounding compensated --no-equalize", ["--weight-rounding"]),
         ("--calibrate-chunk-by 2 --no-token-ranges", ["--calibrate-chunk-by", "--no-token-ranges"]),
-        ("--do-simulation --rounding TONEAREST", ["--rounding"]),
     ],
 )
 def test_options_that_others_make_idle(flags, idle):

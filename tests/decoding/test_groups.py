@@ -5,6 +5,7 @@ import pytest
 
 import relayq
 from relayq import compat
+from relayq.io import metadata
 from relayq.ir import Symbol, ops
 from tests import nets
 from tests.kernel_cases import case
@@ -116,3 +117,14 @@ def test_the_report_and_the_simulation():
 def test_options_that_cannot_be(options, message):
     with pytest.raises(relayq.QuantizationError, match=message):
         relayq.qconfig(**options)
+
+
+@pytest.mark.parametrize(("outputs", "is_language_model"), [(2, False), (128, False), (300, True)])
+def test_only_a_last_layer_of_the_vocabularys_shape_makes_a_language_model(outputs, is_language_model):
+    """As in BERT-Tiny, the table of positions has the shape of the feed-forward block's first weights."""
+    net = nets.Net()
+    x = ops.add(*(ops.take(net.const(rows, 32), net.input(1, 6, dtype="int64"), 0) for rows in (300, 128)))
+    x = ops.matmul(ops.softmax(ops.matmul(x, ops.swap_last_axes(x)), -1), x)
+    mod = net.module(net.dense(net.dense(nets.relu(net.dense(x, 128)), 32), outputs))
+    records = metadata.read(nets.quantized(mod, calibrated=False))
+    assert {bool(x.group) for record in records for x in record.inputs} == {is_language_model}

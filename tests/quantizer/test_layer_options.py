@@ -21,7 +21,12 @@ def test_names_and_patterns_and_the_last_wins(mod, calibrated):
     own = {"block.*": {"nbit_weight": 4, "nbit_input": 7}, "block.b": {"nbit_weight": 6}}
     qmod = nets.quantized(mod, calibrated, layer_options=own)
     assert bits(qmod, 1) == {"stem": 8, "block.a": 4, "block.b": 6, "head": 8}
-    assert [x.precision for x in relayq.report(qmod).layers if x.mac_share] == ["int8", "int7", "int7", "int8"]
+    assert [x.precision for x in relayq.report(qmod).layers if x.mac_share] == [
+        "int8",
+        "int4/int7",
+        "int6/int7",
+        "int8",
+    ]
     assert nets.worst_db(nets.in_numpy(qmod), nets.built(qmod).run, nets.samples(mod, 2)) > 60
 
 
@@ -60,6 +65,16 @@ def test_one_layer_alone_may_need_a_histogram():
     assert report["clipped"].scale < 7 / 255 < 100 / 255 < report["whole"].scale
 
 
+def test_a_layers_own_groups_override_the_scopes_weight_scale(mod):
+    qmod = nets.quantized(mod, weight_scale="max", layer_options={"head": {"nbit_weight": 4, "weight_group_size": 16}})
+    assert [relayq.report(qmod)[name].precision for name in ("stem", "head")] == ["int8", "int4/int8"]
+
+
+def test_an_embedding_table_takes_no_options():
+    with pytest.raises(relayq.QuantizationError, match="embedding table takes no options"):
+        nets.quantized(nets.transformer(), layer_options={"take_0": {"nbit_weight": 4}})
+
+
 def test_attention_in_one_product_only():
     qmod = nets.quantized(nets.transformer(), layer_options={"mix": {"quantize_attention": True}})
     assert nets.float_layers(qmod) == ["scores"]
@@ -72,6 +87,11 @@ def test_attention_in_one_product_only():
         ({"head": {"nbit_wieght": 4}}, "no option 'nbit_wieght'. Did you mean 'nbit_weight'"),
         ({"head": {"nbit_weight": 1}}, "between 2 and 16"),
         ({"head": {"nbit_weight": 12}}, "options of 'head': nbit_weight=12 doesn't fit"),
+        ({"stem": {"weight_group_size": 32}}, "'stem' a weight_group_size, which only dense layers take"),
+        (
+            {"head": {"weight_group_size": 16, "weight_scale": "max"}},
+            "of 'head': weight_scale='max' would have no effect",
+        ),
         ({"head": {"integer_only": True}}, "integer_only is for the whole model"),
         ({"nbit_weight": 4}, "options of 'nbit_weight' must be a dict"),
         ("head", "layer_options must be a dict"),

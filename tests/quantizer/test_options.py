@@ -161,3 +161,51 @@ def test_scopes_nest_and_belong_to_their_thread():
 def test_bad_options(mod, options, message):
     with pytest.raises(relayq.QuantizationError, match=message):
         nets.quantized(mod, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_scale": "max", "weight_group_size": 32},
+        {"weight_scale": "power2", "weight_group_size": 32},
+        {"input_group_size": 64, "weight_group_size": 32},
+        {"input_group_size": 0, "weight_group_size": 32},
+        {"input_group_size": 64, "dtype_input": "uint8"},
+        {"input_group_size": 64, "integer_only": True},
+        {"token_ranges": False, "input_group_size": 64},
+        {"percentile": 99.0, "calibrate_mode": "mse"},
+        {"global_scale": 4.0, "calibrate_mode": "kl_divergence"},
+        {"rounding": "TONEAREST", "round_for_shift": False},
+        {"integer_only": True, "do_simulation": True},
+        {"round_for_shift": False, "do_simulation": True},
+    ],
+    ids=str,
+)
+def test_an_option_that_another_overrides_is_refused(options):
+    with pytest.raises(relayq.QuantizationError, match=f"^{next(iter(options))}=.* would have no effect"):
+        relayq.qconfig(**options)
+
+
+def test_a_percentile_selects_its_mode_unless_it_is_for_single_layers():
+    assert relayq.qconfig(percentile=99).calibrate_mode == "percentile"
+    own = {"head": {"calibrate_mode": "percentile"}}
+    assert relayq.qconfig(percentile=99, layer_options=own).calibrate_mode == "minmax"
+
+
+@pytest.mark.parametrize("number", [-1, 3])
+def test_a_convolution_that_the_model_lacks_is_refused(mod, number):
+    with pytest.raises(relayq.QuantizationError, match="the model has 3 convolutions"):
+        nets.quantized(mod, skip_conv_layers=[number])
+
+
+def test_low_bit_outputs_need_no_dataset():
+    net = nets.Net()
+    mod = net.module(net.dense(net.input(2, 32), 2000))
+    qmod, [feed] = nets.quantized(mod, calibrated=False, store_lowbit_output=True), nets.samples(mod, 1)
+    assert [len(np.unique(row)) <= 256 for row in nets.built(qmod).run(feed)[0]] == [True, True]
+    assert nets.db(mod, qmod) > 35
+
+
+def test_fixed_point_needs_a_dataset():
+    with pytest.raises(relayq.QuantizationError, match="round_for_shift select, needs a dataset"):
+        nets.quantized(one_layer(), calibrated=False, round_for_shift=False)

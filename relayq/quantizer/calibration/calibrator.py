@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...config import QConfig, for_layer, group_size, input_options, is_integer_only
+from ...config import QConfig, for_layer, group_size, input_options, is_integer_only, uses_fixed_point
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
 from ...ir.groups import SHORTEST_GROUP
@@ -41,6 +41,18 @@ def needs_histograms(config: QConfig) -> bool:
 
 def needs_moments(config: QConfig) -> bool:
     return config.weight_rounding == "compensated" or config.bias_correction
+
+
+def refuse_without_data(config: QConfig) -> None:
+    """Ranges at run time have no histogram, and no scale that fixed point could hold."""
+    needs = {
+        f"calibrate_mode={config.calibrate_mode!r}": needs_histograms(config),
+        "An integer-only model": is_integer_only(config),
+        "Fixed point, which rounding and round_for_shift select,": uses_fixed_point(config),
+    }
+    for option, is_asked_for in needs.items():
+        if is_asked_for and config.calibrate_mode != "global_scale":
+            raise QuantizationError(f"{option} needs a dataset: `quantize(mod, params, dataset)`.")
 
 
 def grid_over(extent: Range, config: QConfig, shares: Array | float = 1.0) -> Grid:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...ir import Graph, Node, ops
@@ -12,7 +12,7 @@ from ...ir.graph import topological
 @dataclass(frozen=True)
 class Scores:
     softmax: Node
-    products: list[Node]  # of queries and keys
+    products: Sequence[Node]  # of queries and keys
     steps: list[Node]  # all else that leads to the softmax, back to layers, shapes and inputs
 
 
