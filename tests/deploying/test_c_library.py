@@ -135,6 +135,25 @@ def test_it_refuses_what_a_model_does():
         assert (result.returncode, result.stderr) == (1, f"error: {refusal.value}\n")
 
 
+def test_only_what_an_export_wrote_is_replaced():
+    first, second = (
+        relayq.build(net.module(nets.relu(net.input(n)))) for n, net in enumerate((nets.Net(), nets.Net()), 1)
+    )
+    relayq.export(first, ".", "other")
+    for model in (first, second):
+        assert relayq.export(model, ".") == [Path("model.h"), Path("libmodel.so"), Path("example.c")]
+    Path("example.c").write_text(edited := Path("example.c").read_text() + "// mine\n")
+    assert relayq.export(first, ".") == [Path("model.h"), Path("libmodel.so")]
+    assert Path("example.c").read_text() == edited
+    for file in (Path("model.h"), Path("libmodel.so")):
+        before = {x: x.read_bytes() for x in Path().iterdir()}
+        file.write_bytes(own := before[Path("model.h")] + b"// mine\n")
+        with pytest.raises(relayq.QuantizationError, match=f"{file} was edited"):
+            relayq.export(second, ".")
+        assert {x: x.read_bytes() for x in Path().iterdir()} == before | {file: own}
+        file.write_bytes(before[file])
+
+
 def test_for_aarch64_from_a_file_for_this_machine():
     if not (emulator := shutil.which("qemu-aarch64")) or not shutil.which("aarch64-linux-gnu-gcc"):
         pytest.skip("needs qemu-aarch64 and aarch64-linux-gnu-gcc")

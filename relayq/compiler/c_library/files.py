@@ -24,10 +24,10 @@ from ..entry import Entry
 from ..linking import Parts
 from .tables import literal, write_tables
 
-_FUNCTIONS = ("create", "destroy", "input", "output", "resize", "run", "error")
+FUNCTIONS = ("create", "destroy", "input", "output", "resize", "run", "error")
 
 
-def _template(file: str, name: str) -> str:
+def template(file: str, name: str) -> str:
     """With `name` for "model" in every identifier and file name."""
     text = Path(__file__).with_name(file).read_text()
     return re.sub(r"\b(model|MODEL)(?=_|\.h)|(?<=-l)model", lambda x: name.upper() if x[1] == "MODEL" else name, text)
@@ -38,7 +38,7 @@ def _header(name: str, inputs: Sequence[Node], outputs: Sequence[Node]) -> str:
         return f"// {role} {number}: {literal(x.name)}, {x.dtype} {[d if isinstance(d, int) else -1 for d in x.shape]}"
 
     lines = [line(role, *x) for role, side in (("Input", inputs), ("Output", outputs)) for x in enumerate(side)]
-    text = _template("model.h", name).replace("= INPUT_COUNT", f"= {len(inputs)}")
+    text = template("model.h", name).replace("= INPUT_COUNT", f"= {len(inputs)}")
     return text.replace("= OUTPUT_COUNT", f"= {len(outputs)}").replace("// TENSORS", "\n".join(lines))
 
 
@@ -79,10 +79,10 @@ def library_files(graph: Graph, output_names: Sequence[str], backend: Backend, n
     header, most_axes = _header(name, program.inputs, outputs), max(1, *(x.rank for x in (*program.inputs, *outputs)))
     sources = {
         "api.h": header,
-        "library.c": _template("library.c", name),
+        "library.c": template("library.c", name),
         "tables.h": write_tables(program, outputs, backend.device.needs),
         # With nothing else in sight, any number of models can be linked into one program.
-        "exports": f"{{ global: {' '.join(f'{name}_{function};' for function in _FUNCTIONS)} local: *; }};",
+        "exports": f"{{ global: {' '.join(f'{name}_{function};' for function in FUNCTIONS)} local: *; }};",
     }
     options = [
         *(f"-I{POOL_SOURCE.parent}", f"-DENTRY={entry_symbol(HAS_RELAY)}", f"-DMOST_AXES={most_axes}", *POOL_OPTIONS),
@@ -95,4 +95,4 @@ def library_files(graph: Graph, output_names: Sequence[str], backend: Backend, n
         for file, text in sources.items():
             (folder / file).write_text(text)
         library = libraries.link([folder / "library.c", POOL_SOURCE, *objects], compiler, folder, options)
-    return {f"{name}.h": header.encode(), f"lib{name}.so": library, "example.c": _template("example.c", name).encode()}
+    return {f"{name}.h": header.encode(), f"lib{name}.so": library, "example.c": template("example.c", name).encode()}
