@@ -8,6 +8,7 @@ from ..io.dialects import dialect
 from ..ir import Graph, Node, ops
 from ..ir.checks.codes import Check, Codes
 from ..ir.checks.status import PASSED, Expansion, with_status
+from .empty import pad_reductions
 from .open_dims.loops import Repeat
 
 _HAS_TUPLES_LAST = dialect.name == "Relax"
@@ -35,10 +36,6 @@ class _ForVirtualMachine(Expansion):
 
     def length_of(self, x: Node, axis: int) -> Node:
         return ops.axis_length(x, axis)
-
-    def largest(self, statuses: Node) -> Node:
-        # TVM's kernel writes nothing if an axis is empty, as an open one may be.
-        return super().largest(ops.pad(statuses, [(0, int(not isinstance(dim, int))) for dim in statuses.shape]))
 
     def _checked_body(self, name: str) -> Graph | None:
         assert self.graph.origin
@@ -73,5 +70,5 @@ def for_virtual_machine(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
     graph, checks = _ForVirtualMachine(graph, bodies).run()
     for body in filter(None, bodies.values()):
         assert graph.origin
-        graph = graph.within(dialect.write(body.within(graph.origin.module)))
+        graph = graph.within(dialect.write(pad_reductions(body).within(graph.origin.module)))
     return graph, checks

@@ -15,6 +15,7 @@ from ..ir import Graph, Node, Symbol, dims, ops
 from ..ir.ops import lowest
 from ..ir.types import symbols_of
 from .borders import Bordered, SpareChannels
+from .empty import is_always_empty
 
 # A reduction of this many elements to a few is split in two, so that threads can share the first part.
 _LONG_REDUCTION = 1 << 15
@@ -26,7 +27,8 @@ def lacks_kernels(node: Node, known: Set[Symbol] = frozenset()) -> str:
         return f"{node.op_name}, whose shape is known only at run time"
     if node.is_tensor and node.dtype == "bfloat16":
         return "a tensor of bfloat16"
-    if not node.is_leaf and any(x.is_tensor and 0 in x.shape for x in (node, *node.inputs)):
+    is_filler = isinstance(node, ops.BroadcastTo) and node.inputs[0].is_const
+    if not (node.is_leaf or is_filler) and any(map(is_always_empty, (node, *node.inputs))):
         return f"{node.op_name} of an empty tensor"
     return "an input that is a tuple" if isinstance(node, ops.Var) and not node.is_tensor else ""
 

@@ -80,6 +80,16 @@ class Call:
     write: Callable[[tir.Builder, list[tir.Expr]], None]
 
 
+def calling_tvm(step: placement.CallPrimFunc, call: Callable[[tir.Builder, list[tir.Expr]], None]) -> Call:
+    """`call` writes it, given the step's tensors."""
+
+    def write(b: tir.Builder, values: list[tir.Expr]) -> None:
+        with b.when(step.has_work(values)):
+            call(b, step.tensors_at(values))
+
+    return Call(step.arguments, write)
+
+
 class _Sizes:
     """The open dimensions of one entry function. Its inputs' shapes give the symbols."""
 

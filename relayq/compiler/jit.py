@@ -24,6 +24,7 @@ from ..runtime.threads import start_pool
 from .backend import Backend, Probing
 from .caches import with_caches
 from .checks import for_virtual_machine
+from .empty import pad_reductions
 from .lowering.installed import lowering_for
 from .lowering.modules import with_graphs
 from .lowering.regions import layers_left
@@ -35,7 +36,7 @@ def interpret(graph: Graph, backend: Backend) -> Interpreted:
     """On TVM's virtual machine, which calls relayq's kernels for every part that has them."""
     start_pool(threads := backend.device.threads)
     lowering = lowering_for(backend)
-    mod = dialect.write(lowering.with_operators(graph))
+    mod = dialect.write(lowering.with_operators(pad_reductions(graph)))
     others = [name for name in dialect.function_names(mod) if name != dialect.entry_point(mod)]
     graphs = (dialect.read(mod, None, name) for name in others if dialect.is_plain_function(mod[name]))
     mod = with_graphs(mod, [lowering.with_operators(x) for x in graphs if any(map(ops.is_layer, x.nodes))], lowering)

@@ -15,6 +15,7 @@ from .attention import fuse_attention
 from .bands.choice import Cores, split_into_bands
 from .borders import absorb_padding
 from .borrowed import borrow_weights
+from .empty import fold_empty, pad_products
 from .interpolation import fuse_interpolation
 from .open_dims.resolve import resolve
 from .open_dims.unflatten import unflatten_rows
@@ -51,6 +52,7 @@ def passes_for(needs: Needs) -> list[Pass]:
 
     pad_channels = Pass("pad_channels", partial(decompose.pad_channels, multiple=needs.channel_multiple))
     return [
+        Pass("pad_products", pad_products),
         Pass("lower_opaque", partial(decompose.lower_opaque, target=needs.host), lambda x: isinstance(x, ops.Opaque)),
         Pass("fuse_groups", fuse_groups),
         *needs.own_passes,
@@ -82,7 +84,7 @@ def passes_for(needs: Needs) -> list[Pass]:
 def plan_for(graph: Graph, needs: Needs) -> placement.Plan:
     """Raises Unsupported, naming the cause, for a graph that needs TVM's virtual machine, or fixed shapes."""
     resolved, requirements = resolve(graph)
-    decompose.require_kernels(resolved)
     resolved, made = checks.for_program(resolved)
+    decompose.require_kernels(resolved := fold_empty(resolved))
     plan = placement.plan(run_passes("compile", passes_for(needs), resolved))
     return replace(plan, declared=graph.inputs, requirements=requirements, checks=made)

@@ -7,6 +7,7 @@ whenever its other readers can follow those strides. Only what can't be placed t
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
@@ -24,6 +25,7 @@ from .bands.nodes import AllBands, Band, Stored
 from .borders import SpareChannels
 from .borrowed import Borrowed
 from .caches import InPlace
+from .empty import is_always_empty
 from .fusion import Kernel, fuse
 from .loops import is_multiple
 from .open_dims.loops import Carried, Repeat
@@ -73,6 +75,14 @@ class CallPrimFunc:
         """Given the value of each of its `arguments`."""
         left = iter(values)
         return [(next(left), [next(left) for _ in view.shape], view.dtype) for view in self.tensors]
+
+    def has_work(self, values: Sequence[tir.Expr]) -> tir.Expr | bool:
+        """Whether any result has an element. TVM's kernels may divide by an empty axis, or write to its first place."""
+        if self.node.is_static:
+            return True
+        shapes = (shape for _, shape, _ in self.tensors_at(values)[len(self.node.inputs) :])
+        sizes = (functools.reduce(tir.tir.Min, map(tir.as_index, shape), tir.index(1)) for shape in shapes)
+        return functools.reduce(tir.tir.Max, sizes) > tir.index(0)
 
 
 @dataclass(frozen=True)
@@ -227,7 +237,7 @@ class _Placer:
             yield Copy(views[node.inputs[0]], views[node])
         elif isinstance(node, _ASSEMBLIES):
             for source, part in _parts(node, views[node]):
-                if not source.is_empty and not _same_elements(views[source], part):
+                if not is_always_empty(source) and not _same_elements(views[source], part):
                     yield Copy(views[source], part)
             if isinstance(node, ops.Pad) and not isinstance(node, SpareChannels):
                 yield Fill(node.pad_value, tuple(_borders(node, views[node])))

@@ -16,7 +16,7 @@ from . import resizing
 from .dialects import dialect
 from .dialects.canonical import repeats_its_elements
 from .resizing import ENDLESS
-from .tensor import Tensor, full, of, stack, tensor
+from .tensor import Tensor, arange, full, of, place_of, stack, tensor
 
 
 @dataclass(frozen=True)
@@ -195,6 +195,18 @@ def _take(call: _Call) -> Tensor | None:
         return None
     x, axis = (x.reshape(x.size), 0) if attrs["axis"] is None else (x, attrs["axis"])
     return of(ops.take_in_mode(x.node, indices.node, axis, attrs["mode"]))
+
+
+@_converts("argmax argmin")
+def _arg_extreme(call: _Call) -> Tensor | None:
+    [x], attrs = call.args, call.attrs
+    axes = attrs["axis"] if isinstance(attrs["axis"], tuple) else (attrs["axis"],)
+    if len(axes) != 1 or axes[0] is None or attrs.get("exclude") or x.node.is_static:
+        return None
+    extreme, is_last = ops.Max if call.node.op_name == "argmax" else ops.Min, bool(attrs.get("select_last_index"))
+    places = place_of(extreme, x, axes[0], bool(attrs["keepdims"]), is_last)
+    # An empty axis has no extreme.
+    return arange(x.shape[axes[0]]).look_up(places, 0, call.node.name, False).astype(call.node.dtype)
 
 
 @_converts("nn.pad")

@@ -76,6 +76,8 @@ def slice_between(x: Tensor, axis: int, start: Tensor, end: Tensor, step: int) -
     length, least = x.shape[x.axis(axis)], -(step < 0)
     step = max(-ENDLESS, min(step, ENDLESS))
     first = _bound(start, length, least).at_least(0)
+    # Backward, the first element must exist, and an empty axis has none.
+    first = first.at_most(length - 1) if step < 0 else first
     return x.slice(axis, first, _steps_between(first, _bound(end, length, least), tensor(step)).length(), step)
 
 

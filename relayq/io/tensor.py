@@ -170,7 +170,8 @@ class Tensor:
             for index in (indices.value.min(), indices.value.max()):
                 if not -length * may_be_negative <= index < length:
                     raise ValueError(f"the index {index} is outside an axis of {length}")
-        shift = tensor(length if may_be_negative else 0)
+        # With a shift of 0, constants would fold, and leave no sign of the check.
+        shift = tensor(length if may_be_negative or indices.is_const else 0)
         return self.take(Tensor(ops.wrapped(indices.node, shift.node)), axis).named(name)
 
     def slice(self, axis: int, start: Dim | Tensor, length: Dim, step: int = 1) -> Tensor:
@@ -267,7 +268,11 @@ def with_layer_name(result: Node, name: str) -> Node:
 
 
 def of(node: Node) -> Tensor:
-    return Tensor(sizes.tracked(node))
+    x = Tensor(sizes.tracked(node))
+    # TVM's ops take a size of 0 for "keep" in a reshape, and for "all" in a top-k.
+    is_open_and_empty = node.is_tensor and 0 in node.shape and not node.is_static
+    is_computed = not (node.is_leaf or (isinstance(node, ops.SizedBroadcast) and node.inputs[0].is_const))
+    return full(x.shape, 0, x.dtype) if is_open_and_empty and is_computed else x
 
 
 def tensor(value: Operand | Sequence[float], dtype: str = "int64") -> Tensor:
@@ -304,6 +309,14 @@ def where(condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
     if condition.is_const and not condition.rank and then.shape == otherwise.shape:
         return then if condition.value else otherwise
     return of(ops.Where.of(condition.node, then.node, otherwise.node))
+
+
+def place_of(extreme: type[ops.Reduction], x: Tensor, axis: int, keepdims: bool = True, last: bool = False) -> Tensor:
+    """NaN counts as the extreme, as in NumPy."""
+    is_best = x.equals(x.reduce(extreme, [axis]))
+    is_best = is_best | x.differs(x) if x.is_float else is_best
+    places = where(is_best, positions(x, axis).astype("int32"), 0 if last else 2**31 - 1)
+    return places.reduce(ops.Max if last else ops.Min, [axis], keepdims).astype("int64")
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -11,7 +11,7 @@ from ...ir import Graph, dims, ops
 from ...ir.passes import Pass
 from ..bands.choice import Cores
 from ..batch_split import one_sample
-from ..entry import Call, Entry, Functions, Listener
+from ..entry import Call, Entry, Functions, Listener, calling_tvm
 from ..loops import Rows, ceil_div
 from ..passes import Needs, plan_for
 from ..placement import ByRows, CallPrimFunc, Loop, Step
@@ -112,7 +112,7 @@ def write_graph(graph: Graph, machine: Machine, prefix: str, on_kernel: Listener
     def call(step: Step) -> Call:
         if isinstance(step, CallPrimFunc):
             name = unlowered.add(step.node.function)
-            return Call(step.arguments, lambda b, values: b.call_with_tensors(name, step.tensors_at(values)))
+            return calling_tvm(step, lambda b, tensors: b.call_with_tensors(name, tensors))
         writer = Writer(alone if id(step) in in_bands else machine, plan.views, kernels.add)
         if isinstance(step, ByRows):
             _write_by_rows(writer, step)

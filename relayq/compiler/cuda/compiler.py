@@ -11,7 +11,7 @@ from ...compat.code import Code
 from ...errors import QuantizationError
 from ...ir import Dim, Graph, dims, ops
 from ...ir.requirements import Requirement
-from ..entry import Call, Entry, Functions
+from ..entry import Call, Entry, Functions, calling_tvm
 from ..passes import Needs, plan_for
 from ..placement import ByRows, CallPrimFunc, Compute, Fill, Loop, Plan, Step
 from ..row_groups import group_rows
@@ -117,6 +117,6 @@ def write_graph(graph: Graph, device: Gpu, prefix: str) -> tuple[Entry, Code]:
         if not isinstance(step, CallPrimFunc):
             return _launching(kernels.launches[step])
         name, inputs = unlowered.add(step.node.function), len(step.node.inputs)
-        return Call(step.arguments, lambda b, values: gpu.call_on_host(b, name, step.tensors_at(values), inputs))
+        return calling_tvm(step, lambda b, tensors: gpu.call_on_host(b, name, tensors, inputs))
 
     return Entry(kernels.plan, call), kernels.code(unlowered)

@@ -43,7 +43,11 @@ def elementwise(op: str, *inputs: Tensor) -> Tensor:
 def accumulate(op: str, x: Tensor, axis: int) -> Tensor:
     """ "cumsum" or "cumprod"."""
     axis, write = x.axis(axis), getattr(dialect.ops, op)
-    return call(op, lambda x: write(x, axis), [x], x.shape, x.dtype, lambda x: getattr(np, op)(x, axis))
+    # TVM's kernel ends the process if the axis is empty, as an open one may be.
+    length = x.shape[axis]
+    padded = x if isinstance(length, int) else x.pad_axis(axis, 0, 1)
+    result = call(op, lambda x: write(x, axis), [padded], padded.shape, x.dtype, lambda x: getattr(np, op)(x, axis))
+    return result.slice(axis, 0, length)
 
 
 def product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:

@@ -60,7 +60,7 @@ class Expansion:
     def length_of(self, x: Node, axis: int) -> Node:
         return ops.value_of(x.shape[axis])
 
-    def largest(self, statuses: Node) -> Node:
+    def _largest(self, statuses: Node) -> Node:
         if statuses.is_static and statuses.size == 1:
             return ops.reshape(statuses, ())
         return ops.reduce(ops.Max, statuses, range(statuses.rank), keepdims=False).named(STEP_NAME)
@@ -70,7 +70,7 @@ class Expansion:
 
     def term(self, statuses: Node) -> int:
         """Its bit, or none if it can't fail."""
-        if (status := self.largest(statuses)).is_const and status.value <= 0:
+        if (status := self._largest(statuses)).is_const and status.value <= 0:
             return 0
         self._terms.append(status)
         return 1 << (len(self._terms) - 1)

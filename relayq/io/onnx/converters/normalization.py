@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ....ir import composites, dims, ops
-from ...tensor import Tensor, full, of, positions, tensor, total, where
+from ...tensor import Tensor, full, of, place_of, positions, tensor, total, where
 from ..registry import Call, converts
-from .reductions import norm, place_of
+from .reductions import norm
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 
 from ....ir import ops
-from ...tensor import Tensor, positions, where
+from ...tensor import Tensor, place_of, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
+from .indexing import checked
 
 _PLAIN = {f"Reduce{op.__name__}": op for op in (ops.Sum, ops.Mean, ops.Max, ops.Min)}
 
@@ -63,18 +64,13 @@ def _product(call: Call) -> Tensor:
     return tvm_ops.product(x, axes, keepdims)
 
 
-def place_of(extreme: type[ops.Reduction], x: Tensor, axis: int, keepdims: bool = True, last: bool = False) -> Tensor:
-    """NaN counts as the extreme, as in NumPy."""
-    is_best = x.equals(x.reduce(extreme, [axis]))
-    is_best = is_best | x.differs(x) if x.is_float else is_best
-    places = where(is_best, positions(x, axis).astype("int32"), 0 if last else 2**31 - 1)
-    return places.reduce(ops.Max if last else ops.Min, [axis], keepdims).astype("int64")
-
-
 @converts("ArgMax ArgMin")
 def _arg_extreme(call: Call) -> Tensor:
-    options = call.get("axis", 0), bool(call.get("keepdims", 1)), bool(call.get("select_last_index", 0))
-    return place_of(ops.Max if call.op == "ArgMax" else ops.Min, call[0], *options)
+    options = (axis := call.get("axis", 0)), bool(call.get("keepdims", 1)), bool(call.get("select_last_index", 0))
+    places = place_of(ops.Max if call.op == "ArgMax" else ops.Min, call[0], *options)
+    # An empty axis has no extreme.
+    length = call[0].shape[axis]
+    return places if isinstance(length, int) and length else checked(call, places, length, False)
 
 
 @converts("CumSum CumProd", Runs.TVM)

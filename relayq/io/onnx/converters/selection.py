@@ -10,7 +10,7 @@ from ...dialects import dialect
 from ...tensor import Tensor, arange, concatenate, full, stack, where
 from .. import tvm_ops
 from ..registry import Call, Runs, converts
-from .indexing import gather_elements
+from .indexing import checked, gather_elements
 
 _MANY_SCORES = 1 << 14
 
@@ -22,6 +22,9 @@ def _top_k(call: Call) -> tuple[Tensor, Tensor]:
     if dims.is_less(x.shape[axis], count):
         raise ValueError(f"it asks for {count} of {x.shape[axis]} elements")
     indices = tvm_ops.best(x, axis, count, bool(call.get("largest", 1))).named(call.name)
+    if dims.is_less(x.shape[axis], count) is None:
+        # TVM's kernel doesn't check that there are so many.
+        indices = indices.take(checked(call, arange(count), x.shape[axis], may_be_negative=False), axis)
     return gather_elements(x, indices, axis), indices
 
 
