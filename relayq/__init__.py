@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .api.as_pass import quantize_pass
     from .api.build import build
     from .api.export import export
-    from .api.lower import lower
+    from .api.lower import lower, narrow_operands
     from .api.onnx import from_onnx, to_onnx
     from .api.pytorch import from_torch
     from .api.quantize import calibrate, quantize
@@ -44,6 +44,7 @@ __all__ = [
     "from_torch",
     "load",
     "lower",
+    "narrow_operands",
     "qconfig",
     "quantize",
     "quantize_pass",
@@ -62,6 +63,7 @@ _HOMES = {
     "from_onnx": "api.onnx",
     "from_torch": "api.pytorch",
     "lower": "api.lower",
+    "narrow_operands": "api.lower",
     "quantize": "api.quantize",
     "quantize_pass": "api.as_pass",
     "report": "api.report",

@@ -6,10 +6,14 @@ import tvm
 
 HAS_RELAY = importlib.util.find_spec("tvm.relay") is not None
 if HAS_RELAY:
-    from tvm import relay
+    from tvm import meta_schedule, relay
     from tvm.contrib import graph_executor
+    from tvm.tir import Schedule
 else:
     from tvm import relax
+    from tvm.s_tir import Schedule, meta_schedule
+
+__all__ = ["EXECUTORS", "Schedule", "Script", "meta_schedule", "run", "tvm"]
 
 EXECUTORS = ["graph", "vm"] if HAS_RELAY else ["vm"]
 
@@ -19,9 +23,9 @@ def _arrays(result):
 
 
 class Script:
-    def __init__(self, mod, target="llvm", executor=EXECUTORS[0], level=3, disabled=(), **options):
+    def __init__(self, mod, target="llvm", executor=EXECUTORS[0], level=3, disabled=(), config=None, **options):
         self.executor, target = executor, tvm.target.Target(target)
-        with tvm.transform.PassContext(level, disabled_pass=list(disabled)):
+        with tvm.transform.PassContext(level, disabled_pass=list(disabled), config=config):
             if not HAS_RELAY:
                 # Only `relax.build` takes `exec_mode`.
                 self.built = (relax.build if "exec_mode" in options else tvm.compile)(mod, target, **options)

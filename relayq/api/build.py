@@ -9,6 +9,7 @@ from ..io.dialects import dialect
 from ..io.model_file import Saved
 from ..io.quantized import read_typed
 from ..ir import Graph
+from ..quantizer import qdq
 from ..quantizer.accuracy.report import Report
 from . import checked
 from .model import Model
@@ -22,6 +23,8 @@ def build(mod: Module, target: Target = "llvm", params: object = None, threads: 
     One build serves every size of the model's open dimensions.
     """
     backend, mod = backend_for(target, threads), dialect.as_module(mod)
+    if (adopted := qdq.adopt_if_quantized(mod, params)) is not None:
+        mod, params = adopted, None
     notes = {"report": Report._of(metadata.read(mod))._as_dict()} if metadata.is_quantized(mod) else {}
     notes.update(output_names.as_notes(mod, dialect.entry_point(mod)))
     notes.update(onnx_notes.as_notes(mod))

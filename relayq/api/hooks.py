@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 
+from ..aliases import Untyped
 from ..compat import HAS_RELAY, TvmObject, install, tvm
 from ..errors import QuantizationError
 from ..ir import ops
 
-
-def _relax_lowering() -> ModuleType:
-    from ..compiler.lowering import relax
-
-    return relax
+MakePass = Callable[..., TvmObject]
 
 
-def _relay_lowering() -> ModuleType:
-    from ..compiler.lowering import relay
+def _lazy(module: str, function: str) -> Callable[..., Untyped]:
+    """That function of that module of `compiler.lowering`."""
+    return lambda *args: getattr(importlib.import_module(f"..compiler.lowering.{module}", __package__), function)(*args)
 
-    return relay
 
+def _with_pass(make: MakePass, name: str, transform: Callable[..., Untyped], is_first: bool = True) -> MakePass:
+    """`make`, whose pass now has `transform` before it, or after it."""
 
-def _after_lowering(make_pipeline: Callable[..., TvmObject]) -> Callable[..., TvmObject]:
-    @functools.wraps(make_pipeline)
-    def make(*args: object, **options: object) -> TvmObject:
-        from ..io.dialects.interface import LOWER_PASS
+    def make_both(*args: object, **options: object) -> TvmObject:
+        passes = [tvm.transform.module_pass(transform, opt_level=0, name=name), make(*args, **options)]
+        return tvm.transform.Sequential(passes if is_first else passes[::-1])
 
-        lower = tvm.transform.module_pass(_relax_lowering().lower_if_quantized, opt_level=0, name=LOWER_PASS)
-        return tvm.transform.Sequential([lower, make_pipeline(*args, **options)])
-
-    return make
+    return functools.wraps(make)(make_both)
 
 
 def _hook_into_relax() -> None:
@@ -39,29 +35,41 @@ def _hook_into_relax() -> None:
     import tvm_ffi
     from tvm import relax
 
+    from ..io.dialects.interface import LOWER_PASS
+
     # Otherwise it would leave a pass as a RuntimeError.
     tvm_ffi.register_error(QuantizationError)
-    cpu = relax.backend.cpu_generic
-    cpu.get_default_pipeline = _after_lowering(cpu.get_default_pipeline)
-    for name in ("default", "default_build", "zero"):
-        relax.pipeline.PIPELINE_MAP[name] = _after_lowering(relax.pipeline.PIPELINE_MAP[name])
+    cpu, pipelines, lower = relax.backend.cpu_generic, relax.pipeline.PIPELINE_MAP, _lazy("relax", "lower_if_quantized")
+    cpu.get_default_pipeline = _with_pass(cpu.get_default_pipeline, LOWER_PASS, lower)
+    for name in ("default", "default_build"):
+        pipelines[name] = _with_pass(pipelines[name], LOWER_PASS, lower)
+    make_zero, legalize = pipelines["zero"], _lazy("relax", "legalize")
+
+    @functools.wraps(make_zero)
+    def zero(**options: object) -> TvmObject:
+        pipeline = make_zero(**options)
+        return tvm.transform.module_pass(lambda mod, _: legalize(pipeline, mod), opt_level=0, name="relayq.Legalize")
+
+    pipelines["zero"] = zero
 
 
 def _hook_into_relay() -> None:
     """QNN's legalization comes first in `relay.build` and the virtual machine, before any pass changes the graph."""
     from tvm.autotvm import tophub
+    from tvm.relay.transform import _ffi_api as passes
 
-    from ..io.dialects.interface import COMPILER
     from ..io.dialects.relay import mark
 
     # Otherwise Relay's compiler tries to download tuning logs. TOPHUB_LOCATION still overrides this.
     tophub.AUTOTVM_TOPHUB_DEFAULT_LOC = tophub.AUTOTVM_TOPHUB_NONE_LOC
-    tvm.register_func(f"relay.ext.{COMPILER}", lambda function: _relay_lowering().generate(function))
-    # The constants are an argument, so the function has none for TVM to collect.
-    tvm.register_func(f"relay.ext.{COMPILER}.constant_updater", lambda function, symbol: {})
-    tvm.ir.register_op_attr(mark.OP, "FTVMQnnLegalize", lambda *call: _relay_lowering().legalize_marked(*call))
+    tvm.ir.register_op_attr(mark.OP, "FTVMQnnLegalize", _lazy("relay.hooks", "legalize_marked"))
     for op in ops.Layer.names():
-        tvm.ir.register_op_attr(op, "FTVMQnnLegalize", lambda *call, op=op: _relay_lowering().legalize_layer(op, *call))
+        tvm.ir.register_op_attr(op, "FTVMQnnLegalize", functools.partial(_lazy("relay.hooks", "legalize_layer"), op))
+    # BYOC has no hook of its own. Python's constructors of these passes call the ones that are replaced here.
+    narrow, widen = _lazy("relay.hooks", "before_matching"), _lazy("relay.hooks", "after_partitioning")
+    passes.MergeComposite = _with_pass(passes.MergeComposite, "relayq.NarrowOperands", narrow)
+    passes.AnnotateTarget = _with_pass(passes.AnnotateTarget, "relayq.NarrowOperands", narrow)
+    passes.PartitionGraph = _with_pass(passes.PartitionGraph, "relayq.WidenOperands", widen, is_first=False)
 
 
 def _hook_into(module: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""`lower`."""
+"""`lower` and `narrow_operands`, which ready a module for TVM's own build."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from ..compiler.lowering.installed import lowering_for
 from ..compiler.lowering.modules import lowered_graphs, with_graphs
 from ..compiler.lowering.targets import backend_as_tvm_reads
 from ..io.dialects import dialect
+from ..quantizer import qdq
 
 
 def lower(mod: Module, target: Target = "llvm", params: object = None) -> Module:
@@ -16,4 +17,15 @@ def lower(mod: Module, target: Target = "llvm", params: object = None) -> Module
     this one. Ops that relayq has no kernel for stay as they are, for TVM to compile.
     """
     mod, lowering = dialect.as_module(mod), lowering_for(backend_as_tvm_reads(target))
+    if (adopted := qdq.adopt_if_quantized(mod, params)) is not None:
+        mod, params = adopted, None
     return with_graphs(mod, lowered_graphs(mod, dialect.function_names(mod), lowering, params), lowering)
+
+
+def narrow_operands(qmod: Module) -> Module:
+    """A new module, whose layers read 8-bit operands with no cast, for passes and patterns that look for those.
+
+    On Relay, `quantize` casts them to int16, since TVM's 8-bit kernels for x86 saturate. So TVM builds the result
+    exactly for x86 only with relayq imported. On Relax there are no such casts.
+    """
+    return dialect.with_narrow_operands(dialect.as_module(qmod))

@@ -34,7 +34,7 @@ def from_onnx(
 
     mod, given = import_onnx(model, shape or {})
     is_quantized = given.has_rounding or given.has_integer_layers
-    return qdq.adopt(mod, given.weight_scales) if is_quantized else mod, {}
+    return qdq.adopt(dialect.read(mod), given.weight_scales) if is_quantized else mod, {}
 
 
 def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:

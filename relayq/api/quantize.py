@@ -15,9 +15,9 @@ from ..io import metadata, onnx_notes
 from ..io.dialects import dialect
 from ..io.dialects.reading import borrowing_weights
 from ..ir import Graph, Node
-from ..ir.ops import is_layer
+from ..ir.ops import is_layer, is_named_as_a_layer
 from ..progress import with_progress
-from ..quantizer import conversions, result_ranges
+from ..quantizer import conversions, functions, result_ranges
 from ..quantizer.accuracy import fallback, layers
 from ..quantizer.accuracy.rescue import RUINED_DB, rescue
 from ..quantizer.accuracy.sqnr import NoSignal, Reference, smooth_outputs
@@ -54,7 +54,12 @@ def read_float(mod: Module, params: object) -> tuple[Graph, list[str]]:
     with borrowing_weights():
         graph = dialect.read(mod, params)
     refuse_quantized(graph)
-    return prepare(graph), weight_hashes(graph)
+    if not any(map(is_layer, graph.nodes)) and dialect.has_legalized_layers(mod):
+        raise QuantizationError(
+            "The module's layers are TIR kernels already, which can't be quantized. "
+            "Quantize it before LegalizeOps, and before any pipeline that runs that pass."
+        )
+    return prepare(dialect.outline_loops(graph)), weight_hashes(graph)
 
 
 def feeds_for(graph: Graph, dataset: object) -> Iterator[Feed]:
@@ -156,18 +161,11 @@ def _db_of(quantized: Quantized, reference: Reference, write: Callable[[Quantize
 
 
 def _warn_if_unchanged(records: Sequence[metadata.OpRecord]) -> None:
-    with_arithmetic = [record for record in records if record.macs]
+    with_arithmetic = [record for record in records if record.macs or is_named_as_a_layer(record.op)]
     if with_arithmetic and all(record.reason for record in with_arithmetic):
         first = with_arithmetic[0]
         message = f"No layer was quantized. For the first, {first.name!r}, the reason is: {first.reason}."
         warnings.warn(message, RelayqWarning, stacklevel=3)
-
-
-def _other_functions(mod: Module) -> list[Graph]:
-    """Those with layers. Calls to most are inlined, but they stay in the module, where a user may call them."""
-    names = [name for name in dialect.function_names(mod) if name != dialect.entry_point(mod)]
-    graphs = [dialect.read(mod, None, name) for name in names if dialect.is_plain_function(mod[name])]
-    return [prepare(graph) for graph in graphs if any(map(is_layer, graph.nodes))]
 
 
 def _write(quantized: Quantized, mod: Module, config: QConfig, may_split: bool) -> Module:
@@ -189,10 +187,11 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     Returns a new IRModule in the same dialect, made of ordinary ops, with the weights bound as 8-bit constants.
     """
     config = current_qconfig()
+    mod, dataset = functions.with_entry_point(dialect.as_module(mod), params, dataset)
     graph, hashes = read_float(mod, params)
     assert graph.origin
     mod = graph.origin.module
-    others = [] if is_integer_only(config) else _other_functions(mod)
+    others = [] if is_integer_only(config) else functions.others(mod, params)
     check_names([graph, *others], config)
     config = with_its_defaults(graph, config)
     reasons = partition(graph, config)

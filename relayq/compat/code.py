@@ -17,10 +17,19 @@ class Code:
     device: Any = None  # the GPU's target, if the kernels run there
     definitions: str = ""  # CUDA C that the kernels call
 
+    def host_functions(self, entries: Mapping[str, Any]) -> Any:
+        """An IRModule that is ready for LLVM, with `entries` and all that they call on the CPU."""
+        kernels = self.kernels if self.device is None else {}
+        return tir.lower_functions(entries, kernels, self.unlowered, self.host, self.device)
+
+    def device_modules(self) -> list[Any]:
+        """The runtime modules that the host's must import."""
+        return [] if self.device is None else [gpu.compile_kernels(self.kernels, self.definitions, self.device)]
+
     def compile(self, entries: Mapping[str, Any], system_lib_prefix: str | None = None) -> Any:
         """One runtime module, which offers `entries`; with a prefix, through TVM's system library."""
-        if self.device is None:
-            return tir.compile_functions(entries, self.kernels, self.unlowered, self.host, None, system_lib_prefix)
-        module = tir.compile_functions(entries, {}, self.unlowered, self.host, self.device, system_lib_prefix)
-        module.import_module(gpu.compile_kernels(self.kernels, self.definitions, self.device))
+        kernels = self.kernels if self.device is None else {}
+        module = tir.compile_functions(entries, kernels, self.unlowered, self.host, self.device, system_lib_prefix)
+        for imported in self.device_modules():
+            module.import_module(imported)
         return module

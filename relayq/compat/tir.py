@@ -17,7 +17,8 @@ Buffer: TypeAlias = Any
 
 _PREFIX = "tir" if HAS_RELAY else "tirx"
 _UNBOUNDED = 2**31 - 1
-_CPU, _DATA_FIELD = 1, 1
+_CPU = 1
+BUILD_LLVM = "target.build.llvm"
 
 
 @functools.cache
@@ -177,14 +178,6 @@ class Builder:
         flat = _declare([_UNBOUNDED], "uint8", name)
         self._declarations.append(tir.DeclBuffer(flat, data=tir.buffer_data(tensor)))
         return flat
-
-    def planned_argument(self, name: str, shape: Sequence[Expr | int], dtype: str) -> Buffer:
-        """Like `tensor_argument`, for a tensor from TVM's executors. Relay's ahead-of-time one states no shape."""
-        if not (HAS_RELAY and all(isinstance(dim, int) for dim in shape)):
-            return self.tensor_argument(name, shape, dtype)
-        self._params.append(handle := _variable(name, "handle"))
-        data = tir.call_intrin("handle", "tir.tvm_struct_get", handle, 0, _DATA_FIELD)
-        return _declare([_UNBOUNDED], "uint8", name, data=self._bind(_pointer(name, "uint8"), data))
 
     def scalar_argument(self, name: str) -> Expr:
         self._params.append(_variable(name, self.index_dtype))
@@ -356,15 +349,10 @@ def _lower_with_tvm(name: str, function: Any, target: Any) -> Any:
     return mod[name].without_attr(f"{_PREFIX}.is_entry_func")
 
 
-def compile_functions(
-    entries: Mapping[str, Any],
-    kernels: Mapping[str, Any],
-    unlowered: Mapping[str, Any],
-    target: Any,
-    device: Any = None,
-    system_lib_prefix: str | None = None,
+def lower_functions(
+    entries: Mapping[str, Any], kernels: Mapping[str, Any], unlowered: Mapping[str, Any], target: Any, device: Any
 ) -> Any:
-    """One runtime module for the CPU `target`, whose entries take tensors on `device`, by default that CPU.
+    """An IRModule that is ready for LLVM. Its entries take tensors on `device`, by default the CPU `target`.
 
     Kernels skip TVM's optimizing passes: they are scheduled, and those would only cost time.
     """
@@ -376,8 +364,20 @@ def compile_functions(
         mod = passes.LowerTVMBuiltin()(mod)
         mod.update(passes.ConvertSSA()(passes.UnrollLoop()(_module(kernels, target))))
         mod = passes.LowerIntrin()(mod)
-        if HAS_RELAY:
-            mod = passes.CombineContextCall()(mod)
-        if system_lib_prefix is not None:
-            mod = mod.with_attr("system_lib_prefix", system_lib_prefix)
-        return tvm.get_global_func("target.build.llvm")(mod, target)
+        return passes.CombineContextCall()(mod) if HAS_RELAY else mod
+
+
+def compile_functions(
+    entries: Mapping[str, Any],
+    kernels: Mapping[str, Any],
+    unlowered: Mapping[str, Any],
+    target: Any,
+    device: Any = None,
+    system_lib_prefix: str | None = None,
+) -> Any:
+    """One runtime module, of what `lower_functions` gives."""
+    mod = lower_functions(entries, kernels, unlowered, target, device)
+    if system_lib_prefix is not None:
+        mod = mod.with_attr("system_lib_prefix", system_lib_prefix)
+    with own_pass_context():
+        return tvm.get_global_func(BUILD_LLVM)(mod, target)

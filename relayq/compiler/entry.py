@@ -235,19 +235,16 @@ class Entry:
             message = f"The inputs' shapes don't fit: at {wanted.node!r}, {wanted.left} must {relation} {wanted.right}."
             sizes.b.require(left <= right if wanted.is_order else tir.tir.EQ(left, right), message)
 
-    def as_operator(self, on_gpu: bool, takes_shapes: bool = False) -> PrimFunc:
+    def as_operator(self, on_gpu: bool) -> PrimFunc:
         """A function that TVM's executors can call: `(*inputs, constants, *outputs, arena)`.
 
         A fixed arena passes for one more result, so that the executor plans its memory. An open one comes from TVM's
-        pool. With `takes_shapes`, each open output's shape follows the constants, as a vector that goes unread.
+        pool.
         """
         sizes = _Sizes(b := tir.Builder())
-        # A GPU's code learns from its checked tensors which device to run on.
-        declare = b.tensor_argument if on_gpu else b.planned_argument
+        declare = b.tensor_argument
         inputs = self._tensors(declare, sizes, self.plan.declared, "input")
         constants = declare("constants", self.constants.shape, "uint8")
-        for number, x in enumerate(x for x in self.plan.outputs if takes_shapes and not x.is_static):
-            b.planned_argument(f"shape{number}", [x.rank], "int64")
         outputs = self._tensors(declare, sizes, self.plan.outputs, "output")
         self._check(sizes)
         with contextlib.ExitStack() as stack:

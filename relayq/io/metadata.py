@@ -68,10 +68,15 @@ def is_quantized(mod: Module) -> bool:
     return mod.attrs is not None and _KEY in mod.attrs
 
 
+def version(mod: Module) -> int | None:
+    """The module's format, if it is a quantized one."""
+    return json.loads(str(mod.attrs[_KEY]))["version"] if is_quantized(mod) else None
+
+
 def read(mod: Module) -> list[OpRecord]:
     text = str(mod.attrs[_KEY])
-    if (version := json.loads(text)["version"]) > _VERSION:
-        raise QuantizationError(f"The module was quantized by a newer relayq (format {version}). Upgrade relayq.")
+    if (number := json.loads(text)["version"]) > _VERSION:
+        raise QuantizationError(f"The module was quantized by a newer relayq (format {number}). Upgrade relayq.")
     tables = mod.attrs[_TABLES_KEY].numpy().astype("float64")
 
     def decode(fields: Json) -> object:

@@ -9,10 +9,13 @@ import numpy as np
 
 from ..compiler.jit import Probe
 from ..errors import QuantizationError
+from ..io.dialects.canonical import Call, canonicalize
+from ..io.dialects.reading import packed
 from ..ir import Graph, Node, layout, ops, simplify
 from ..ir.ops import is_layer
 from ..ir.passes import Pass, run_passes
 from ..ir.types import BYTE_DTYPES
+from . import float16
 
 # Opaque nodes that are not plain functions of their inputs.
 _NOT_FOLDED = ("call", "function", "globalvar", "let", "ref", "random", "quantize")
@@ -48,6 +51,26 @@ def _fold_opaque_constants(graph: Graph) -> Graph:
         return graph
     values = dict(zip(results, Probe(Graph((), (), (), graph.origin), results).run([]), strict=True))
     return graph.rewrite(lambda node, new: ops.const(values[node]) if node in values else ops.rebuild(node, new))
+
+
+def _use_trained_statistics(graph: Graph) -> Graph:
+    """Relax's `from_fx` leaves batch norms in training mode, for DecomposeOpsForInference to change, as this does.
+
+    A norm that is meant to use its batch's statistics has placeholders for trained ones, or reads its updates of them.
+    """
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        new = ops.rebuild(node, inputs)
+        if not (isinstance(new, ops.Opaque) and new.op_name == "nn.batch_norm" and new.arguments.get("training")):
+            return new
+        mean, variance = inputs[3:]
+        is_trained = mean.is_const and variance.is_const and (mean.value.any() or (variance.value != 1).any())
+        if not is_trained or any(not isinstance(x, ops.TupleGetItem) or x.index for x in graph.users[node]):
+            return new
+        result = canonicalize(Call(new.op_name, inputs, {**new.arguments, "training": False}, new.type, new.name))
+        return new if result is None else packed(result)
+
+    return graph.rewrite(visit)
 
 
 def name_nodes(graph: Graph) -> Graph:
@@ -86,6 +109,8 @@ def _refuse_broken_weights(graph: Graph) -> Graph:
 
 PASSES = [
     Pass("fold_opaque_constants", _fold_opaque_constants),
+    Pass("use_trained_statistics", _use_trained_statistics),
+    Pass("to_float32", float16.to_float32),
     Pass("absorb_reshapes", simplify.absorb_reshapes),
     Pass("sink_transposes", layout.sink_transposes),
     Pass("refuse_broken_weights", _refuse_broken_weights),

@@ -1,4 +1,4 @@
-"""Turns a model that another tool quantized, as QuantizeLinear and DequantizeLinear pairs, into integer ops.
+"""Turns a model that another tool quantized, as QDQ pairs or as the ops that `qnn` reads, into integer ops.
 
 Every pair still rounds, onto the grid that the model gave it. A layer becomes an integer one if it reads such a
 grid, and its weights lie on one.
@@ -15,38 +15,19 @@ from ..compat import Module
 from ..config import QConfig
 from ..io import metadata
 from ..io.dialects import dialect
+from ..io.dialects.reading import borrowing_weights
 from ..ir import Array, Graph, Node, layout, ops, simplify
 from ..ir.passes import Pass, run_passes
 from ..ir.quantization import shift_into_int8
-from ..ir.types import BYTE_DTYPES
 from ..numerics.values import LayerWeights
 from ..rules.embeddings import is_lookup
 from ..rules.movement import fill_of
+from . import qnn
 from .calibration import geometry
 from .calibration.calibrator import Calibrator
 from .partition import partition
 from .prepare import name_nodes
 from .stages import realize
-
-
-def _scalars(node: Node) -> list[float] | None:
-    parameters = node.inputs[1:]
-    return [x.value.item() for x in parameters] if all(x.is_const and x.size == 1 for x in parameters) else None
-
-
-def _merge_pairs(graph: Graph) -> Graph:
-    def visit(node: Node, inputs: list[Node]) -> Node:
-        new = ops.rebuild(node, inputs)
-        stored = inputs[0] if inputs else new
-        if [x.op_name.removeprefix("qnn.") for x in (stored, new)] != ["quantize", "dequantize"]:
-            return new
-        given = _scalars(stored)
-        if not given or given != _scalars(new) or stored.dtype not in BYTE_DTYPES or new.dtype != "float32":
-            return new
-        zero_point = int(given[1]) - 128 * (stored.dtype == "uint8")
-        return ops.FakeQuantize(stored.inputs[:1], scale=given[0], zero_point=zero_point)
-
-    return graph.rewrite(visit)
 
 
 def _on_a_given_grid(layer: ops.Layer, scales: Sequence[Array]) -> tuple[Array, Array] | None:
@@ -120,18 +101,19 @@ def _integer_records(graph: Graph) -> list[metadata.OpRecord]:
     return [metadata.OpRecord(x.name, x.op, "int8" if x.multiplies_bytes else x.dtype, "", x.macs) for x in layers]
 
 
-def adopt(mod: Module, scales: Sequence[Array]) -> Module:
-    """`scales` are those of the model's weights, which were dequantized as it was imported."""
-    scales = [*(x.ravel() for x in scales if x.all()), np.ones(1, "float32")]
+def adopt(graph: Graph, scales: Sequence[Array] = ()) -> Module:
+    """`scales` are those of any weights that were dequantized as the model was imported."""
+    graph, own_scales = qnn.to_fake_quantize(graph)
+    distinct = {x.tobytes(): x.ravel() for x in (*scales, *own_scales) if x.all()}
+    scales = [*distinct.values(), np.ones(1, "float32")]
     passes = [
-        Pass("merge_pairs", _merge_pairs),
         Pass("absorb_reshapes", simplify.absorb_reshapes),
         Pass("sink_transposes", layout.sink_transposes),
         Pass("name_layers", name_nodes),
         Pass("remove_zero_points", functools.partial(_without_zero_points, scales=scales)),
         Pass("name_nodes", name_nodes),
     ]
-    graph = run_passes("qdq", passes, dialect.read(mod))
+    graph = run_passes("qdq", passes, graph)
     calibrator = _Given(graph, scales)
     reasons = partition(graph, calibrator.config)
     tables = (x for x in graph.nodes if is_lookup(x) and x.is_float and x not in reasons)
@@ -146,3 +128,12 @@ def adopt(mod: Module, scales: Sequence[Array]) -> Module:
     order = {node.name: position for position, node in enumerate(graph.nodes)}
     records = sorted([*result.records, *_integer_records(graph)], key=lambda record: order[record.name])
     return metadata.attach(dialect.write(result.graph), records)
+
+
+def adopt_if_quantized(mod: Module, params: object) -> Module | None:
+    """For a module from one of TVM's own front ends. None if it has none of their quantized ops."""
+    if metadata.is_quantized(mod) or len(dialect.entry_points(mod)) > 1:
+        return None
+    with borrowing_weights():
+        graph = dialect.read(mod, params)
+    return adopt(graph) if any(map(qnn.is_quantized_op, graph.nodes)) else None

@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -85,8 +87,12 @@ def test_a_library_needs_no_relayq_and_takes_any_number_of_threads(make, tmp_pat
 
 def test_a_library_for_another_architecture(qmod, tmp_path):
     target = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76"}
-    Script(lowered := relayq.lower(qmod, target), target).export(tmp_path / "model.so", cc="aarch64-linux-gnu-gcc")
-    assert (tmp_path / "model.so").read_bytes()[18] == 183  # ELF's number for AArch64
+    # An archive of objects needs no cross compiler.
+    Script(lowered := relayq.lower(qmod, target), target).export(tmp_path / "model.tar")
+    with tarfile.open(tmp_path / "model.tar") as archive:
+        objects = [archive.extractfile(member).read() for member in archive if member.name.endswith(".o")]
+    assert {content[18] for content in objects} == {183}  # ELF's number for AArch64
+    assert any(re.search(rb"relayq_[0-9a-f]{16}", content) for content in objects)
     with pytest.raises(relayq.QuantizationError, match="lowered for aarch64, and is being compiled for x86_64"):
         Script(lowered, {"kind": "llvm", "mtriple": "x86_64-linux-gnu"})
 
@@ -106,7 +112,9 @@ def test_a_region_that_occurs_twice_is_linked_once(tmp_path):
     for _ in range(2):
         x = dialect.call(lambda x: dialect.ops.sort(x, axis=1), [ops.dense(x, weights).named("tied")])
     script, feed = Script(relayq.lower(mod := net.module(x))), {"x": np.eye(4, 8, dtype="float32")}
-    assert len(operators(script)) == 1
+    assert (
+        len(set(re.findall(r"relayq_[0-9a-f]{16}", script.built.lib.get_source() if HAS_RELAY else script.calls))) == 1
+    )
     script.export(tmp_path / "model.so")
     loaded = tvm.runtime.load_module(str(tmp_path / "model.so"))
     assert nets.sqnr(nets.in_tvm(mod)(feed)[0], script.run(feed, loaded)[0]) > 100

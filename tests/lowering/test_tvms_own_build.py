@@ -1,5 +1,6 @@
 """A quantized module in users' own script, with no call of `lower`."""
 
+import contextlib
 import pickle
 import re
 import subprocess
@@ -32,7 +33,7 @@ relay_only = pytest.mark.skipif(not HAS_RELAY, reason="needs Relay")
 
 
 def operators(script):
-    return set(re.findall(r"relayq_[0-9a-f]{16}", script.calls))
+    return set(re.findall(r"fused_relayq_operator\w*" if HAS_RELAY else r"relayq_[0-9a-f]{16}", script.calls))
 
 
 def assert_right(qmod, script, symbol=2):
@@ -183,11 +184,11 @@ def test_relaxs_other_pipelines(qmod):
     script = Script(qmod, relax_pipeline=tvm.relax.get_default_pipeline(target))
     assert operators(script)
     assert_right(qmod, script)
-    with target:
-        script = Script(tvm.relax.get_pipeline("zero")(qmod))
+    for scope in (target, contextlib.nullcontext()):
+        with scope:
+            script = Script(tvm.relax.get_pipeline("zero")(qmod))
         assert operators(script)
-    assert_right(qmod, script)
-    assert_right(qmod, Script(tvm.relax.get_pipeline("zero")(qmod)))
+        assert_right(qmod, script)
 
 
 @pytest.mark.skipif(HAS_RELAY, reason="needs Relax")
@@ -198,15 +199,6 @@ def test_compiled_mode_after_detaching_the_params(qmod, tmp_path):
     script.export(tmp_path / "model.so")
     [feed] = nets.samples(qmod, 1)
     nets.assert_same(script.run(feed), script.run(feed, tvm.runtime.load_module(str(tmp_path / "model.so"))))
-
-
-@relay_only
-def test_a_tuning_script_still_finds_tasks(qmod):
-    relayq.errors.warn_once.cache_clear()
-    with pytest.warns(relayq.RelayqWarning, match="need no tuning"):
-        assert tvm.autotvm.task.extract_from_program(qmod, {}, "llvm")
-    assert tvm.auto_scheduler.extract_tasks(qmod, {}, "llvm")[0]
-    assert operators(Script(qmod))
 
 
 @relay_only
@@ -259,3 +251,75 @@ def test_a_system_library_registers_the_operators(qmod):
     else:
         module = Script(qmod.with_attr("system_lib_prefix", "net_")).built.mod
     assert re.search(r"RegisterSystemLibSymbol(?s:.*)\"relayq_[0-9a-f]{16}", assembly(module))
+
+
+def two_results():
+    net = nets.Net()
+    features = net.conv(net.input(1, 8, 6, 6))
+    return nets.quantized(net.module(net.conv(features, 8), features))
+
+
+def test_every_result_is_kept_on_tvms_kernels():
+    qmod = two_results()
+    [feed] = nets.samples(qmod, 1)
+    [(_, outputs)] = without_relayq([(qmod, X86, feed)])
+    assert nets.worst_db(nets.in_numpy(qmod), lambda _: outputs, [feed]) > 60
+
+
+@relay_only
+def test_several_results_whose_lengths_depend_on_data():
+    relay, net = tvm.relay, nets.Net()
+    x, first, second = relay.var("x", shape=(6, 8)), net.weights(8, 8).value, net.weights(4, 8).value
+    rows = relay.squeeze(relay.argwhere(relay.max(x, 1) > relay.const(1.0)), [1])
+    kept = relay.take(relay.nn.dense(x, relay.const(first)), rows, 0)
+    mod = tvm.IRModule.from_expr(relay.Tuple([kept, relay.nn.dense(kept, relay.const(second))]))
+    with pytest.warns(relayq.RelayqWarning):
+        script = Script(nets.quantized(mod, calibrated=False), executor="vm")
+
+    def expected(feed):
+        kept = feed["x"][feed["x"].max(1) > 1] @ first.T
+        return [kept, kept @ second.T]
+
+    assert nets.worst_db(expected, script.run, nets.samples(mod, 1)) > 35
+
+
+@relay_only
+def test_the_library_is_one_llvm_module(qmod, tmp_path):
+    library = Script(qmod).built
+    library.lib.save(str(tmp_path / "model.o"))
+    assert "pmaddwd" in library.lib.get_source("asm")
+    tvm.contrib.cc.create_shared(str(tmp_path / "model.so"), [str(tmp_path / "model.o")])
+    linked = tvm.runtime.load_module(str(tmp_path / "model.so"))
+    executor = tvm.contrib.graph_executor.create(library.get_graph_json(), linked, tvm.cpu())
+    [feed] = nets.samples(qmod, 1)
+    executor.run(**feed, **library.get_params())
+    assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], executor.get_output(0).numpy()) > 60
+
+
+@relay_only
+@pytest.mark.parametrize("kind", ["graph", "vm", "debug", "aot"])
+def test_create_executor(qmod, kind):
+    [feed] = nets.samples(qmod, 1)
+    result = tvm.relay.create_executor(kind, qmod.clone(), tvm.cpu(), "llvm").evaluate()(**feed)
+    assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], result.numpy()) > 60
+
+
+@relay_only
+def test_tvmc(qmod, tmp_path):
+    from tvm.driver import tvmc
+
+    tvmc.TVMCModel(qmod, {}).save(str(tmp_path / "model.tar"))
+    model, [feed] = tvmc.TVMCModel(model_path=str(tmp_path / "model.tar")), nets.samples(qmod, 1)
+    package = tvmc.compile(model, "llvm", package_path=str(tmp_path / "package.tar"), dump_code=["asm", "relay", "tir"])
+    assert "pmaddwd" in (tmp_path / "package.tar.asm").read_text()
+    [output] = tvmc.run(package, "cpu", inputs=feed).outputs.values()
+    assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], output) > 60
+
+
+@relay_only
+@pytest.mark.parametrize("target", ["llvm", "c", "llvm -keys=arm_cpu,cpu -mtriple=thumbv7em-none-eabi -mcpu=cortex-m4"])
+def test_the_c_runtime_gets_8_bit_weights(target):
+    runtime = tvm.relay.backend.Runtime("crt", {"system-lib": True})
+    with tvm.transform.PassContext(3, config={"tir.disable_vectorize": True}):
+        params = tvm.relay.build(two_results(), target, runtime=runtime).get_params()
+    assert [x.dtype for x in params.values() if x.numpy().size >= 8 * 16 * 9] == ["int8", "int8"]

@@ -13,10 +13,8 @@ from .targets import platform
 
 
 def lowered_graphs(mod: Module, names: Sequence[str], lowering: Lowering, params: object = None) -> list[Graph]:
-    """`params` belong to the entry point."""
-    names = [name for name in names if dialect.is_plain_function(mod[name])]
-    entry = None if params is None else dialect.entry_point(mod)
-    return [lowering.of_graph(dialect.read(mod, params if name == entry else None, name)) for name in names]
+    given = {name: params if dialect.takes_params(mod, name) else None for name in names}
+    return [lowering.of_graph(dialect.read(mod, given[x], x)) for x in names if dialect.is_plain_function(mod[x])]
 
 
 def with_graphs(mod: Module, graphs: list[Graph], lowering: Lowering) -> Module:

@@ -52,8 +52,6 @@ def _symbol(region: Graph, backend: Backend) -> str:
 class Lowering(ABC):
     """Of one module. Each distinct region is written once."""
 
-    takes_shapes = False  # whether the dialect must be told an open result's shape by an operand
-
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.operators: dict[str, Operator] = {}
@@ -97,7 +95,7 @@ class Lowering(ABC):
         entry, code = self.backend.write(region, symbol)
         outputs = (TensorType(x.shape, x.dtype) for x in (region.outputs if entry.batch > 1 else entry.plan.outputs))
         arena = [TensorType((entry.arena_size,), "uint8")] if isinstance(entry.arena_size, int) else []
-        function = entry.as_operator(code.device is not None, self.takes_shapes)
+        function = entry.as_operator(code.device is not None)
         is_general = all(x.is_certain and x.relation in ("equal", "at most") for x in entry.plan.requirements)
         return Operator(symbol, function, code, ops.const(entry.constants), (*outputs, *arena), is_general)
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tvm import relax
+from tvm.s_tir import meta_schedule
 
-from ...compat import Expr, Module, TvmObject, tvm
+from ...compat import Expr, Function, Module, TvmObject, tvm
 from ...errors import Unsupported
 from ...io import metadata
 from ...io.dialects import dialect
@@ -51,12 +53,39 @@ def _quantized_functions(mod: Module) -> list[str]:
     return [name for name in dialect.function_names(mod) if metadata.is_quantized(mod) or MARK in mod[name].attrs]
 
 
+@dataclass(frozen=True)
+class _Legalized:
+    original: Module
+    functions: list[Function]  # that the "zero" pipeline made of it
+
+
+# Only the latest, since it holds a module's weights.
+_legalized: list[_Legalized] = []
+
+
+def legalize(pipeline: TvmObject, mod: Module) -> Module:
+    """Runs the "zero" pipeline, which a tuner may follow as well as a build. So only the build chooses the kernels."""
+    result = pipeline(mod)
+    if _quantized_functions(mod) and meta_schedule.Database.current() is None:
+        _legalized[:] = [_Legalized(mod.clone(), list(result.functions.values()))]
+    return result
+
+
+def _before_legalizing(mod: Module) -> Module:
+    """The quantized module that `legalize` turned into `mod`, if no function was scheduled or changed since."""
+    functions = list(mod.functions.values())
+    for known in _legalized:
+        if len(functions) == len(known.functions) and all(any(map(x.same_as, known.functions)) for x in functions):
+            return tvm.IRModule(known.original.functions, mod.attrs, mod.global_infos)
+    return mod
+
+
 def lower_if_quantized(mod: Module, context: TvmObject) -> Module:
     target = tvm.target.Target.current(allow_none=True)
     if LOWERED_FOR in (mod.attrs or ()):
         check_platform(str(mod.attrs[LOWERED_FOR]), target)
-    elif is_lowered_unasked(target) and (names := _quantized_functions(mod)):
+    elif is_lowered_unasked(target) and (names := _quantized_functions(quantized := _before_legalizing(mod))):
         lowering = DialectLowering(backend_as_tvm_reads(target))
-        graphs = lowered_graphs(mod, names, lowering)
-        return with_graphs(mod, graphs, lowering) if lowering.operators else mod
+        graphs = lowered_graphs(quantized, names, lowering)
+        return with_graphs(quantized, graphs, lowering) if lowering.operators else mod
     return mod

@@ -11,7 +11,7 @@ from ...ir import Array, Graph, Node
 from ...ir.ops import Opaque
 from ...ir.types import Type
 
-COMPILER = "relayq"  # as Relay's external functions name it
+ENTRY_POINT = "relayq_entry_point"  # the attribute of a module that names the function that was calibrated
 LOWERED_FOR = "relayq_lowered_for"  # the attribute of a module from `lower`
 LOOP_BODY = "relayq_loop_body"  # the attribute of a function that only repeats the one that it names
 LOWER_PASS = "relayq.Lower"  # in a PassContext's `disabled_pass`, keeps relayq's kernels out of TVM's build
@@ -40,21 +40,37 @@ class Dialect(ABC):
             raise QuantizationError(
                 "The module comes from `relayq.lower`, so it is for TVM's build alone. Pass the one that you lowered."
             )
-        self.entry_point(mod)
+        if not self.function_names(mod):
+            raise QuantizationError(
+                f"The module has no {self.name} function, and this TVM is supported for those only."
+            )
         return mod
 
     def function_names(self, mod: Module) -> list[str]:
         return sorted(var.name_hint for var, body in mod.functions.items() if isinstance(body, self.function_class))
 
-    def entry_point(self, mod: Module) -> str:
+    def methods(self, mod: Module) -> list[str]:
+        """The functions that take a model's weights beside their inputs, as those of Relax's `nn.Module` do."""
+        return [name for name in self.function_names(mod) if "num_input" in (mod[name].attrs or ())]
+
+    def entry_points(self, mod: Module) -> list[str]:
+        """The functions that may be the model. Most modules leave no doubt."""
+        if ENTRY_POINT in (mod.attrs or ()):
+            return [str(mod.attrs[ENTRY_POINT])]
         names = self.function_names(mod)
-        if "main" in names or len(names) == 1:
-            return "main" if "main" in names else names[0]
-        if not names:
+        usual = next((name for name in ("main", "forward") if name in names), "")
+        return [usual] if usual else self.methods(mod) or names
+
+    def entry_point(self, mod: Module) -> str:
+        if len(names := self.entry_points(mod)) > 1:
             raise QuantizationError(
-                f"The module has no {self.name} function, and this TVM is supported for those only."
+                f"The module has several functions ({', '.join(names)}). Name one of them `main` or `forward`."
             )
-        raise QuantizationError(f"The module has several functions ({', '.join(names)}). Name one of them `main`.")
+        return names[0]
+
+    def takes_params(self, mod: Module, name: str) -> bool:
+        """Any other function's parameters may have the same names by chance."""
+        return name in self.methods(mod) or [name] == self.entry_points(mod)
 
     def is_plain_function(self, function: Function) -> bool:
         """Neither generic, like those of Relay's prelude, nor meant for another compiler, nor a loop's."""
@@ -68,6 +84,18 @@ class Dialect(ABC):
     @abstractmethod
     def read(self, mod: Module, params: object = None, function: str | None = None) -> Graph:
         """One function, by default the entry point, with `params` bound and the functions that it calls inlined."""
+
+    def outline_loops(self, graph: Graph) -> Graph:
+        """With the body of each loop that hides layers as a function of the module."""
+        return graph
+
+    def with_narrow_operands(self, mod: Module) -> Module:
+        """A new module, whose 8-bit layers read their operands with no cast."""
+        return mod.clone()
+
+    def has_legalized_layers(self, mod: Module) -> bool:
+        """Whether a convolution or a product has become a kernel, in which no weights can be told."""
+        return False
 
     @abstractmethod
     def write(self, graph: Graph) -> Module:

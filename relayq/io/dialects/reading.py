@@ -112,10 +112,22 @@ def choose(condition: Node, then: Value, otherwise: Value) -> Value | None:
     return None if None in fields else tuple(field for field in fields if field is not None)
 
 
+def _bind_fields(variable: Node, type_: TupleType, values: Untyped) -> Node:
+    if len(values) != len(type_.fields):
+        raise QuantizationError(
+            f"params[{variable.name!r}] has {len(values)} arrays, but the model declares {len(type_.fields)}. "
+            "Pass the params that were imported with this model."
+        )
+    fields = (ops.Var((), declared=field, name=f"{variable.name}[{n}]") for n, field in enumerate(type_.fields))
+    return ops.Tuple(tuple(bind(field, {field.name: value}) for field, value in zip(fields, values, strict=True)))
+
+
 def bind(variable: Node, params: Mapping[str, object]) -> Node:
     """The constant that `params` gives for an input, or else the input itself."""
     if variable.name not in params:
         return variable
+    if isinstance(variable.type, TupleType):
+        return _bind_fields(variable, variable.type, params[variable.name])
     value = to_numpy(params[variable.name], f"params[{variable.name!r}]")
     if not isinstance(variable.type, TensorType):
         return ops.const(value, name=variable.name)
@@ -137,5 +149,5 @@ def check_params(params: Untyped) -> Mapping[str, object]:
 
 
 def to_graph(bound: Sequence[Node], result: Value, origin: Origin, effects: Sequence[Node] = ()) -> Graph:
-    inputs = tuple(node for node in bound if not node.is_const)
+    inputs = tuple(node for node in bound if isinstance(node, ops.Var))
     return Graph(inputs, (*flatten(result), *effects), structure_of(result), origin)

@@ -141,9 +141,13 @@ class BatchMatmul(Layer, op="nn.batch_matmul"):
         return False
 
 
+def is_named_as_a_layer(op: str) -> bool:
+    return any(word in op for word in LAYER_WORDS)
+
+
 def is_layer(node: Node) -> bool:
     """Whether or not it has a record."""
-    return not node.is_leaf and any(word in node.op_name for word in LAYER_WORDS)
+    return not node.is_leaf and is_named_as_a_layer(node.op_name)
 
 
 def is_depthwise(node: Node) -> bool:

@@ -30,7 +30,7 @@ def checked(value: object, variable: Node, description: str) -> Array:
     return batched
 
 
-def _samples(dataset: Untyped) -> Iterable[object]:
+def samples_of(dataset: Untyped) -> Iterable[object]:
     if isinstance(dataset, Mapping):
         return [dataset]
     if isinstance(dataset, str | bytes | os.PathLike):
@@ -51,7 +51,7 @@ def feeds(dataset: object, inputs: Sequence[Node], defaults: Collection[str] = (
         raise QuantizationError("A dataset can feed only tensors, but the model has another kind of input.")
     waiting: list[Feed] = []
     batch, number = 1, -1
-    for number, sample in enumerate(_samples(dataset)):
+    for number, sample in enumerate(samples_of(dataset)):
         pairs = zip(by_input(sample, inputs, f"Sample {number}", defaults), inputs, strict=True)
         arrays = [checked(value, x, f"Input {x.name!r} of sample {number}") for value, x in pairs]
         misfits = [(array, x) for array, x in zip(arrays, inputs, strict=True) if not fits(array.shape, x)]

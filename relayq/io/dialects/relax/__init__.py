@@ -14,7 +14,7 @@ from ....ir.ops import Opaque, PrimFuncCall, Tuple, Var
 from ....ir.types import Type, symbols_of
 from ..interface import LOWER_PASS, Dialect, flatten_results
 from ..reading import Value, flatten
-from . import reader, writer
+from . import kernels, reader, writer
 from .broadcasts import with_explicit_broadcasts
 from .refine import NOT_OPS, Refiner
 
@@ -49,6 +49,9 @@ class RelaxDialect(Dialect):
     def read(self, mod: Any, params: Any = None, function: str | None = None) -> Graph:
         with own_pass_context():
             return reader.read(relax.transform.Normalize()(mod), params, function or self.entry_point(mod))
+
+    def has_legalized_layers(self, mod: Any) -> bool:
+        return any(kernels.multiplies_and_adds(x) for x in mod.functions.values() if isinstance(x, tvm.tirx.PrimFunc))
 
     def write(self, graph: Graph) -> Any:
         if graph.origin is None:
@@ -95,8 +98,8 @@ class RelaxDialect(Dialect):
         sizes = dims.variables_for(x.shape for x in passed)
         types = (relax.TensorType([sizes.get(dim, dim) for dim in x.shape], x.dtype) for x in passed)
         variables = {x: relax.Var(f"input{i}", type_) for i, (x, type_) in enumerate(zip(passed, types, strict=True))}
-        kernels = {v: f for v, f in mod.functions.items() if not isinstance(f, relax.Function)} if mod else {}
-        builder = relax.BlockBuilder(tvm.IRModule(kernels))
+        lowered = {v: f for v, f in mod.functions.items() if not isinstance(f, relax.Function)} if mod else {}
+        builder = relax.BlockBuilder(tvm.IRModule(lowered))
         with TVM_LOCK, builder.function("traced", list(variables.values())):
             args = [variables[x] if x in variables else writer.expression(x, []) for x in inputs]
             builder.emit_func_output(builder.emit(build(*args)))

@@ -19,6 +19,17 @@ def _stored_values(function: Any) -> list[Any]:
     return values
 
 
+def multiplies_and_adds(function: Any) -> bool:
+    """Whether it sums products of two different tensors, as a convolution or a matrix product does."""
+
+    def source(value: Any) -> Any:
+        return source(value.value) if isinstance(value, tvm.tirx.Cast) else getattr(value, "source", None)
+
+    sums = (x for x in _stored_values(function) if isinstance(x, tvm.tirx.Add) and isinstance(x.b, tvm.tirx.Mul))
+    factors = ((source(x.b.a), source(x.b.b)) for x in sums)
+    return any(a is not None and b is not None and not a.same_as(b) for a, b in factors)
+
+
 def _is_generated_by(function: Any, compute: Any, *args: Any) -> bool:
     """A guess from the kernel's name and body counts only if it generates the same kernel."""
     builder = relax.BlockBuilder()

@@ -19,7 +19,6 @@ from ..interface import LOOP_BODY
 from ..reading import (
     Value,
     bind,
-    check_params,
     choose,
     constant,
     flatten,
@@ -30,6 +29,7 @@ from ..reading import (
     with_known_bounds,
 )
 from . import kernels
+from .params import by_name
 
 _RELAY_NAMES = {
     "astype": "cast",
@@ -304,18 +304,9 @@ class _Substitute(relax.PyExprMutator):
     visit_dataflow_var_ = visit_var_
 
 
-def _params_by_name(function: Any, params: Any, name: str) -> Mapping[str, Any]:
-    """Relax's importers give the trailing parameters' values as a list: attached, or detached by function name."""
-    listed = function.attrs.get("params")
-    if hasattr(params, "get") and isinstance(params.get(name), list | tuple):
-        listed, params = params[name], None
-    trailing = list(function.params)[len(function.params) - len(listed or ()) :]
-    return {**{var.name: value for var, value in zip(trailing, listed or (), strict=True)}, **check_params(params)}
-
-
 def read(mod: Any, params: Any, name: str) -> Graph:
     function = mod[name]
-    given = _params_by_name(function, params, name)
+    given = by_name(mod, name, params)
     symbols: Symbols = {}
     declared = (ops.Var((), declared=read_type(p.ty, symbols), dialect_type=p.ty, name=p.name) for p in function.params)
     bound = [bind(variable, given) for variable in declared]

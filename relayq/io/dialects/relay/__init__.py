@@ -9,13 +9,14 @@ from tvm import relay
 from tvm.relay.backend import te_compiler
 
 from ....compat import own_pass_context, tensor, tvm
-from ....errors import QuantizationError, Unsupported
+from ....errors import Unsupported
 from ....ir import Array, Dim, Graph, Node, TensorType, TupleType, dims
 from ....ir.ops import Opaque, PrimFuncCall
 from ....ir.types import Type
-from ..interface import LOOP_BODY, LOWER_PASS, Dialect, Refiner, flatten_results
+from ..interface import LOWER_PASS, Dialect, Refiner, flatten_results
 from ..reading import Value, flatten, packed, unpacked
-from . import reader, writer
+from . import functions, loops, operands, reader, writer
+from .functions import typed
 
 _NOT_OPS = ("call", "let", "function", "globalvar", "match", "if", "constructor", "refcreate", "refread", "refwrite")
 
@@ -29,36 +30,6 @@ def _with_sizes(type_: Any, sizes: dict[Any, Dim]) -> Type:
     if isinstance(type_, relay.TupleType):
         return TupleType(tuple(_with_sizes(field, sizes) for field in type_.fields))
     return TensorType(tuple(dims.from_tvm(dim, sizes) for dim in type_.shape), type_.dtype)
-
-
-def _replace(mod: Any, name: str, function: Any) -> Any:
-    functions = {var: function if var.name_hint == name else body for var, body in mod.functions.items()}
-    return tvm.IRModule(functions, dict(mod.type_definitions), mod.attrs)
-
-
-def _calls_globals(function: Any) -> bool:
-    found: list[bool] = []
-    relay.analysis.post_order_visit(function, lambda expr: found.append(isinstance(expr, relay.GlobalVar)))
-    return any(found)
-
-
-def _own_copy(mod: Any) -> Any:
-    """InferType writes each function's type into its GlobalVar, so those can't be the caller's."""
-    if any(_calls_globals(function) for function in mod.functions.values() if isinstance(function, relay.Function)):
-        return tvm.ir.load_json(tvm.ir.save_json(mod))
-    functions = {relay.GlobalVar(var.name_hint): function for var, function in mod.functions.items()}
-    return tvm.IRModule(functions, dict(mod.type_definitions), mod.attrs)
-
-
-def _typed(mod: Any) -> Any:
-    with own_pass_context():
-        try:
-            # InferType updates its argument in place, so it gets a copy.
-            return relay.transform.InferType()(_replace(mod, "", None))
-        except tvm.error.TVMError as error:
-            raise QuantizationError(
-                "The module doesn't pass Relay's type check; TVM's diagnostics are above."
-            ) from error
 
 
 def _without_lowering() -> Any:
@@ -76,8 +47,8 @@ def _supply_shape_functions() -> None:
 def read_expression(expr: Any, mod: Any) -> tuple[Graph, list[Any]]:
     """Part of a function of `mod`, and the variables that the graph's inputs stand for. Calls are not inlined."""
     variables, name = list(relay.analysis.free_vars(expr)), relay.GlobalVar("relayq_expression")
-    typed = _typed(tvm.IRModule({**mod.functions, name: relay.Function(variables, expr)}, dict(mod.type_definitions)))
-    return reader.read(typed, None, name.name_hint, kept=typed.get_global_vars()), variables
+    mod = typed(functions.with_functions(mod, {**mod.functions, name: relay.Function(variables, expr)}))
+    return reader.read(mod, None, name.name_hint, kept=mod.get_global_vars()), variables
 
 
 class RelayDialect(Dialect):
@@ -87,59 +58,64 @@ class RelayDialect(Dialect):
     ops = relay
 
     def as_module(self, mod: Any) -> Any:
-        return _own_copy(super().as_module(mod))
+        return functions.own_copy(super().as_module(mod))
 
     def wrap(self, function: Any) -> Any:
         return tvm.IRModule.from_expr(function)
 
     def read(self, mod: Any, params: Any = None, function: str | None = None) -> Graph:
-        return reader.read(_typed(mod), params, function or self.entry_point(mod))
+        return reader.read(typed(mod), params, function or self.entry_point(mod))
+
+    def outline_loops(self, graph: Graph) -> Graph:
+        return loops.outline_loops(graph)
+
+    def with_narrow_operands(self, mod: Any) -> Any:
+        return operands.in_each_function(typed(mod), operands.narrowed)
 
     def write(self, graph: Graph) -> Any:
         if graph.origin is None:
-            loops: dict[Any, Any] = {}
-            main = writer.write_function(graph, functions=loops)
-            return _typed(tvm.IRModule({**loops, relay.GlobalVar("main"): main}))
+            called: dict[Any, Any] = {}
+            main = writer.write_function(graph, functions=called)
+            return typed(tvm.IRModule({**called, relay.GlobalVar("main"): main}))
         mod, name = graph.origin.module, graph.origin.function
         function = writer.write_function(graph, mod[name].attrs)
-        if any(name == (other.attrs or {}).get(LOOP_BODY) for other in mod.functions.values()):
-            # Its loop can be checked only against a function that states its type.
-            function = relay.Function(function.params, function.body, mod[name].ret_type, attrs=function.attrs)
-        return _typed(_replace(mod, name, function))
+        if name != "main" and any(name in functions.callees(other) for other in mod.functions.values()):
+            function = functions.returning(function, mod[name].ret_type)
+        return typed(functions.replaced(mod, name, function))
 
     def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Any:
         assert graph.origin
-        mod, params = _replace(graph.origin.module, "", None), list(map(writer.variable, graph.inputs))
+        mod, params = graph.origin.module.clone(), list(map(writer.variable, graph.inputs))
         for name, stage in stages.items():
             mod[name] = writer.write_function(stage)
         # A call can be checked only against a function that has its type.
-        mod, values, result = _typed(mod), params, None
+        mod, values, result = typed(mod), params, None
         for name, stage in stages.items():
             result = mod.get_global_var(name)(*values)
             values = [relay.TupleGetItem(result, index) for index in range(len(stage.outputs))]
-        return _typed(_replace(mod, graph.origin.function, relay.Function(params, result)))
+        return typed(functions.replaced(mod, graph.origin.function, relay.Function(params, result)))
 
     def with_input_shapes(self, mod: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
         name = self.entry_point(mod)
-        function = _typed(mod)[name]
+        function = typed(mod)[name]
         fixed = {
             old: relay.var(old.name_hint, shape=shapes[old.name_hint], dtype=old.checked_type.dtype)
             for old in function.params
             if old.name_hint in shapes
         }
         params = [fixed.get(old, old) for old in function.params]
-        return _typed(_replace(mod, name, relay.Function(params, relay.bind(function.body, fixed))))
+        return typed(functions.replaced(mod, name, relay.Function(params, relay.bind(function.body, fixed))))
 
     def _traced(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Value:
         variables = [writer.variable(node, f"input{index}") for index, node in enumerate(inputs)]
         body = build(*variables)
-        mod = _typed(self.wrap(relay.Function(variables, body.astuple() if hasattr(body, "astuple") else body)))
+        mod = typed(self.wrap(relay.Function(variables, body.astuple() if hasattr(body, "astuple") else body)))
         return reader.Reader(mod, dict(zip(mod["main"].params, inputs, strict=True))).read(mod["main"].body)
 
     def _computed(self, node: Opaque, constants: Sequence[Node]) -> Value:
-        mod = _typed(self.wrap(relay.Function([], node.write([writer.expression(x, []) for x in constants]))))
+        mod = typed(self.wrap(relay.Function([], node.write([writer.expression(x, []) for x in constants]))))
         with own_pass_context():
-            mod = _typed(relay.transform.FoldConstant()(mod))
+            mod = typed(relay.transform.FoldConstant()(mod))
         return reader.Reader(mod, {}).read(mod["main"].body)
 
     def refiner(self, graph: Graph, shapes: Mapping[str, Sequence[int]], may_run: bool) -> Refiner:
@@ -164,21 +140,25 @@ class RelayDialect(Dialect):
         sizes = dims.variables_for(x.shape for x in inputs)
         variables = [relay.var("x", shape=[sizes.get(dim, dim) for dim in x.shape], dtype=x.dtype) for x in inputs]
         try:
-            typed = relay.transform.InferTypeLocal(node.write(variables))
+            inferred = relay.transform.InferTypeLocal(node.write(variables))
         except tvm.error.TVMError:
             raise Unsupported(f"{node.op_name}, which needs fixed shapes") from None
-        return _with_sizes(typed, {variable: dim for dim, variable in sizes.items()})
+        return _with_sizes(inferred, {variable: dim for dim, variable in sizes.items()})
 
     def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
         _require_op(node)
         # Ops that Relay fuses may read a scalar argument while they compile, and those that it doesn't can't take one.
+        # QNN's read their scales.
         fuses = relay.op.get(node.op_name).get_attr("TOpPattern") != relay.op.OpPattern.OPAQUE
-        passed = [x for x in dict.fromkeys(node.inputs) if not (fuses and x.is_const and x.rank == 0)]
+        inlined = {
+            x for x in node.inputs if x.is_const and ((fuses and x.rank == 0) or node.op_name.startswith("qnn."))
+        }
+        passed = [x for x in dict.fromkeys(node.inputs) if x not in inlined]
         variables = {x: writer.variable(x, f"input{index}") for index, x in enumerate(passed)}
         args = [variables[x] if x in variables else writer.expression(x, []) for x in node.inputs]
-        mod = _typed(self.wrap(relay.Function(list(variables.values()), writer.expression(node, args))))
+        mod = typed(self.wrap(relay.Function(list(variables.values()), writer.expression(node, args))))
         with own_pass_context(), target:
-            simplified = _typed(relay.transform.SimplifyInference()(relay.qnn.transform.CanonicalizeOps()(mod)))
+            simplified = typed(relay.transform.SimplifyInference()(relay.qnn.transform.CanonicalizeOps()(mod)))
             if not tvm.ir.structural_equal(simplified["main"], mod["main"]):
                 return self._read_parts(simplified, passed)
             lowered = te_compiler.get().lower(mod["main"].with_attr("Primitive", 1), target)
@@ -198,6 +178,6 @@ class RelayDialect(Dialect):
         name = self.entry_point(mod)
         _supply_shape_functions()
         with own_pass_context(), _without_lowering():
-            executable = relay.vm.compile(_typed(mod if name == "main" else self.wrap(mod[name])), "llvm")
+            executable = relay.vm.compile(typed(mod if name == "main" else self.wrap(mod[name])), "llvm")
         machine = tvm.runtime.vm.VirtualMachine(executable, tvm.cpu())
         return lambda arrays: flatten_results(machine.run(*map(tensor, arrays)))

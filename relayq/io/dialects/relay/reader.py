@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,8 @@ def _name(expr: Any) -> str:
     return str(span.source_name.name) if span is not None and span.source_name is not None else ""
 
 
-def _binds_function(let: Any) -> bool:
-    return not isinstance(read_type(let.value.checked_type), TensorType | TupleType)
+def _is_closure(let: Any) -> bool:
+    return isinstance(let.value, relay.Function) and let.body == let.var
 
 
 def _as_bytes(x: Node) -> Node | None:
@@ -96,7 +97,10 @@ class Reader:
         return self.values[root]
 
     def _first_unread(self, expr: Any) -> Any:
-        if isinstance(expr, relay.Let) and not _binds_function(expr):
+        if isinstance(expr, relay.Let) and not _is_closure(expr):
+            if isinstance(expr.value, relay.Function) and expr.value not in self.values:
+                # It may call itself, so it keeps its own `let`. What follows it is read like any other code.
+                self.values[expr.value] = self._convert(relay.Let(expr.var, expr.value, expr.var))
             if expr.value in self.values:
                 self.values[expr.var] = self.values[expr.value]
             children = [expr.value, expr.body]
@@ -120,7 +124,7 @@ class Reader:
             return tuple(values[field] for field in expr.fields)
         if isinstance(expr, relay.TupleGetItem):
             return values[expr.tuple_value][expr.index]  # type: ignore[index]
-        if isinstance(expr, relay.Let) and not _binds_function(expr):
+        if isinstance(expr, relay.Let) and not _is_closure(expr):
             return values[expr.body]
         if isinstance(expr, relay.Call):
             return self._call(expr, [values[arg] for arg in expr.args])
@@ -140,7 +144,7 @@ class Reader:
     def _call(self, call: Any, args: list[Value]) -> Value:
         op, attrs = call.op, call.attrs
         if isinstance(op, tvm.ir.Op):
-            if op.name == mark.OP and mark.is_mark(attrs):
+            if (op.name == mark.OP and mark.is_mark(attrs)) or mark.hides_a_layout(call):
                 return args[0]
             if (fixed := self._with_static_type(call, args)) is not None:
                 return fixed
@@ -196,10 +200,9 @@ def opaque(
     op: str, args: Sequence[Value], rebuild: Callable[[list[Any]], Any], expr: Any, arguments: Any = ()
 ) -> Value:
     inputs, write = tuple(flatten(args)), on_flat_operands(rebuild, args, relay.Tuple)
-    declared = with_known_bounds(read_type(expr.checked_type), op, inputs)
-    return unpacked(
-        ops.Opaque(inputs, callee=op, write=write, declared=declared, name=_name(expr), arguments=dict(arguments))
-    )
+    declared = with_known_bounds(read_type(expr._checked_type_), op, inputs)
+    node = ops.Opaque(inputs, callee=op, write=write, declared=declared, name=_name(expr), arguments=dict(arguments))
+    return unpacked(replace(node, expression=expr) if op == "let" else node)
 
 
 def read(mod: Any, params: Any, name: str, kept: Sequence[Any] = ()) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..interface import LOOP_BODY
 from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
 from . import mark
 
-# Relay's x86 schedules for bytes saturate without VNNI, and abort in LLVM 22 with it. Those for 16 bits are exact.
+# What 8-bit operands are cast to. `operands` says why.
 WIDE = "int16"
 
 
@@ -37,28 +38,32 @@ def _with_name(call: Any, name: str) -> Any:
 
 @functools.lru_cache(2)
 def _widened_weights(constant: Any) -> Any:
-    """The steps of a recurrent layer share one cast of them."""
-    return relay.cast(constant, WIDE)
+    """The steps of a recurrent layer share one cast of them.
+
+    AutoTVM's graph tuner takes any op for a second input of the layer, but for a change of layout. This one is none.
+    """
+    layout = string.ascii_uppercase[: len(constant.data.shape)]
+    return relay.layout_transform(relay.cast(constant, WIDE), layout, layout)
 
 
-def _widened(expr: Any) -> Any:
+def widened(expr: Any) -> Any:
     return _widened_weights(expr) if isinstance(expr, relay.Constant) else relay.cast(expr, WIDE)
 
 
-def _operands(layer: Node, args: Sequence[Any], widen: bool) -> list[Any]:
+def _operands(layer: Node, args: Sequence[Any]) -> list[Any]:
     """Relay's schedules need operands of one width."""
     dtypes = [x.dtype for x in layer.inputs]
     if BYTE_DTYPES.issuperset(dtypes):
-        return [_widened(arg) if widen else arg for arg in args]
+        return list(map(widened, args))
     common = str(np.result_type(*dtypes))
     return [arg if dtype == common else relay.cast(arg, common) for dtype, arg in zip(dtypes, args, strict=True)]
 
 
-def _dense(node: Node, x: Any, weight: Any, widen: bool) -> Any:
+def _dense(node: Node, x: Any, weight: Any) -> Any:
     data = node.inputs[0]
     rows = x if data.rank == 2 else relay.reshape(x, (-1, node.inputs[1].shape[1]))
     # `units` is left out: for VNNI, TVM pads the weights and not that attribute.
-    product = _with_name(relay.nn.dense(*_operands(node, (rows, weight), widen), out_dtype=node.dtype), node.name)
+    product = _with_name(relay.nn.dense(*_operands(node, (rows, weight)), out_dtype=node.dtype), node.name)
     return product if data.rank == 2 else _unflattened(node, product, x)
 
 
@@ -69,7 +74,7 @@ def _unflattened(node: Node, matrix: Any, like: Any) -> Any:
     return relay.reshape(matrix, relay.concatenate([leading, relay.const([node.shape[-1]], "int64")], 0))
 
 
-def _batch_matmul(node: Node, a: Any, b: Any, widen: bool) -> Any:
+def _batch_matmul(node: Node, a: Any, b: Any) -> Any:
     """Relay's has exactly one batch axis, and is fastest with its second operand transposed."""
     batch = broadcast(*(operand.shape[:-2] for operand in node.inputs))
     stacks = []
@@ -79,7 +84,7 @@ def _batch_matmul(node: Node, a: Any, b: Any, widen: bool) -> Any:
         elif operand.rank == 2:
             expr = relay.expand_dims(expr, 0)
         stacks.append(expr if node.rank == 3 or not batch else relay.reshape(expr, (-1, *operand.shape[-2:])))
-    operands = _operands(node, (stacks[0], relay.transpose(stacks[1], (0, 2, 1))), widen)
+    operands = _operands(node, (stacks[0], relay.transpose(stacks[1], (0, 2, 1))))
     product = _with_name(relay.nn.batch_matmul(*operands, node.dtype), node.name)
     if node.inputs[1].is_const and not node.is_static:
         # Relay can't compile it together with what scales each row.
@@ -124,9 +129,9 @@ def _call(node: Node, args: Sequence[Any]) -> Any:
     return constructor(relay, node.op)(*args, **node.attrs)
 
 
-def expression(node: Node, args: Sequence[Any], widen: bool = True) -> Any:
+def expression(node: Node, args: Sequence[Any]) -> Any:
     if isinstance(node, ops.Conv):
-        args = _operands(node, args, widen)
+        args = _operands(node, args)
     match node:
         case ops.Constant():
             return relay.Constant(tensor(node.value))
@@ -145,9 +150,9 @@ def expression(node: Node, args: Sequence[Any], widen: bool = True) -> Any:
         case ops.If():
             return relay.If(*args)
         case ops.Dense():
-            return _dense(node, args[0], args[1], widen)
+            return _dense(node, args[0], args[1])
         case ops.BatchMatmul():
-            return _batch_matmul(node, args[0], args[1], widen)
+            return _batch_matmul(node, args[0], args[1])
     call = _with_name(_call(node, args), node.name)
     if isinstance(node, ops.Elementwise) and sum(not x.is_static for x in node.inputs) > 1:
         # Relay can't tell that two Any are equal, and its time to compile a fused run of such ops is exponential.
@@ -164,9 +169,7 @@ def _loop(node: ops.Loop, args: Sequence[Any], functions: dict[Any, Any]) -> Any
         return [relay.Var(f"value{number}", _annotation(x)) for number, x in enumerate(node.parameters)]
 
     count, state = len(node.state), relay.TupleType(list(map(_annotation, node.state)))
-    results = write_body(
-        Graph(node.parameters, node.results, tuple(range(count))), own := parameters(), True, functions
-    )
+    results = write_body(Graph(node.parameters, node.results, tuple(range(count))), own := parameters(), functions)
     loop = relay.GlobalVar(f"relayq_loop{len(functions) // 2}")
     functions[body := relay.GlobalVar(f"{loop.name_hint}_body")] = relay.Function(own, results, state)
     new = body(*(own := parameters()))
@@ -176,7 +179,7 @@ def _loop(node: ops.Loop, args: Sequence[Any], functions: dict[Any, Any]) -> Any
     return loop(*args)
 
 
-def write_body(graph: Graph, inputs: Sequence[Any], widen: bool = True, functions: dict[Any, Any] | None = None) -> Any:
+def write_body(graph: Graph, inputs: Sequence[Any], functions: dict[Any, Any] | None = None) -> Any:
     """Those of its loops are added to `functions`."""
     graph, written = in_ops_of(relay, graph), dict(zip(graph.inputs, inputs, strict=True))
     for node in topological(graph.outputs, stop=written.__contains__):
@@ -184,11 +187,14 @@ def write_body(graph: Graph, inputs: Sequence[Any], widen: bool = True, function
         if isinstance(node, ops.Loop) and functions is not None:
             written[node] = _loop(node, args, functions)
         else:
-            written[node] = expression(node, args, widen)
+            written[node] = expression(node, args)
     return unflatten(graph.structure, [written[node] for node in graph.outputs], relay.Tuple)
 
 
 def write_function(graph: Graph, attrs: Any = None, functions: dict[Any, Any] | None = None) -> Any:
     params = list(map(variable, graph.inputs))
     body = write_body(graph, params, functions=functions)
-    return relay.Function(params, mark.marked(body) if has_integer_layers(graph) else body, attrs=attrs)
+    if has_integer_layers(graph):
+        parts = graph.structure if isinstance(graph.structure, tuple) else ()
+        body = mark.marked(body, [isinstance(part, int) and graph.outputs[part].is_tensor for part in parts])
+    return relay.Function(params, body, attrs=attrs)
