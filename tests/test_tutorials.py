@@ -19,7 +19,7 @@ def test_notebook(path, tmp_path):
         pytest.skip("runs on the other TVM")
     if "cuda" in path.stem and not shutil.which("nvcc"):
         pytest.skip("needs nvcc")
-    if "generation" in path.stem and not importlib.util.find_spec("transformers"):
-        pytest.skip("needs transformers")
+    if ("generation" in path.stem or "pytorch" in path.stem) and not importlib.util.find_spec("torch"):
+        pytest.skip("needs ci/frameworks")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=600)
     assert any("image/png" in output.get("data", ()) for cell in notebook.cells for output in cell.get("outputs", ()))
