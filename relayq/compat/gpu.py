@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import HAS_RELAY, cuda_compilers, dtype_of, own_pass_context, tvm
-from .tir import _CPU, _PREFIX, Builder, Expr, _int32, _module, _pointer, _sequence, _tensor_at, _text, bytes_of, tir
+from .tir import _CPU, _PREFIX, Builder, Expr, _int32, _module, _pointer, _sequence, _text, bytes_of, tensor_at, tir
 
 _LAUNCH_AXES = ["blockIdx.x", "threadIdx.x"]
 _DEVICE_KERNEL_LAUNCH, _THREAD_INDEX, _MEMCPY_DEFAULT = 2, 1, 4
@@ -80,7 +80,7 @@ def _copy(b: Builder, direction: str, tensor: tuple[Expr, Sequence[Expr], str], 
         ends = (host, tensor[0]) if direction == "To" else (tensor[0], host)
         b.emit(tir.Evaluate(tir.call_extern("int32", "cudaMemcpy", *ends, size, _int32(_MEMCPY_DEFAULT))))
     else:
-        b.emit(tir.Evaluate(tir.call_packed(f"runtime.TVMTensorCopy{direction}Bytes", _tensor_at(*tensor), host, size)))
+        b.emit(tir.Evaluate(tir.call_packed(f"runtime.TVMTensorCopy{direction}Bytes", tensor_at(*tensor), host, size)))
 
 
 @contextlib.contextmanager

@@ -116,7 +116,7 @@ def _declare(shape: Sequence[Expr | int], dtype: str, name: str, **options: Any)
     return tir.decl_buffer(list(map(as_index, shape)), dtype, name, **options, **extra)
 
 
-def _tensor_at(pointer: Expr, shape: Sequence[Expr | int], dtype: str) -> Expr:
+def tensor_at(pointer: Expr, shape: Sequence[Expr | int], dtype: str) -> Expr:
     return tir.tvm_stack_make_array(
         pointer, tir.tvm_stack_make_shape(*map(as_index, shape)), 0, len(shape), tir.const(0, dtype), 0
     )
@@ -317,7 +317,7 @@ class Builder:
 
     def call_with_tensors(self, name: str, tensors: Sequence[tuple[Expr, Sequence[Expr], str]]) -> None:
         """Call a function that TVM lowered, with a DLTensor for each (pointer, shape, dtype)."""
-        arrays = [_tensor_at(*tensor) for tensor in tensors]
+        arrays = [tensor_at(*tensor) for tensor in tensors]
         # TVM 0.19's packed functions take a resource handle last.
         handle = [tir.reinterpret("handle", tir.const(0, "uint64"))] if HAS_RELAY else []
         self.emit(tir.Evaluate(tir.call_cpacked(name, *arrays, *handle)))

@@ -13,7 +13,7 @@ from tvm import tir
 
 from ....compat import Library, Module, Target, TvmObject, tvm
 from ....compat.code import Code
-from ....compat.tir import BUILD_LLVM
+from ....compat.tir import BUILD_LLVM, tensor_at
 
 OPERATOR = "relayq.operator"
 
@@ -25,8 +25,11 @@ def code_of(attrs: TvmObject) -> Code:
 def call(attrs: TvmObject, operands: Sequence[TvmObject], results: Sequence[TvmObject]) -> TvmObject:
     """The body of the function that Relay makes of the op."""
     _wrap_code_generator()
+    *inputs, constants = operands
+    # A build that links its constants into the functions only finds those that are loaded, or passed in this way.
+    packed = tensor_at(constants.access_ptr("r"), constants.shape, constants.dtype)
     no_resources = tir.reinterpret("handle", tir.const(0, "uint64"))
-    invoke = tir.call_cpacked(str(attrs["symbol"]), *operands, *results, no_resources)
+    invoke = tir.call_cpacked(str(attrs["symbol"]), *inputs, packed, *results, no_resources)
     # The ahead-of-time executor would look for the callee of a bare call, before it is in the module.
     return tir.AttrStmt(attrs, OPERATOR, 0, tir.Evaluate(tir.Cast("int64", invoke)))
 
