@@ -135,3 +135,17 @@ def test_a_batch_norm_in_training_mode(is_trained):
     mod = net.module(net.conv(ops.get_item(norm, 0)))
     meant = relax.transform.DecomposeOpsForInference()(mod) if is_trained else mod
     assert nets.worst_db(Script(meant).run, Script(nets.quantized(mod)).run, nets.samples(mod, 1)) > 30
+
+
+def test_a_layer_after_nms_gets_only_the_boxes_that_were_kept():
+    boxes = np.float32([[[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 7, 7], [5, 5, 7, 7.1]]])
+    scores, builder = relax.Var("scores", relax.TensorType((1, 1, 4), "float32")), relax.BlockBuilder()
+    with builder.function("main", [scores]):
+        limits = relax.const(4, "int64"), relax.const(0.5), relax.const(0.0)
+        kept = builder.emit(relax.op.vision.all_class_non_max_suppression(relax.const(boxes), scores, *limits, "onnx"))
+        rows = relax.op.take(relax.const(X), relax.op.take(kept[0], relax.const(2, "int64"), 1), 0)
+        builder.emit_func_output(relax.op.matmul(relax.op.exp(rows), relax.const(UP)))
+    feed = {"scores": np.float32([[[0.6, 0.9, 0.8, 0.7]]])}
+    with pytest.warns(relayq.RelayqWarning):
+        script = Script(relayq.quantize(builder.get()))
+    assert nets.sqnr(np.exp(X[[1, 2]]) @ UP, script.run(feed)[0]) > 30

@@ -149,3 +149,14 @@ def test_tvms_fusion_keeps_an_op_between_two_regions():
     assert tvm.relax.analysis.check_well_formed(lowered)
     [feed] = nets.samples(qmod, 1)
     nets.assert_same(relayq.build(qmod).run(feed), Script(tvm.relax.get_pipeline("zero")(lowered)).run(feed))
+
+
+@pytest.mark.skipif(not HAS_RELAY, reason="needs Relay")
+def test_relays_library_for_cuda_launches_and_imports_the_kernels(qmod, monkeypatch):
+    """The packaged TVM 0.19 generates no CUDA, so a module of plain text stands in for the device's."""
+    stand_in = tvm.get_global_func("runtime.CSourceModuleCreate")("// kernels", "c", [], [])
+    monkeypatch.setattr("relayq.compiler.cuda.compiler.require_compiler", lambda *_: None)
+    monkeypatch.setattr("relayq.compat.gpu.compile_kernels", lambda *_: stand_in)
+    library = Script(relayq.lower(qmod, "cuda -arch=sm_80"), "cuda -arch=sm_80").built.lib
+    assert "__tvm_set_device" in library.get_source()
+    assert [module.get_source() for module in library.imported_modules] == ["// kernels"]

@@ -16,6 +16,7 @@ from ..interface import LOWER_PASS, Dialect, flatten_results
 from ..reading import Value, flatten
 from . import kernels, reader, writer
 from .broadcasts import with_explicit_broadcasts
+from .detections import with_counted_detections
 from .refine import NOT_OPS, Refiner
 
 
@@ -48,7 +49,8 @@ class RelaxDialect(Dialect):
 
     def read(self, mod: Any, params: Any = None, function: str | None = None) -> Graph:
         with own_pass_context():
-            return reader.read(relax.transform.Normalize()(mod), params, function or self.entry_point(mod))
+            name = function or self.entry_point(mod)
+            return reader.read(with_counted_detections(relax.transform.Normalize()(mod), name), params, name)
 
     def has_legalized_layers(self, mod: Any) -> bool:
         return any(kernels.multiplies_and_adds(x) for x in mod.functions.values() if isinstance(x, tvm.tirx.PrimFunc))
