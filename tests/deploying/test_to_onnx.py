@@ -72,6 +72,8 @@ def saturated(model):
         if (weights := values.get(sources[node.input[1]].input[0])) is not None and weights.dtype == "int8":
             rows = weights.T if node.op_type == "MatMul" else np.moveaxis(weights, 1, -1).reshape(len(weights), -1)
             sums = np.add.reduceat(255 * rows.astype(int), np.arange(0, rows.shape[1], 2), 1)
+            if node.op_type == "Conv" and weights.shape[1] == 1:  # OpenVINO has its own order of the taps
+                sums = 255 * np.sort(rows.astype(int))[:, [[0, 1], [-1, -2]]].sum(-1)
             names += [node.name] * bool(np.abs(sums).max() >= 1 << 15)
     return names
 

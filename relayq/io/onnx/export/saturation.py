@@ -16,10 +16,15 @@ _BEFORE_ROUNDING = _LARGEST_PAIR - 1
 
 
 def _largest_pairs(weights: Array) -> Array:
-    """For each output of (output, input, tap) weights. With an odd number of inputs, pairs also span two taps."""
-    in_order = weights.transpose(0, 2, 1).reshape(len(weights), -1).astype("int16")
-    stride = 1 if weights.shape[1] % 2 else 2
-    return np.abs(in_order[:, :-1:stride] + in_order[:, 1::stride]).max(1, initial=0)
+    """For each output of (output, input, tap) weights."""
+    _, inputs, taps = weights.shape
+    wide, stride = weights.astype("int16"), 1 if inputs % 2 and taps > 1 else 2
+    largest = np.abs(wide[:, :-1:stride] + wide[:, 1::stride]).max((1, 2), initial=0)
+    if stride == 2:
+        return largest
+    # With an odd number of inputs, a tap's last pairs with another tap's first, and kernels order the taps differently.
+    first, last = wide[:, 0], wide[:, -1]
+    return np.max([largest, first.max(1) + last.max(1), -first.min(1) - last.min(1)], 0)
 
 
 def _balanced(rounded: Array, exact: Array) -> Array:
