@@ -34,7 +34,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, RelayqWarning, stacklevel=1)
 
 
-def _check(chosen: Json, channels: int) -> None:
+def _check(chosen: Json, given: Json, channels: int) -> None:
     for flag in ("mean", "std"):
         if len(chosen[flag]) not in (1, channels):
             raise QuantizationError(
@@ -46,7 +46,10 @@ def _check(chosen: Json, channels: int) -> None:
     if not 0 <= chosen["crop"] <= 1:
         raise QuantizationError(f"--crop must be between 0 and 1, but it is {chosen['crop']:g}.")
     if chosen["scale"] >= 255 and max(chosen["mean"]) > 2:
-        _warn(f"--mean is far above 1, the most that pixel / {chosen['scale']:g} gives. For 0 to 255, add --scale 1.")
+        problem = f"--mean is far above 1, the most that pixel / {chosen['scale']:g} gives."
+        if "mean" in given and "scale" not in given:
+            raise QuantizationError(f"{problem} For 0 to 255, add --scale 1.")
+        _warn(f"{problem} For 0 to 255, give --scale 1.")
     if chosen["bgr"] and channels == 1:
         _warn("--bgr has no effect: the model takes grey images.")
 
@@ -74,7 +77,7 @@ def _preprocessing(inputs: Sequence[Node], args: argparse.Namespace, stored: Jso
     assumed = {"crop": images.USUAL_CROP, "scale": _usual_scale(inputs[0]), "mean": mean, "std": std, "bgr": False}
     given = {flag: getattr(args, flag) for flag in IMAGE_FLAGS if getattr(args, flag) is not None}
     chosen: Json = {flag: {**assumed, **stored, **given}[flag] for flag in IMAGE_FLAGS}
-    _check(chosen, channels)
+    _check(chosen, given, channels)
     return Preprocessing(height, width, channels, channels_last, **chosen)
 
 

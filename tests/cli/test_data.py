@@ -134,5 +134,5 @@ def test_a_scale_that_suits_another_depth():
         fed(data("a.png", "--scale", "4095", x=(1, 3, 8, 8)))
     with pytest.warns(relayq.RelayqWarning, match="give --scale 257"):
         photo(np.uint16(PHOTO * 257), "--scale", "1")
-    with pytest.warns(relayq.RelayqWarning, match="add --scale 1"):
+    with pytest.raises(relayq.QuantizationError, match="add --scale 1"):
         data("a.png", "--mean", "123.7,116.3,103.5", x=(1, 3, 8, 8))
