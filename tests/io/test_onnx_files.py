@@ -10,7 +10,9 @@ from onnx import external_data_helper, helper, numpy_helper
 
 import relayq
 from relayq.io.dialects import dialect
+from relayq.io.dialects.specialize import specialize
 from relayq.io.onnx import expansion
+from relayq.ir import ops
 from tests import nets, onnx_models
 from tests.io.test_onnx_graphs import assert_exact, parsed
 
@@ -127,3 +129,13 @@ def test_functions_that_would_inline_without_end_are_refused(last, problem):
     functions = " ".join(f"{header} f{n} (a) => (b) {{ {body} }}" for n, body in enumerate(bodies))
     with pytest.raises(relayq.QuantizationError, match=problem):
         relayq.from_onnx(parsed(f"g (float[4] x) => (float[4] y) {{ y = local.f0(x) }} {functions}"))
+
+
+@pytest.mark.parametrize(("length", "sines"), [(2, 4), (5, 0)])
+def test_nested_loops_share_one_limit_when_their_shapes_are_fixed_later(length, sines, monkeypatch):
+    body = loop(1, loop(0, "v0 = Sin(u0)")).replace("[4]", "[N]")
+    constants = "int64 zero = {0}, bool yes = {1}"
+    text = f"g (float[N] u2) => (float[N] v2) <{constants}> {{ s = Shape(u2) n = Gather(s, zero) {body} }}"
+    monkeypatch.setattr(ops, "MOST_UNROLLED", 8)
+    graph = specialize(dialect.read(assert_exact(parsed(text), [length])), {"u2": [length]})
+    assert sum(node.op_name == "sin" for node in graph.nodes) == sines

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ...errors import QuantizationError
@@ -13,8 +13,10 @@ from . import dialect
 Shapes = Mapping[str, Sequence[int]]
 
 
-def _unrolled(call: ops.LoopCall, inputs: Sequence[Node], graph: Graph, may_run: bool) -> Node | None:
-    """None if the number of turns depends on data, or is too large."""
+def _unrolled(
+    call: ops.LoopCall, inputs: Sequence[Node], graph: Graph, may_run: bool, turns: Iterator[int]
+) -> Node | None:
+    """None if the number of turns depends on data, or is too large. It shares `turns` with the loops inside it."""
     assert graph.origin
     body = dialect.read(graph.origin.module, None, call.body)
     state, fixed = inputs[: len(body.outputs)], inputs[len(body.outputs) : len(body.inputs)]
@@ -23,17 +25,21 @@ def _unrolled(call: ops.LoopCall, inputs: Sequence[Node], graph: Graph, may_run:
             break
         if not state[0].value:
             return ops.Tuple(tuple(state))
-        state = _with_inputs(body, dict(zip(body.inputs, (*state, *fixed), strict=True)), may_run).outputs
+        if next(turns, None) is None:
+            break
+        state = _with_inputs(body, dict(zip(body.inputs, (*state, *fixed), strict=True)), may_run, turns).outputs
     return None
 
 
-def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], may_run: bool) -> Graph:
+def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], may_run: bool, turns: Iterator[int] | None = None) -> Graph:
     refine = dialect.refiner(graph, {old.name: new.dims for old, new in fixed.items()}, may_run)
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         try:
-            if isinstance(node, ops.LoopCall) and (unrolled := _unrolled(node, inputs, graph, may_run)):
-                return unrolled
+            if isinstance(node, ops.LoopCall):
+                left = turns or iter(range(2 * ops.MOST_UNROLLED))
+                if unrolled := _unrolled(node, inputs, graph, may_run, left):
+                    return unrolled
             return refine(node, inputs) if isinstance(node, ops.Opaque) else node.with_inputs(inputs)
         except ValueError as error:
             given = ", ".join(f"{x.name!r} of {x.shape}" for x in fixed.values())
