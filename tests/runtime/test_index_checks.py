@@ -127,6 +127,14 @@ def test_onnx_ops(body, good, bad, shape):
         model.run({"x": GRID, "i": bad})
 
 
+def test_a_sequence_length_beyond_the_steps():
+    weights = {"w": GRID[None, :1], "r": _UPDATE[None]}
+    model = from_onnx("y = RNN <hidden_size = 1> (x, w, r, , n)", "float[2, 1, 3] x, int32[1] n", **weights)
+    assert model.run({"x": np.ones((2, 1, 3)), "n": [1]})[0].ravel().tolist() == pytest.approx([np.tanh(3), 0])
+    with refused("'n' has the index 3"):
+        model.run({"x": np.ones((2, 1, 3)), "n": [3]})
+
+
 def test_tvms_own_gathers_and_scatters():
     is_relay, data, one = compat.HAS_RELAY, ops.const(GRID), ops.const(_UPDATE)
     gather = (lambda x, i: dialect.ops.gather(x, 0, i)) if is_relay else dialect.ops.gather_elements

@@ -11,6 +11,7 @@ from .. import loops
 from ..loops import Tensors
 from ..registry import MICROSOFT, Call, Runs, converts
 from .elementwise import ACTIVATIONS, activate
+from .indexing import checked
 from .integer_layers import dynamic_matmul
 
 _DEFAULT_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
@@ -114,6 +115,7 @@ def _one_direction(
     name, steps = call.part("backward" if is_backward else "forward"), x.shape[0]
     if lengths is not None and lengths.is_const and lengths.value.tolist() == [steps] * lengths.node.size:
         lengths = None
+    lengths = None if lengths is None else checked(call, lengths, steps + 1, may_be_negative=False)
     cell, given = _cell_and_inputs(call, kind, x, direction, name)
     zeros = full((x.shape[1], given.shape[-1] // {"LSTM": 4, "GRU": 3, "RNN": 1}[kind]), 0, x.dtype)
 
