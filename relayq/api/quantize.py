@@ -46,7 +46,6 @@ _VALUES_CHECKED = 1 << 22  # are enough, as one text's logits have
 
 def read_float(mod: Module, params: object) -> tuple[Graph, list[str]]:
     """The prepared graph of the entry point, and the hashes of the model's weights."""
-    mod = dialect.as_module(mod)
     if metadata.is_quantized(mod):
         raise QuantizationError(
             "The module is already quantized. Pass it to `relayq.build` as it is, or quantize the float model."
@@ -74,7 +73,7 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
     """
     if dataset is None:
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
-    graph, hashes = read_float(mod, params)
+    graph, hashes = read_float(dialect.as_module(mod), params)
     sites = Sites(graph).under_any_options()
     collector = Collector(graph, histograms=True, moments=True, feeds_kept=1)
     collector.collect(sites, feeds_for(graph, dataset), current_qconfig().calibrate_chunk_by)

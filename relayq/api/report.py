@@ -86,4 +86,4 @@ def report(qmod: Module, mod: Module = None, params: object = None, dataset: obj
     if not metadata.is_quantized(qmod := dialect.as_module(qmod)):
         raise QuantizationError("report takes the result of `relayq.quantize` first, but this module is not one.")
     result = Report._of(metadata.read(qmod))
-    return result if mod is None else _measured(result, qmod, read_float(mod, params)[0], dataset)
+    return result if mod is None else _measured(result, qmod, read_float(dialect.as_module(mod), params)[0], dataset)

@@ -45,7 +45,7 @@ def with_entry_point(mod: Module, params: object, dataset: object) -> tuple[Modu
         graph = _read(mod, params, name)
         if any(map(is_layer, graph.nodes)) and all(_takes(graph, sample) for sample in first):
             return mod.with_attr(ENTRY_POINT, name), dataset
-    if first:
+    if first and not dialect.has_legalized_layers(mod):
         raise QuantizationError(
             f"None of the module's methods ({', '.join(names)}) has layers and takes the dataset's samples. "
             "Name the one to calibrate `forward`, or pass no dataset."

@@ -47,6 +47,14 @@ def test_a_rule_for_8_bit_convolutions(qmod, folds_first):
 
 
 @relay_only
+def test_after_a_change_of_layout(qmod):
+    with tvm.transform.PassContext(3):
+        changed = tvm.relay.transform.ConvertLayout({"nn.conv2d": ["NHWC", "default"]})(qmod)
+    assert operand_dtypes(relayq.narrow_operands(changed)["main"]) == [("int8", "int8")] * 4
+    assert set(nets.layer_dtypes(changed).values()) == {"int8"}
+
+
+@relay_only
 def test_a_pattern_runs_beside_relayqs_kernels(qmod):
     relay, patterns = tvm.relay, tvm.relay.dataflow_pattern
     dense = patterns.is_op("nn.dense")(patterns.wildcard().has_dtype("int8"), patterns.is_constant())

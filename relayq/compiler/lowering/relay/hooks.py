@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tvm import relay, topi
 
-from ....compat import Expr, Module, Target, TvmObject, tvm
+from ....compat import Expr, Module, Target, TvmObject, llvm, tvm
 from ....errors import warn_once
 from ....io import metadata
 from ....io.dialects.interface import LOWER_PASS
@@ -31,7 +31,7 @@ def _for_tvms_kernels(expr: Expr, target: Target) -> Expr:
     On other x86 and ARM targets the module's own stay, since a graph tuner reads those with no hook.
     """
     mod = context.module_in_progress()
-    if platform(target) in ("x86_64", "i386", "i686") and topi.x86.is_int8_hw_support("uint8", "int8"):
+    if llvm.family(platform(target)) in ("x86_64", "i386") and topi.x86.is_int8_hw_support("uint8", "int8"):
         return operands.widened(expr, mod)
     return expr if is_lowered_unasked(target) and not context.is_for_the_c_runtime() else operands.narrowed(expr, mod)
 

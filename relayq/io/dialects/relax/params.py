@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm import relax
+from tvm.relax.frontend.nn import Parameter
 
 from ....errors import QuantizationError
 from ..reading import check_params
@@ -59,7 +60,7 @@ def _from_export(pairs: Sequence[Any]) -> dict[str, Any]:
     """What `nn.Module.export_tvm` returns beside the module."""
     for name in (name for name, value in pairs if getattr(value, "data", value) is None):
         raise QuantizationError(f"The parameter {name!r} has no data. Load the weights before you export the model.")
-    return {name: value.data if isinstance(value, relax.frontend.nn.Parameter) else value for name, value in pairs}
+    return {name: value.data if isinstance(value, Parameter) else value for name, value in pairs}
 
 
 def by_name(mod: Any, name: str, params: Any) -> Mapping[str, Any]:

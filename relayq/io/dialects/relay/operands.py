@@ -53,8 +53,13 @@ def _as_bytes(typed: Any, operand: Any) -> Any:
         fitting = (values.astype(dtype) for dtype in ("int8", "uint8") if np.array_equal(values.astype(dtype), values))
         return next(map(relay.const, fitting), None)
     op = getattr(typed, "op", None)
-    if op == relay.op.get("layout_transform") and typed.attrs.src_layout == typed.attrs.dst_layout:
-        return _as_bytes(typed.args[0], operand.args[0])
+    if op == relay.op.get("layout_transform"):
+        # ConvertLayout puts one between a cast and its layer.
+        source, is_identity = (
+            _as_bytes(typed.args[0], operand.args[0]),
+            typed.attrs.src_layout == typed.attrs.dst_layout,
+        )
+        return source if source is None or is_identity else relay.Call(op, [source], typed.attrs)
     return operand.args[0] if op == relay.op.get("cast") and typed.args[0].checked_type.dtype in BYTE_DTYPES else None
 
 

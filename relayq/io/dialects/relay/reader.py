@@ -66,6 +66,9 @@ def _as_bytes(x: Node) -> Node | None:
             narrow = (ops.const(x.value, dtype) for dtype in ("int8", "uint8"))
             _narrow_constants[x] = next((each for each in narrow if np.array_equal(each.value, x.value)), None)
         return _narrow_constants[x]
+    if isinstance(x, ops.Transpose) and (source := _as_bytes(x.inputs[0])):
+        # ConvertLayout puts one between a cast and its layer.
+        return x.with_inputs([source])
     return x.inputs[0] if isinstance(x, ops.Cast) and x.inputs[0].dtype in BYTE_DTYPES else None
 
 
