@@ -195,12 +195,13 @@ def _check_together(config: QConfig) -> None:
 
 
 def _overridden(config: QConfig) -> dict[str, str]:
-    """For each option that others leave with no effect, why, and what to do."""
+    """For each option that others leave with no effect, why, and what to do.
+
+    What `relay.quantize` took together is not among them, since its users' scripts must keep working.
+    """
     mode, weight_groups = config.calibrate_mode, config.weight_group_size
-    simulated = "do_simulation computes in float32, with no fixed point. Drop one of the two"
     found = [
         ("percentile", mode != "percentile", f"calibrate_mode is {mode!r}. Drop one of the two"),
-        ("global_scale", mode != "global_scale", f"calibrate_mode is {mode!r}. Drop one of the two"),
         (
             "weight_scale",
             weight_groups,
@@ -221,8 +222,6 @@ def _overridden(config: QConfig) -> dict[str, str]:
             group_size(config),
             "groups get their ranges at run time. Drop it, or set input_group_size=0 and no weight_group_size",
         ),
-        ("rounding", not config.round_for_shift, "round_for_shift=False always rounds down. Drop one of the two"),
-        *((name, config.do_simulation, simulated) for name in ("integer_only", "rounding", "round_for_shift")),
     ]
     return {name: why for name, applies, why in found if applies and getattr(config, name) != getattr(QConfig, name)}
 
@@ -252,7 +251,7 @@ def qconfig(**options: object) -> QConfig:
     """The options for `quantize` inside a `with` block. Those that aren't given take their defaults."""
     config = QConfig(**_all_checked(options))
     _check_together(config)
-    # The scope's `percentile` or `global_scale` may be meant for the layers that have that mode.
+    # The scope's `percentile` may be meant for the layers that have that mode.
     _refuse_overridden(config, options.keys() - _modes_of_layers(config.layer_options))
     return config
 

@@ -188,6 +188,8 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     config = current_qconfig()
     mod, dataset = functions.with_entry_point(dialect.as_module(mod), params, dataset)
     graph, hashes = read_float(mod, params)
+    if config.do_simulation:
+        config = replace(config, integer_only=False, round_for_shift=True, rounding="UPWARD")
     assert graph.origin
     mod = graph.origin.module
     others = [] if is_integer_only(config) else functions.others(mod, params)

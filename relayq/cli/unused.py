@@ -55,11 +55,18 @@ def options(args: argparse.Namespace, config: QConfig, has_samples: bool) -> Non
         # Each of these is then what it would be anyway: --no-equalize gets no equalization.
         as_asked = {"weight_rounding": "nearest", "bias_correction": False, "equalize": False, "token_ranges": True}
         warn(args, [name for name in as_asked if getattr(args, name) != as_asked[name]], "there is no --calibration")
-    if config.calibrate_mode == "global_scale":
+    if config.calibrate_mode != "global_scale":
+        if all(("calibrate_mode", "global_scale") not in own for _, own in config.layer_options):
+            warn(args, ["global_scale"], "it needs --calibrate-mode global_scale")
+    else:
         warn(args, [name for name in ("equalize", "token_ranges") if getattr(args, name)], "every range is the same")
     if is_integer_only(config) and args.token_ranges:
         warn(args, ["token_ranges"], "an integer-only model computes no range at run time")
     if is_integer_only(config) and args.quantize_attention is False:
         warn(args, ["quantize_attention"], "an integer-only model quantizes every product")
+    if config.do_simulation:
+        warn(args, ["integer_only", "rounding", "round_for_shift"], "--do-simulation computes in float")
+    elif not config.round_for_shift:
+        warn(args, ["rounding"], "--no-round-for-shift always rounds down")
     if config.partition_conversions == "enabled":
         warn(args, ["partition_conversions"], "a saved model is one function")

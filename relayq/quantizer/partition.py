@@ -63,12 +63,6 @@ def check_names(graphs: Sequence[Graph], config: QConfig) -> None:
                 "`relayq.report` lists their names."
             )
     _check_layer_options(nodes, config)
-    count = sum(isinstance(node, ops.Conv) and not node.transposed for node in graphs[0].nodes)
-    # relay.quantize's default is [0], which its users also pass for models with no convolution.
-    for number in (x for x in config.skip_conv_layers if not 0 <= x < max(count, 1)):
-        raise QuantizationError(
-            f"skip_conv_layers has {number}, but the model has {count} convolutions, numbered from 0."
-        )
     known_ops = {*map(op_as_users_know_it, nodes), *ANNOTATE, *(f"{conv}_transpose" for conv in ops.Conv.names())}
     known = {spelling for op in known_ops for spelling in _spellings(op)}
     for op in config.skip_ops:

@@ -102,6 +102,8 @@ def test_quantize_warns_of_what_it_does_not_read(qmod, relayq_command):
     ("flags", "idle"),
     [
         ("--calibration photos --percentile 99", []),
+        ("--calibration photos --global-scale 4 --calibrate-mode mse", ["--global-scale"]),
+        ("--do-simulation --rounding TONEAREST", ["--rounding"]),
         ("--calibration photos --percentile 99 --calibrate-mode percentile --equalize --samples 4", []),
         ("--calibration photos --global-scale 4 --equalize", ["--equalize"]),
         ("--calibration photos --integer-only --token-ranges", ["--token-ranges"]),

@@ -174,10 +174,6 @@ def test_bad_options(mod, options, message):
         {"input_group_size": 64, "integer_only": True},
         {"token_ranges": False, "input_group_size": 64},
         {"percentile": 99.0, "calibrate_mode": "mse"},
-        {"global_scale": 4.0, "calibrate_mode": "kl_divergence"},
-        {"rounding": "TONEAREST", "round_for_shift": False},
-        {"integer_only": True, "do_simulation": True},
-        {"round_for_shift": False, "do_simulation": True},
     ],
     ids=str,
 )
@@ -192,12 +188,6 @@ def test_a_percentile_selects_its_mode_unless_it_is_for_single_layers():
     assert relayq.qconfig(percentile=99, layer_options=own).calibrate_mode == "minmax"
 
 
-@pytest.mark.parametrize("number", [-1, 3])
-def test_a_convolution_that_the_model_lacks_is_refused(mod, number):
-    with pytest.raises(relayq.QuantizationError, match="the model has 3 convolutions"):
-        nets.quantized(mod, skip_conv_layers=[number])
-
-
 def test_low_bit_outputs_need_no_dataset():
     net = nets.Net()
     mod = net.module(net.dense(net.input(2, 32), 2000))
@@ -206,6 +196,15 @@ def test_low_bit_outputs_need_no_dataset():
     assert nets.db(mod, qmod) > 35
 
 
-def test_fixed_point_needs_a_dataset():
-    with pytest.raises(relayq.QuantizationError, match="round_for_shift select, needs a dataset"):
-        nets.quantized(one_layer(), calibrated=False, round_for_shift=False)
+@pytest.mark.parametrize(
+    ("options", "has_dataset"),
+    [
+        ({"global_scale": 4.0, "calibrate_mode": "kl_divergence"}, True),
+        ({"rounding": "TONEAREST", "do_simulation": True}, True),
+        ({"rounding": "TONEAREST"}, False),
+        ({"skip_conv_layers": [-1, 3]}, False),
+    ],
+    ids=str,
+)
+def test_what_relay_quantize_took_together_still_works(options, has_dataset):
+    assert nets.db(one_layer(), nets.quantized(one_layer(), has_dataset, **options)) > 20

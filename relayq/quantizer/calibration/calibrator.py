@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...config import QConfig, for_layer, group_size, input_options, is_integer_only, uses_fixed_point
+from ...config import QConfig, for_layer, group_size, input_options, is_integer_only
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
 from ...ir.groups import SHORTEST_GROUP
@@ -48,7 +48,6 @@ def refuse_without_data(config: QConfig) -> None:
     needs = {
         f"calibrate_mode={config.calibrate_mode!r}": needs_histograms(config),
         "An integer-only model": is_integer_only(config),
-        "Fixed point, which rounding and round_for_shift select,": uses_fixed_point(config),
     }
     for option, is_asked_for in needs.items():
         if is_asked_for and config.calibrate_mode != "global_scale":
