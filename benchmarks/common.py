@@ -16,7 +16,7 @@ import relayq
 from relayq import examples
 from relayq.cli import arguments
 from relayq.cli.data import Data
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Array
 from relayq.quantizer.accuracy.sqnr import Noise
 

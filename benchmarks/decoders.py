@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 
 import relayq
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Array, Graph, ops
 from relayq.runtime.cores import default_threads
 from relayq.tables import cell, text_table

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import relayq
-from relayq.io.mxnet.importer import import_mxnet
+from relayq.frontends.mxnet.importer import import_mxnet
 
 from . import common
 

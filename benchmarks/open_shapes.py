@@ -15,7 +15,7 @@ import onnx
 
 import relayq
 from relayq import examples
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.tables import text_table
 
 from . import common

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .api.pytorch import from_torch
     from .api.quantize import calibrate, quantize
     from .api.report import report
-    from .io.mxnet.importer import from_mxnet
+    from .frontends.mxnet.importer import from_mxnet
     from .quantizer.accuracy.report import Report
     from .quantizer.calibration.statistics import Statistics
 
@@ -59,7 +59,7 @@ _HOMES = {
     "build": "api.build",
     "calibrate": "api.quantize",
     "export": "api.export",
-    "from_mxnet": "io.mxnet.importer",
+    "from_mxnet": "frontends.mxnet.importer",
     "from_onnx": "api.onnx",
     "from_torch": "api.pytorch",
     "lower": "api.lower",

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .deep_images import DeepImage
+from .data.deep_images import DeepImage
+from .data.images import IMAGENET_MEAN, IMAGENET_STD, USUAL_CROP, Preprocessing, open_image
 from .errors import QuantizationError, require
-from .images import IMAGENET_MEAN, IMAGENET_STD, USUAL_CROP, Preprocessing, open_image
 from .ir import Array
 
 if TYPE_CHECKING:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from relayq.io import output_names
-from relayq.io.tensor import arange, concatenate, of, where
-from relayq.ir import Symbol, ops, sizes
+from relayq.dialects.tensor import arange, concatenate, of, where
+from relayq.formats import output_names
+from relayq.ir import Symbol, ops
+from relayq.ir.shapes import sizes
 from tests import nets
 
 WORDS, WIDTH, HEADS, SHARED, LAYERS = 600, 64, 4, 2, 2

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 import relayq
-from relayq.io.dialects import dialect
-from relayq.io.open_shapes import with_shape_ops
+from relayq.dialects import dialect
+from relayq.dialects.dynamic_ops import with_shape_ops
 from relayq.ir import Graph, composites, ops
 from relayq.ir.reference import evaluate
 

@@ -4,12 +4,13 @@ import functools
 
 import numpy as np
 
-from relayq.io.dialects import dialect
-from relayq.io.dialects.specialize import specialize
-from relayq.io.open_shapes import with_shape_ops
-from relayq.io.tensor import arange, concatenate, of, where
-from relayq.ir import Symbol, composites, dims, ops, sizes
+from relayq.dialects import dialect
+from relayq.dialects.dynamic_ops import with_shape_ops
+from relayq.dialects.specialize import specialize
+from relayq.dialects.tensor import arange, concatenate, of, where
+from relayq.ir import Symbol, composites, dims, ops
 from relayq.ir.reference import evaluate
+from relayq.ir.shapes import sizes
 from tests import nets
 from tests.kernel_cases import IntegerNet
 from tests.nets import Net, relu

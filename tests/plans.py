@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from relayq.compiler import placement
-from relayq.compiler.memory import plan_arena
+from relayq.compiler.schedule import placement
+from relayq.compiler.schedule.memory import plan_arena
 from relayq.ir import Graph, ops
 
 

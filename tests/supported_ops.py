@@ -2,10 +2,10 @@
 
 import re
 
-from relayq.io.dialects import canonical
-from relayq.io.mxnet import importer
-from relayq.io.onnx import converters  # noqa: F401
-from relayq.io.onnx.registry import RUNS, Runs
+from relayq.dialects import canonical
+from relayq.frontends.mxnet import importer
+from relayq.frontends.onnx import converters  # noqa: F401
+from relayq.frontends.onnx.registry import RUNS, Runs
 from relayq.rules.registry import REALIZE
 
 FAMILIES = {

@@ -17,8 +17,8 @@ import relayq
 from relayq.cli import main
 from relayq.rules import registry
 from tests import decoders, nets, onnx_models, supported_ops
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "docs" / "api.md", ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
 PAGES += sorted(set(ROOT.glob("docs/*.md")) - set(PAGES))
 

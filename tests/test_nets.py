@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from relayq.compiler import passes
+from relayq.compiler import pipeline
+from relayq.dialects import dialect
 from relayq.errors import Unsupported
-from relayq.io.dialects import dialect
 from relayq.ir.dims import Symbol
 from tests import nets
 
@@ -27,7 +27,7 @@ def test_built_refuses_the_virtual_machine(batch, monkeypatch):
     def refuse(graph):
         raise Unsupported("a planted gap")
 
-    monkeypatch.setattr(passes.decompose, "require_kernels", refuse)
+    monkeypatch.setattr(pipeline.decompose, "require_kernels", refuse)
     with pytest.raises(AssertionError, match="virtual machine, for a planted gap" if batch == 1 else "for each shape"):
         nets.built(nets.classifier(batch))
 

@@ -1,7 +1,8 @@
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
+
+from tests.paths import ROOT
 
 TESTS = """
 import pytest
@@ -19,7 +20,7 @@ def test_only_listed_skips_pass_in_a_worker(tmp_path):
     (tmp_path / "test_some.py").write_text(TESTS)
     (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('no_such_module')")
     options = ["-p", "tests.skips", "--strict-skips", "-n", "1", f"--junitxml={tmp_path / 'results.xml'}"]
-    result = subprocess.run([sys.executable, "-m", "pytest", *options, tmp_path], cwd=Path(__file__).parents[1])
+    result = subprocess.run([sys.executable, "-m", "pytest", *options, tmp_path], cwd=ROOT)
     cases = ElementTree.parse(tmp_path / "results.xml").iter("testcase")
     assert {case.get("name").rpartition(".")[2]: case[0].tag for case in cases} == {
         "test_listed": "skipped",

@@ -2,15 +2,15 @@
 
 import importlib.util
 import shutil
-from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
 
 from relayq.compat import HAS_RELAY
+from tests.paths import ROOT
 
-NOTEBOOKS = sorted(Path(__file__).parents[1].glob("tutorials/*.ipynb"))
+NOTEBOOKS = sorted(ROOT.glob("tutorials/*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from relayq.compat import gpu
-from relayq.compiler import memory
-from relayq.compiler.cuda import matvec
+from relayq.compiler.codegen.entry import describe
 from relayq.compiler.cuda.compiler import Kernels, Launch
-from relayq.compiler.cuda.gemm import Gemm
 from relayq.compiler.cuda.machine import Gpu
-from relayq.compiler.cuda.product import Operands
-from relayq.compiler.entry import describe
+from relayq.compiler.cuda.matmul import matvec
+from relayq.compiler.cuda.matmul.gemm import Gemm
+from relayq.compiler.cuda.matmul.product import Operands
 from relayq.compiler.fusion import Kernel
-from relayq.compiler.placement import Compute, Step
+from relayq.compiler.schedule import memory
+from relayq.compiler.schedule.placement import Compute, Step
 from relayq.compiler.views import Storage, View
 from relayq.ir import Array, Dim, dims, ops
 from relayq.runtime.sizing import bind

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 import relayq
-from relayq.io.dialects.specialize import specialize
-from relayq.io.open_shapes import with_shape_ops
-from relayq.io.quantized import read_typed
-from relayq.io.tensor import of
-from relayq.ir import Array, Graph, Node, Symbol, composites, ops, sizes
+from relayq.dialects.dynamic_ops import with_shape_ops
+from relayq.dialects.specialize import specialize
+from relayq.dialects.tensor import of
+from relayq.formats.quantized import read_typed
+from relayq.ir import Array, Graph, Node, Symbol, composites, ops
 from relayq.ir.reference import evaluate
+from relayq.ir.shapes import sizes
 from tests import edge_values, kernel_cases, nets, open_cases
+from tests.compiler.dynamic_shapes import test_attention
 from tests.gpu import cases as gpu_cases
-from tests.open_shapes import test_attention
 
 _BATCHES = (1, 32)
 _SAMPLES = 3  # which a larger batch repeats, so that the kit stays small

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ..compat import Module, Target
 from ..compiler.backend import backend_for
-from ..io import metadata, onnx_notes, output_names
-from ..io.dialects import dialect
-from ..io.model_file import Saved
-from ..io.quantized import read_typed
+from ..dialects import dialect
+from ..formats import metadata, onnx_metadata, output_names
+from ..formats.model_file import Saved
+from ..formats.quantized import read_typed
 from ..ir import Graph
 from ..quantizer import qdq
 from ..quantizer.accuracy.report import Report
@@ -27,7 +27,7 @@ def build(mod: Module, target: Target = "llvm", params: object = None, threads: 
         mod, params = adopted, None
     notes = {"report": Report._of(metadata.read(mod))._as_dict()} if metadata.is_quantized(mod) else {}
     notes.update(output_names.as_notes(mod, dialect.entry_point(mod)))
-    notes.update(onnx_notes.as_notes(mod))
+    notes.update(onnx_metadata.as_notes(mod))
     known = checked.take(mod, backend) if params is None else None
     graph, program = known or (read_typed(mod, params), None)
     return Model(Saved(graph, backend.device, program, notes), backend)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..compat import Function, Module, structural_hash
 from ..compiler.backend import Backend, backend_for
 from ..compiler.jit import Runner
-from ..io.quantized import read_typed
+from ..formats.quantized import read_typed
 from ..ir import Graph
 from ..ir.checks.status import with_status
 from ..runtime.build import Build

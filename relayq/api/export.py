@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ..compat import Target
 from ..compiler.backend import backend_for
-from ..compiler.c_library.earlier import is_as_exported
-from ..compiler.c_library.files import library_files
 from ..errors import QuantizationError
+from ..exporters.c_library.earlier import is_as_exported
+from ..exporters.c_library.files import library_files
 from ..files import PathLike, replacing
-from ..io import model_file, output_names
+from ..formats import model_file, output_names
 from .model import Model
 
 

@@ -35,7 +35,7 @@ def _hook_into_relax() -> None:
     import tvm_ffi
     from tvm import relax
 
-    from ..io.dialects.interface import LOWER_PASS
+    from ..dialects.interface import LOWER_PASS
 
     # Otherwise it would leave a pass as a RuntimeError.
     tvm_ffi.register_error(QuantizationError)
@@ -58,7 +58,7 @@ def _hook_into_relay() -> None:
     from tvm.autotvm import tophub
     from tvm.relay.transform import _ffi_api as passes
 
-    from ..io.dialects.relay import mark
+    from ..dialects.relay import mark
 
     # Otherwise Relay's compiler tries to download tuning logs. TOPHUB_LOCATION still overrides this.
     tophub.AUTOTVM_TOPHUB_DEFAULT_LOC = tophub.AUTOTVM_TOPHUB_NONE_LOC

@@ -6,7 +6,7 @@ from ..compat import Module, Target
 from ..compiler.lowering.installed import lowering_for
 from ..compiler.lowering.modules import lowered_graphs, with_graphs
 from ..compiler.lowering.targets import backend_as_tvm_reads
-from ..io.dialects import dialect
+from ..dialects import dialect
 from ..quantizer import qdq
 
 

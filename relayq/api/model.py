@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..arrays import by_input, fits, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
 from ..compat import Target, Tensor
+from ..data.arrays import by_input, fits, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
 from ..errors import QuantizationError, RelayqWarning, Unsupported
 from ..files import PathLike
-from ..io import model_file, output_names
-from ..ir import Array, Graph, Node, storage
+from ..formats import graph_json, model_file, output_names
+from ..ir import Array, Graph, Node
 from ..ir.checks.status import with_status, without_status
 from ..runtime import timing
 from ..runtime.build import Build
@@ -90,7 +90,7 @@ class Model:
         if self._source.content:
             return self._source
         build = self._whole
-        if not (build and storage.can_describe(graph := without_status(build.graph))):
+        if not (build and graph_json.can_describe(graph := without_status(build.graph))):
             graph = self._graph
         return model_file.Saved(graph, self._device, build.program if build else None, self._notes)
 
@@ -234,9 +234,9 @@ class Model:
 
 
 def _with_shape_ops(saved: model_file.Saved) -> Graph:
-    if storage.can_describe(graph := saved.read_graph()):
+    if graph_json.can_describe(graph := saved.read_graph()):
         return graph
-    from ..io.open_shapes import with_shape_ops
+    from ..dialects.dynamic_ops import with_shape_ops
 
     return with_shape_ops(graph)
 

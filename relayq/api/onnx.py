@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..compat import Module
+from ..dialects import dialect
+from ..dialects.dynamic_ops import with_shape_ops
 from ..errors import QuantizationError, Unsupported, require
 from ..files import PathLike
-from ..io import metadata, onnx_notes, output_names
-from ..io.dialects import dialect
-from ..io.open_shapes import with_shape_ops
-from ..io.quantized import read_typed
-from ..ir import Array, simplify
+from ..formats import metadata, onnx_metadata, output_names
+from ..formats.quantized import read_typed
+from ..ir import Array
+from ..ir.passes import simplify
 from ..quantizer import qdq
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def from_onnx(
     own scales, ready for `build`.
     """
     require("onnx")
-    from ..io.onnx.importer import import_onnx
+    from ..frontends.onnx.importer import import_onnx
 
     mod, given = import_onnx(model, shape or {})
     is_quantized = given.has_rounding or given.has_integer_layers
@@ -44,7 +45,7 @@ def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
     zero point of 0, as TensorRT requires.
     """
     require("onnx")
-    from ..io.onnx.export.writer import write_model
+    from ..exporters.onnx.writer import write_model
 
     if not metadata.is_quantized(qmod := dialect.as_module(qmod)):
         raise QuantizationError("to_onnx takes the result of `relayq.quantize`, but this module is not one.")
@@ -58,13 +59,13 @@ def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
             f"The model has {cause}, which relayq can't write as ONNX. Cut that part off before you quantize; "
             "for a loop, fix the inputs' shapes, so that it is unrolled."
         ) from None
-    model.MergeFrom(type(model)(**onnx_notes.properties(qmod)))
+    model.MergeFrom(type(model)(**onnx_metadata.properties(qmod)))
     return model
 
 
 def open_dimensions(model: PathLike | ModelProto, named: Collection[str] = ()) -> dict[str, list[int | None]]:
     """Each input's shape, with None where it is open. An input with a default is left out, unless it is `named`."""
     require("onnx")
-    from ..io.onnx import files, importer
+    from ..frontends.onnx import files, importer
 
     return importer.open_dimensions(files.load_onnx(model)[0], named)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..compat import Module
-from ..io import output_names
-from ..io.pytorch import trace
+from ..formats import output_names
+from ..frontends.pytorch import trace
 from ..ir import Array
 from .onnx import from_onnx
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from ..compat import Module
 from ..config import QConfig, current_qconfig, for_layer, group_size, is_integer_only
+from ..dialects import dialect
+from ..dialects.reading import borrowing_weights
 from ..errors import QuantizationError, RelayqWarning, warn_once
-from ..io import metadata, onnx_notes
-from ..io.dialects import dialect
-from ..io.dialects.reading import borrowing_weights
+from ..formats import metadata, onnx_metadata
 from ..ir import Graph, Node
 from ..ir.ops import is_layer, is_named_as_a_layer
 from ..progress import with_progress
@@ -63,7 +63,7 @@ def read_float(mod: Module, params: object) -> tuple[Graph, list[str]]:
 
 def feeds_for(graph: Graph, dataset: object) -> Iterator[Feed]:
     assert graph.origin
-    return feeds(dataset, graph.inputs, onnx_notes.defaults(graph.origin.module))
+    return feeds(dataset, graph.inputs, onnx_metadata.defaults(graph.origin.module))
 
 
 def calibrate(mod: Module, params: object = None, dataset: object = None) -> Statistics:

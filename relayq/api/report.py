@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from ..aliases import Json
 from ..compat import Module
+from ..dialects import dialect
 from ..errors import QuantizationError
-from ..io import metadata
-from ..io.dialects import dialect
-from ..io.quantized import read_typed
-from ..ir import Graph, simplify
+from ..formats import metadata
+from ..formats.quantized import read_typed
+from ..ir import Graph
+from ..ir.passes import simplify
 from ..quantizer.accuracy import layers
 from ..quantizer.accuracy.report import Layer, Report, finite_db
 from ..quantizer.accuracy.sqnr import Noise, smooth_outputs, worst_db

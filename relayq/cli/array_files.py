@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..arrays import by_input, fits, refuse_defaults
+from ..data.arrays import by_input, fits, refuse_defaults
 from ..errors import QuantizationError
 from ..ir import Array, Node
 from ..quantizer.calibration.dataset import checked

@@ -21,11 +21,11 @@ from ..api.report import report as measure
 from ..api.report import stored_report
 from ..compat import Module
 from ..config import OPTION_TYPES, QConfig, current_qconfig, is_integer_only, qconfig
+from ..data.images import Preprocessing
+from ..dialects import dialect
 from ..errors import QuantizationError
 from ..files import check_writable, replacing
-from ..images import Preprocessing
-from ..io import metadata, model_file, onnx_notes
-from ..io.dialects import dialect
+from ..formats import metadata, model_file, onnx_metadata
 from ..ir import Array, Node
 from ..quantizer.calibration.statistics import Statistics, is_statistics_file
 from ..runtime.remote import session_for
@@ -58,7 +58,7 @@ def _refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
 
 
 def _within_budget(mod: Module, params: object, inputs: Sequence[Node], args: argparse.Namespace) -> QConfig:
-    data = _data(args.evaluation, inputs, args, onnx_notes.as_notes(mod))
+    data = _data(args.evaluation, inputs, args, onnx_metadata.as_notes(mod))
 
     def top1(model: Model, description: str = "Evaluating") -> float:
         return scores.share(scores.ranks(model, data, args.labels, description) < 1).value
@@ -86,7 +86,7 @@ def _quantized(mod: Module, params: object, args: argparse.Namespace) -> tuple[M
     if not has_samples:
         unused.image_flags(args, inputs, None)
         return quantize_module(mod, params, args.calibration and Statistics.load(args.calibration)), {}
-    data, most = _data(args.calibration, inputs, args, onnx_notes.as_notes(mod)), args.samples or MOST_SAMPLES
+    data, most = _data(args.calibration, inputs, args, onnx_metadata.as_notes(mod)), args.samples or MOST_SAMPLES
     if data.count(most + 1) > most:
         say(f"Using {most} of the samples in {args.calibration}, spread evenly; --samples changes that.")
     with _within_budget(mod, params, inputs, args) if args.evaluation else current_qconfig():

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from .. import images
 from ..aliases import Json
-from ..deep_images import DeepImage
+from ..data import images
+from ..data.deep_images import DeepImage
 from ..errors import QuantizationError, RelayqWarning
 from ..ir import Node
 from ..quantizer.calibration.dataset import feeds

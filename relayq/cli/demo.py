@@ -12,8 +12,8 @@ from ..api.build import build
 from ..api.onnx import from_onnx, open_dimensions
 from ..api.quantize import quantize
 from ..config import qconfig
+from ..dialects import dialect
 from ..errors import require
-from ..io.dialects import dialect
 from ..ir import Array
 from ..quantizer.accuracy.sqnr import Noise
 from ..tables import text_table

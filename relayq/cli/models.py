@@ -13,14 +13,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ..api.onnx import from_onnx, open_dimensions
-from ..arrays import fits
 from ..compat import Module, load_json, load_params
-from ..compiler.open_dims.resolve import resolve
+from ..compiler.passes.dynamic_shapes.resolve import resolve
+from ..data.arrays import fits
+from ..dialects import dialect
+from ..dialects.specialize import specialize
 from ..errors import QuantizationError, Unsupported, require, suggestion
-from ..io.archive import is_zip_file
-from ..io.dialects import dialect
-from ..io.dialects.specialize import specialize
-from ..io.mxnet.importer import from_mxnet, import_mxnet
+from ..formats.archive import is_zip_file
+from ..frontends.mxnet.importer import from_mxnet, import_mxnet
 from ..ir import Node, ops
 from . import unused
 from .output import say

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .. import images
 from ..aliases import Json
-from ..deep_images import DeepImage
+from ..data import images
+from ..data.deep_images import DeepImage
+from ..data.images import Preprocessing
 from ..errors import QuantizationError, RelayqWarning
-from ..images import Preprocessing
 from ..ir import Array, Node
 
 if TYPE_CHECKING:

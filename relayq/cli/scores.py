@@ -13,7 +13,7 @@ from ..errors import QuantizationError
 from ..ir import Array
 from .array_files import Sample
 from .data import Data
-from .labels import labels_of
+from .labels.classes import labels_of
 from .output import progress
 
 _Z = 1.959964  # for 95%

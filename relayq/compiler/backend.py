@@ -17,13 +17,13 @@ from ..runtime.host import PTX, TILE_FEATURES, missing_here, platform_of
 from ..runtime.memory import aligned_zeros
 from ..runtime.program import ENTRY, Program
 from ..runtime.threads import call_with_threads
+from .codegen.entry import Entry
+from .codegen.linking import Parts
 from .cpu import compiler as cpu_compiler
 from .cpu import machine as cpu
 from .cpu.peak import SCRATCH_BYTES, compile_peak
 from .cuda import compiler as cuda_compiler
 from .cuda import machine as cuda
-from .entry import Entry
-from .linking import Parts
 
 _PREFIX = "relayq"
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..compat import Tensor
+from ..dialects import dialect
+from ..dialects.dynamic_ops import with_shape_ops
+from ..dialects.specialize import specialize
 from ..errors import QuantizationError, Unsupported
-from ..io.dialects import dialect
-from ..io.dialects.specialize import specialize
-from ..io.open_shapes import with_shape_ops
 from ..ir import Array, Graph, Node, ops
 from ..ir.checks.status import with_status, without_status
 from ..runtime.build import Build, Fallback
@@ -22,12 +22,12 @@ from ..runtime.executables import Interpreted
 from ..runtime.sizing import NeedsOwnCode, Shapes, shapes_of
 from ..runtime.threads import start_pool
 from .backend import Backend, Probing
-from .caches import with_caches
-from .checks import for_virtual_machine
-from .empty import pad_reductions
 from .lowering.installed import lowering_for
 from .lowering.modules import with_graphs
 from .lowering.regions import layers_left
+from .passes.checks import for_virtual_machine
+from .passes.empty import pad_reductions
+from .schedule.kv_cache import with_caches
 
 _SHAPES_KEPT = 16
 

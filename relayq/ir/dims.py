@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TypeAlias, cast
+from typing import TypeAlias, cast, overload
 
 from ..compat import arith
 
@@ -266,3 +266,16 @@ def is_less(a: Dim, b: Dim) -> bool | None:
 
 def factors(dim: Dim) -> list[Dim]:
     return [*factors(dim.left), *factors(dim.right)] if isinstance(dim, Binary) and dim.op == "*" else [dim]
+
+
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Dim, b: Dim) -> Dim: ...
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + (b - 1)) // b
+
+
+def is_multiple(dim: Dim, size: int) -> bool:
+    """Return whether `size` divides `dim` for every value of its symbols."""
+    return known_factor(dim) % size == 0

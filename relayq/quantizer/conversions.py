@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ..config import QConfig
 from ..errors import QuantizationError
-from ..ir import Graph, Node, ops, simplify
+from ..ir import Graph, Node, ops
+from ..ir.passes import simplify
 from .partition import SKIPPED
 from .stages import Quantized
 

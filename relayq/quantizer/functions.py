@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator
 
 from ..compat import Module
+from ..dialects import dialect
+from ..dialects.interface import ENTRY_POINT
+from ..dialects.reading import borrowing_weights
 from ..errors import QuantizationError
-from ..io.dialects import dialect
-from ..io.dialects.interface import ENTRY_POINT
-from ..io.dialects.reading import borrowing_weights
 from ..ir import Graph
 from ..ir.ops import is_layer
 from .calibration.dataset import feeds, samples_of

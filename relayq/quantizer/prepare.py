@@ -8,12 +8,13 @@ from collections import Counter
 import numpy as np
 
 from ..compiler.jit import Probe
+from ..dialects.canonical import Call, canonicalize
+from ..dialects.reading import packed
 from ..errors import QuantizationError
-from ..io.dialects.canonical import Call, canonicalize
-from ..io.dialects.reading import packed
-from ..ir import Graph, Node, layout, ops, simplify
+from ..ir import Graph, Node, ops
 from ..ir.ops import is_layer
-from ..ir.passes import Pass, run_passes
+from ..ir.passes import layout, simplify
+from ..ir.passes.manager import Pass, run_passes
 from ..ir.types import BYTE_DTYPES
 from . import float16
 

@@ -13,11 +13,12 @@ import numpy as np
 
 from ..compat import Module
 from ..config import QConfig
-from ..io import metadata
-from ..io.dialects import dialect
-from ..io.dialects.reading import borrowing_weights
-from ..ir import Array, Graph, Node, layout, ops, simplify
-from ..ir.passes import Pass, run_passes
+from ..dialects import dialect
+from ..dialects.reading import borrowing_weights
+from ..formats import metadata
+from ..ir import Array, Graph, Node, ops
+from ..ir.passes import layout, simplify
+from ..ir.passes.manager import Pass, run_passes
 from ..ir.quantization import shift_into_int8
 from ..numerics.values import LayerWeights
 from ..rules.embeddings import is_lookup

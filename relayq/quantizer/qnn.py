@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..io.dialects.canonical import Call, canonicalize
+from ..dialects.canonical import Call, canonicalize
 from ..ir import Array, Graph, Node, TensorType, ops
 from ..ir.types import BYTE_DTYPES
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..config import QConfig, for_layer
-from ..io.metadata import InputRecord, OpRecord
+from ..formats.metadata import InputRecord, OpRecord
 from ..ir import Graph, Node, ops
 from ..ir.ops import is_layer
 from ..numerics.values import LayerWeights, Narrow

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..io.metadata import OpRecord
+from ..formats.metadata import OpRecord
 from ..ir import Array, Graph, Node, ops
 from .annotate import Annotations
 from .calibration.observers import Moments, Ranges

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..io import metadata
+from ..formats import metadata
 from ..ir import Graph, Node
-from ..ir.passes import Pass, run_passes
+from ..ir.passes.manager import Pass, run_passes
 from .annotate import annotate
 from .calibration.calibrator import Calibrator
 from .realize import MustStayFloat, Realizer

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..arrays import on_host
 from ..compat import Tensor
+from ..data.arrays import on_host
 from ..errors import QuantizationError
 from ..ir import Graph
 from ..ir.checks.codes import Check, raise_for

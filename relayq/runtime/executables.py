@@ -14,8 +14,8 @@ import numpy as np
 from .. import compat
 from ..compat import Library, Tensor, TvmObject
 from ..ir import Array
+from .adaptive_threads import Pacer
 from .memory import aligned_empty, aligned_zeros, as_kernels_read
-from .pacing import Pacer
 from .program import ENTRY, Program
 from .sizing import Sizes, shapes_of
 

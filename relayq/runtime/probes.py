@@ -11,7 +11,7 @@ import numpy as np
 from .. import compat
 from ..compat import Tensor
 from ..ir import Array, Dim, Shape
-from ..ir.formulas import Formulas
+from ..ir.shapes.formulas import Formulas
 from .executables import OnThisCpu
 from .program import Program
 from .sizing import bind, shapes_of

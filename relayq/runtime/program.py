@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..compat import Library
 from ..ir import Array, Dim, Node
 from ..ir.checks.codes import Check
-from ..ir.requirements import Requirement
+from ..ir.shapes.requirements import Requirement
 from .sizing import Sizer
 
 ENTRY = "run"

@@ -10,8 +10,8 @@ from typing import TypeAlias
 from ..compat import Tensor
 from ..errors import QuantizationError
 from ..ir import Dim, Node, Symbol, dims
-from ..ir.formulas import Formulas
-from ..ir.requirements import Requirement
+from ..ir.shapes.formulas import Formulas
+from ..ir.shapes.requirements import Requirement
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 

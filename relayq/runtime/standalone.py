@@ -18,9 +18,9 @@ import numpy as np
 
 from ..compat import HAS_RELAY, Tensor, libraries, loading
 from ..ir import Array
+from .adaptive_threads import Pacer
 from .executables import OnThisCpu
 from .memory import address_of
-from .pacing import Pacer
 from .program import ENTRY, Program
 from .threads import spin_count
 

@@ -10,7 +10,7 @@ from PIL import Image
 import relayq
 from relayq.cli import scores
 from relayq.cli.data import Data
-from relayq.cli.labels import labels_of
+from relayq.cli.labels.classes import labels_of
 from relayq.cli.preprocessing import IMAGE_FLAGS
 from relayq.ir import ops
 from tests import onnx_models

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from relayq.compat.llvm import host_architecture
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Graph, composites, ops
 from tests import edge_values, nets
 from tests.onnx_models import in_onnxruntime

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.compiler import placement
+from relayq.compiler.schedule import placement
 from relayq.ir.dims import Symbol
 from tests import nets
 from tests.onnx_models import OnnxNet, in_onnxruntime

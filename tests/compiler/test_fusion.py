@@ -3,7 +3,7 @@
 import pytest
 
 from relayq.compiler.fusion import MOST_INLINED, fuse, is_anchor
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Graph, ops
 from tests import nets, plans
 from tests.nets import relu

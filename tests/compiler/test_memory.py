@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from relayq import compat
-from relayq.compiler.memory import pack_constants, plan_arena
+from relayq.compiler.schedule.memory import pack_constants, plan_arena
 from relayq.compiler.views import Storage
 from relayq.ir import ops
 from relayq.runtime.memory import ALIGNMENT, aligned_zeros

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from relayq.compat import HAS_RELAY
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import TensorType, ops
 from tests import nets
 

@@ -3,7 +3,7 @@ import pytest
 
 import relayq
 from relayq.compat import HAS_RELAY
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Graph, ops
 from relayq.ir.reference import evaluate
 from tests import nets, rms_norms

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from relayq.compiler import placement
+from relayq.compiler.schedule import placement
 from relayq.compiler.views import View, coalesce
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Graph, ops
 from relayq.ir.reference import evaluate
 from tests import nets, plans

@@ -9,7 +9,7 @@ import pytest
 import relayq
 from relayq.compat import HAS_RELAY, tvm
 from tests import nets
-from tests.lowering.test_tvms_own_build import operators
+from tests.compiler.lowering.test_tvms_own_build import operators
 from tests.tvm_scripts import Script
 
 tflite = pytest.importorskip("tflite", reason="needs ci/frameworks")

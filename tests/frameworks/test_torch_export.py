@@ -1,15 +1,14 @@
 import re
-from pathlib import Path
 
 import pytest
 
 import relayq
 from tests import nets
+from tests.paths import ROOT
 
 if relayq.compat.HAS_RELAY:
     pytest.skip("Relay has no front end for torch.export", allow_module_level=True)
 torch = pytest.importorskip("torch")
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("detached", [False, True])

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from relayq.io.tensor import of
+from relayq.dialects.tensor import of
 from tests import nets
+from tests.compiler.dynamic_shapes import test_attention as spellings
 from tests.open_cases import Case, module_of
-from tests.open_shapes import test_attention as spellings
 
 pytestmark = pytest.mark.parametrize("cuda", [80], indirect=True)
 

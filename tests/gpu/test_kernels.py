@@ -5,8 +5,8 @@ import pytest
 
 import relayq
 from relayq.compat import cuda_compilers, tvm
-from relayq.compiler.cuda import tiling
-from relayq.io.dialects import dialect
+from relayq.compiler.cuda.matmul import tiling
+from relayq.dialects import dialect
 from relayq.ir import Graph, Symbol, ops
 from tests import edge_values, nets, open_cases, rms_norms
 from tests.gpu import cases as gpu_cases

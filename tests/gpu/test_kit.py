@@ -12,7 +12,8 @@ import pytest
 from benchmarks.kit import jobs
 from benchmarks.kit.folder import write_kit
 from relayq.compat import gpu
-from relayq.compiler.cuda import machine, tiling
+from relayq.compiler.cuda import machine
+from relayq.compiler.cuda.matmul import tiling
 from tests.gpu import cases
 
 pytestmark = [

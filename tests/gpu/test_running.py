@@ -9,7 +9,7 @@ import pytest
 import relayq
 from relayq import compat
 from relayq.compat import cuda_driver, tvm
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Graph, Symbol, ops
 from relayq.runtime import host
 from tests import nets
@@ -87,7 +87,9 @@ def test_source_that_tvm_compiles_has_exact_functions(cuda, monkeypatch, tmp_pat
     monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")
     model = nets.built(powers(), cuda)
     model.save(tmp_path / "model.rq")
-    monkeypatch.setattr(relayq.io.model_file, "loading_code_for", lambda needs: model._backend.target)  # TVM asks it
+    monkeypatch.setattr(
+        relayq.formats.model_file, "loading_code_for", lambda needs: model._backend.target
+    )  # TVM asks it
     check_powers(relayq.load(tmp_path / "model.rq").run, count=3)
 
 

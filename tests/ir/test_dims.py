@@ -7,8 +7,8 @@ import pytest
 
 import relayq
 from relayq.compat import HAS_RELAY
-from relayq.io.dialects import dialect
-from relayq.io.dialects.specialize import specialize
+from relayq.dialects import dialect
+from relayq.dialects.specialize import specialize
 from relayq.ir import Graph, Symbol, composites, dims, ops
 from relayq.ir.reference import evaluate
 from tests import nets

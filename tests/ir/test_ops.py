@@ -2,16 +2,17 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from relayq.compat import HAS_RELAY
-from relayq.io.dialects import dialect
-from relayq.ir import Graph, intervals, layout, ops, simplify
+from relayq.dialects import dialect
+from relayq.ir import Graph, intervals, ops
+from relayq.ir.passes import layout, simplify
 from relayq.ir.reference import evaluate, evaluate_nodes
 from tests import nets
+from tests.paths import ROOT
 from tests.random_graphs import random_module
 
 
@@ -57,5 +58,5 @@ def f(node: ops.Conv) -> None:
     ops.Clip(node.inputs, a_min=0, a_max=1, amax=1)
 """)
     command = [sys.executable, "-m", "mypy", script]
-    output = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True).stdout
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert [line.split(":")[1] for line in output.splitlines() if ": error" in line] == ["6", "7", "8"], output

@@ -5,7 +5,7 @@ import pytest
 
 import relayq
 from relayq.ir import Graph, Symbol, ops
-from relayq.ir.passes import Pass, run_passes
+from relayq.ir.passes.manager import Pass, run_passes
 from relayq.ir.quantization import PerAxis, Quantization
 from tests import nets
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.compiler.signedness import set_signedness
-from relayq.io.dialects import dialect
-from relayq.io.quantized import read_typed, recover_types
+from relayq.compiler.passes.signedness import set_signedness
+from relayq.dialects import dialect
+from relayq.formats.quantized import read_typed, recover_types
 from relayq.ir import Graph, TensorType, ops
 from relayq.ir.quantization import PerAxis, PerGroup, PerTensor, PerToken, Quantization
 from relayq.ir.reference import evaluate, evaluate_nodes

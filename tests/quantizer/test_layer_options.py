@@ -4,7 +4,7 @@ import pytest
 
 import relayq
 from relayq.cli.arguments import parser
-from relayq.io.quantized import read_typed
+from relayq.formats.quantized import read_typed
 from relayq.ir import ops
 from tests import nets
 

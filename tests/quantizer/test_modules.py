@@ -7,7 +7,7 @@ import relayq
 from relayq.compat import HAS_RELAY, structural_equal, tvm
 from relayq.compiler.backend import backend_for
 from relayq.compiler.jit import interpret
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Symbol, ops
 from tests import nets
 from tests.nets import Net, relu

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.io import metadata
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
+from relayq.formats import metadata
 from relayq.ir import composites, ops
 from tests import nets
 

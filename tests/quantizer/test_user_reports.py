@@ -7,7 +7,7 @@ import pytest
 
 import relayq
 from relayq.compat import tvm
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import composites, ops
 from tests import nets
 from tests.nets import Net, relu

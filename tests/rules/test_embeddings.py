@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Symbol, ops
 from tests import nets
 

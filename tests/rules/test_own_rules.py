@@ -4,7 +4,7 @@ import pytest
 
 import relayq
 from relayq import rules
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import ops
 from tests import nets
 

@@ -6,7 +6,7 @@ import pytest
 
 import relayq
 from relayq import compat, examples
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import ops
 from tests import nets
 

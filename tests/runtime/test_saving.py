@@ -18,9 +18,10 @@ import pytest
 
 import relayq
 from relayq.compat.llvm import host_architecture
-from relayq.io.dialects import dialect
+from relayq.dialects import dialect
 from relayq.ir import Symbol, ops
 from tests import nets
+from tests.paths import ROOT
 from tests.random_graphs import random_module
 
 
@@ -340,4 +341,4 @@ print(sorted(inherited() ^ before))
     kept = {
         name: os.environ[name] for name in ("PATH", "PYTHONPATH", "TVM_THREAD_POOL_SPIN_COUNT") if name in os.environ
     }
-    assert subprocess.check_output(command, cwd=Path(__file__).parents[2], env=kept, text=True) == "[]\n"
+    assert subprocess.check_output(command, cwd=ROOT, env=kept, text=True) == "[]\n"

@@ -8,20 +8,22 @@ from dataclasses import replace
 from ...compat import PrimFunc, tir
 from ...compat.code import Code
 from ...ir import Graph, dims, ops
-from ...ir.passes import Pass
-from ..bands.choice import Cores
-from ..batch_split import one_sample
-from ..entry import Call, Entry, Functions, Listener, calling_tvm
-from ..loops import Rows, ceil_div
-from ..passes import Needs, plan_for
-from ..placement import ByRows, CallPrimFunc, Loop, Step
-from ..row_groups import group_rows, row_space
-from ..steps import KernelSet
+from ...ir.dims import ceil_div
+from ...ir.passes.manager import Pass
+from ..codegen.entry import Call, Entry, Functions, Listener, calling_tvm
+from ..codegen.loops import Rows
+from ..passes.batch_split import one_sample
+from ..passes.depth_first.choice import Cores
+from ..pipeline import Needs, plan_for
+from ..schedule.placement import ByRows, CallPrimFunc, Loop, Step
+from ..schedule.row_groups import group_rows, row_space
+from ..schedule.steps import KernelSet
 from ..views import View
-from . import attention, depthwise, elementwise, gemm, reduction  # noqa: F401  They register their kernels.
-from .groups import product  # noqa: F401
-from .groups.tables import share_tables
+from . import attention, depthwise, elementwise, reduction  # noqa: F401  They register their kernels.
 from .machine import Machine
+from .matmul import gemm  # noqa: F401  They register their kernels.
+from .matmul.groups import product  # noqa: F401
+from .matmul.groups.tables import share_tables
 from .writer import ANCHORED, PARTS, Writer, at_most
 
 _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_copy, elementwise.write_fill)

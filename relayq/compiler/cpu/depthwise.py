@@ -11,10 +11,11 @@ import numpy as np
 from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import Array, Dim, dims, ops
+from ...ir.dims import ceil_div, is_multiple
 from ...runtime.program import Packing
+from ..codegen.loops import epilogue_views
+from ..codegen.operands import is_per_channel, positions_view, tap_strides
 from ..fusion import Kernel
-from ..loops import ceil_div, epilogue_views, is_multiple
-from ..operands import is_per_channel, positions_view, tap_strides
 from ..views import contiguous_strides
 from . import access
 from .epilogues import for_epilogue

@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import dims, ops
-from ..expressions import limited
+from ...ir.dims import ceil_div
+from ..codegen.expressions import limited
+from ..codegen.loops import ViewKey, epilogue_views, memory_order
+from ..codegen.operands import take_views
 from ..fusion import Kernel
-from ..interpolation import Interpolation
-from ..loops import ViewKey, ceil_div, epilogue_views, memory_order
-from ..operands import take_views
+from ..passes.interpolation import Interpolation
 from ..views import View
 from .expressions import rounded_product
 from .writer import ANCHORED, Lanes, Space, Writer, at_most

@@ -10,7 +10,7 @@ from ...runtime import host
 from .amx import instructions as amx
 from .isa import MicroKernel
 from .machine import Machine
-from .tiling import Problem, choose_tiling
+from .matmul.tiling import Problem, choose_tiling
 
 _STEPS = 100_000
 SCRATCH_BYTES = 1 << 16

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, dims, ops
-from ..expressions import COMBINE
+from ...ir.dims import ceil_div, is_multiple
+from ..codegen.expressions import COMBINE
+from ..codegen.loops import epilogue_views
 from ..fusion import Kernel
-from ..loops import ceil_div, epilogue_views, is_multiple
 from .access import floor_power_of_two, power_of_two_pieces
 from .writer import ANCHORED, Space, Writer
 

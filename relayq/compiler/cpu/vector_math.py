@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...compat import tir
 from ...compat.tir import Builder, Expr, like
-from ..expressions import clamp, limited
+from ..codegen.expressions import clamp, limited
 
 # ln 2 in two parts, the first with few enough bits that its multiples are exact.
 _LN2_HIGH = 0.693359375

@@ -12,10 +12,11 @@ from typing import cast
 from ...compat import PrimFunc, tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, Node, dims
-from ..expressions import as_bool, evaluate, from_bool
+from ...ir.dims import ceil_div, is_multiple
+from ..codegen.expressions import as_bool, evaluate, from_bool
+from ..codegen.loops import IndexSpace, KernelWriter, ViewKey, dot, stored_dtype
 from ..fusion import Kernel
-from ..loops import IndexSpace, KernelWriter, ViewKey, ceil_div, dot, is_multiple, stored_dtype
-from ..steps import AnchorKernels
+from ..schedule.steps import AnchorKernels
 from ..views import View
 from . import access
 from .expressions import spell

@@ -16,9 +16,10 @@ import numpy as np
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, Node, dims
-from ..attention import Attention
+from ...ir.dims import ceil_div
+from ..codegen.loops import ViewKey, epilogue_views
 from ..fusion import Kernel
-from ..loops import ViewKey, ceil_div, epilogue_views
+from ..passes.attention import Attention
 from ..views import View
 from . import intrinsics
 from .writer import ANCHORED, WARP, Space, Writer, at_most, int32, run_length

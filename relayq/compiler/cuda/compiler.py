@@ -10,16 +10,17 @@ from ...compat import gpu, tir
 from ...compat.code import Code
 from ...errors import QuantizationError
 from ...ir import Dim, Graph, dims, ops
-from ...ir.requirements import Requirement
-from ..entry import Call, Entry, Functions, calling_tvm
-from ..passes import Needs, plan_for
-from ..placement import ByRows, CallPrimFunc, Compute, Fill, Loop, Plan, Step
-from ..row_groups import group_rows
-from ..steps import KernelSet
+from ...ir.shapes.requirements import Requirement
+from ..codegen.entry import Call, Entry, Functions, calling_tvm
+from ..pipeline import Needs, plan_for
+from ..schedule.placement import ByRows, CallPrimFunc, Compute, Fill, Loop, Plan, Step
+from ..schedule.row_groups import group_rows
+from ..schedule.steps import KernelSet
 from ..views import View
-from . import attention, depthwise, elementwise, gemm, groups, reduction, rows  # noqa: F401  They add kernels.
+from . import attention, depthwise, elementwise, reduction, rows  # noqa: F401  They add kernels.
 from .machine import Gpu, require_compiler
-from .warps import WARP_CHANNELS, Dp4a
+from .matmul import gemm, groups  # noqa: F401  They add kernels.
+from .matmul.warps import WARP_CHANNELS, Dp4a
 from .writer import ANCHORED, COUNTERS, Writer
 
 _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_copy, elementwise.write_fill)

@@ -13,10 +13,10 @@ from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import Node, ops
 from ...ir.types import BYTE_DTYPES
-from ..borders import Bordered
+from ..codegen.loops import epilogue_views
+from ..codegen.operands import is_per_channel, positions_view, tap_strides
 from ..fusion import Kernel
-from ..loops import epilogue_views
-from ..operands import is_per_channel, positions_view, tap_strides
+from ..passes.padding import Bordered
 from ..views import View
 from .padding import Border
 from .writer import ANCHORED, Run, Space, Writer, all_of

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import ops
-from ..expressions import clamp
+from ..codegen.expressions import clamp
+from ..codegen.loops import ViewKey, epilogue_views, memory_order
+from ..codegen.operands import take_views
 from ..fusion import Kernel
-from ..loops import ViewKey, epilogue_views, memory_order
-from ..operands import take_views
 from ..views import View
 from .writer import ANCHORED, Space, Writer, at_most, widest_access
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...compat import tir
 from ...compat.tir import Expr
-from ..borders import Bordered
+from ..passes.padding import Bordered
 from .writer import Writer, int32
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, dims, ops
-from ..expressions import COMBINE
+from ...ir.dims import ceil_div
+from ..codegen.expressions import COMBINE
+from ..codegen.loops import epilogue_views
 from ..fusion import Kernel
-from ..loops import ceil_div, epilogue_views
 from .writer import ANCHORED, THREADS, USUAL_SIZE, WARP, Space, Writer, at_most, run_length
 
 _THREADS_PER_PROCESSOR = 1024

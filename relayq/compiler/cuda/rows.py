@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from ...compat import dtype_of, tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, dims, ops
-from ..expressions import COMBINE
+from ...ir.dims import ceil_div
+from ..codegen.expressions import COMBINE
+from ..codegen.loops import epilogue_views
 from ..fusion import Kernel
-from ..loops import ceil_div, epilogue_views
-from ..row_groups import row_space
+from ..schedule.row_groups import row_space
 from . import intrinsics
 from .writer import ANCHORED, THREADS, WARP, Run, Space, Writer, at_most, int32, run_length
 

@@ -12,10 +12,11 @@ import numpy as np
 from ...compat import gpu, tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, Node, dims
-from ..expressions import as_bool, evaluate, from_bool
+from ...ir.dims import ceil_div, is_multiple
+from ..codegen.expressions import as_bool, evaluate, from_bool
+from ..codegen.loops import IndexSpace, KernelWriter, ViewKey, stored_dtype
 from ..fusion import Kernel
-from ..loops import IndexSpace, KernelWriter, ViewKey, ceil_div, is_multiple, stored_dtype
-from ..steps import AnchorKernels
+from ..schedule.steps import AnchorKernels
 from ..views import View
 from . import intrinsics
 from .machine import Gpu

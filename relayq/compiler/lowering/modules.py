@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...compat import Module
-from ...io.dialects import dialect
-from ...io.dialects.interface import LOWERED_FOR
+from ...dialects import dialect
+from ...dialects.interface import LOWERED_FOR
 from ...ir import Graph
 from .operators import Lowering
 from .targets import platform

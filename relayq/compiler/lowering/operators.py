@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from ...compat import Module, PrimFunc
 from ...compat.code import Code
+from ...dialects.dynamic_ops import with_shape_ops
 from ...errors import Unsupported, warn_once
-from ...io.open_shapes import with_shape_ops
-from ...io.quantized import recover_types
-from ...ir import Graph, Node, TensorType, TupleType, ops, storage
+from ...formats import graph_json
+from ...formats.quantized import recover_types
+from ...ir import Graph, Node, TensorType, TupleType, ops
 from ..backend import Backend
 from .regions import replace_regions
 
@@ -40,8 +41,8 @@ def _symbol(region: Graph, backend: Backend) -> str:
     def digest_of(constant: Node) -> str:
         return f"{constant.type} {hashlib.sha256(constant.value.tobytes()).hexdigest()}"
 
-    if storage.can_describe(region):
-        described = storage.describe(region, digest_of)
+    if graph_json.can_describe(region):
+        described = graph_json.describe(region, digest_of)
     else:
         details = (digest_of(x) if x.is_const else str(getattr(x, "arguments", "")) for x in region.nodes)
         described = [str(region), *details]

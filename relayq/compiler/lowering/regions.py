@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...ir import Graph, Node, ops
-from ..decompose import lacks_kernels
+from ..passes.decompose import lacks_kernels
 
 # Below this, a region without a layer is likely to compute a shape, and isn't worth a call.
 _FEWEST_ELEMENTS = 1024

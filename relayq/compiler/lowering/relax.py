@@ -9,12 +9,12 @@ from tvm import relax
 from tvm.s_tir import meta_schedule
 
 from ...compat import Expr, Function, Module, TvmObject, tvm
+from ...dialects import dialect
+from ...dialects.interface import LOWERED_FOR
+from ...dialects.relax.reader import dimensions
+from ...dialects.relax.writer import MARK
 from ...errors import Unsupported
-from ...io import metadata
-from ...io.dialects import dialect
-from ...io.dialects.interface import LOWERED_FOR
-from ...io.dialects.relax.reader import dimensions
-from ...io.dialects.relax.writer import MARK
+from ...formats import metadata
 from ...ir import Node, Symbol, dims, ops
 from ...ir.types import symbols_of
 from .modules import lowered_graphs, with_graphs

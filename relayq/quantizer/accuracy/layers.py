@@ -10,7 +10,7 @@ import numpy as np
 
 from ...config import QConfig
 from ...errors import QuantizationError
-from ...io.metadata import InputRecord, OpRecord
+from ...formats.metadata import InputRecord, OpRecord
 from ...ir import Array, Graph, Node, ops
 from ...numerics import groups, requantize
 from ...numerics.values import Grid, LayerWeights, Narrow, Wide

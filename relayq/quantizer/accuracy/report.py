@@ -11,7 +11,7 @@ import numpy as np
 from ...aliases import Json
 from ...errors import QuantizationError, suggestion
 from ...files import PathLike, replacing
-from ...io.metadata import OpRecord
+from ...formats.metadata import OpRecord
 from ...tables import cell, json_text, text_table
 from . import page
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...io.metadata import InputRecord
+from ...formats.metadata import InputRecord
 from ...ir import Array, ops
 from ...numerics.values import Grid
 from ...runtime.probes import LayerData, ProbeOnThisCpu

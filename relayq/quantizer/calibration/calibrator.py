@@ -12,7 +12,7 @@ import numpy as np
 from ...config import QConfig, for_layer, group_size, input_options, is_integer_only
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
-from ...ir.groups import SHORTEST_GROUP
+from ...ir.passes.groups import SHORTEST_GROUP
 from ...numerics.values import Grid, LayerWeights
 from ...progress import with_progress
 from ...runtime.workers import numpy_workers

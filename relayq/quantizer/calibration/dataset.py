@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ...aliases import Untyped
-from ...arrays import by_input, fits, to_input_dtype, to_numpy, wrong_shape
+from ...data.arrays import by_input, fits, to_input_dtype, to_numpy, wrong_shape
 from ...errors import QuantizationError
 from ...ir import Array, Node
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...arrays import fits
 from ...compiler.jit import Probe
 from ...config import current_qconfig
+from ...data.arrays import fits
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
 from ...ir.traits import is_discrete

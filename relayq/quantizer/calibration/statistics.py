@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from ...errors import QuantizationError
 from ...files import PathLike
-from ...io.archive import is_zip_file, read_archive, write_archive
+from ...formats.archive import is_zip_file, read_archive, write_archive
 from ...ir import Graph
 from .fingerprint import Fingerprint, functions_before_layers
 from .observers import KINDS, Observation, merged

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....ir import Array, Dim, dims
-from ...loops import ceil_div
+from ....ir.dims import ceil_div
 from .instructions import MOST_ROWS, ROW_BYTES
 
 QUAD = 4  # the products that one row of weights adds to a sum

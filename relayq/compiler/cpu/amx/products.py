@@ -12,10 +12,11 @@ import numpy as np
 from ....compat import tir
 from ....compat.tir import Buffer, Expr
 from ....ir import Dim, dims, ops
+from ....ir.dims import ceil_div
 from ....runtime.program import Packing
+from ...codegen.loops import epilogue_views
+from ...codegen.operands import Product
 from ...fusion import Kernel
-from ...loops import ceil_div, epilogue_views
-from ...operands import Product
 from ...views import contiguous_strides
 from .. import access
 from ..machine import CACHE_LINE

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from ....compat import tir
 from ....ir import Dim
-from ...attention import Attention
 from ...fusion import Kernel
+from ...passes.attention import Attention
 from ..amx.instructions import request
 from ..writer import ANCHORED, Writer
 from . import single, words

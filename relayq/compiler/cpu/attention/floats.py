@@ -12,9 +12,10 @@ import numpy as np
 from ....compat import tir
 from ....compat.tir import Buffer, Expr
 from ....ir import Dim, dims
-from ...attention import Attention
+from ....ir.dims import ceil_div
+from ...codegen.loops import ViewKey, epilogue_views
 from ...fusion import Kernel
-from ...loops import ViewKey, ceil_div, epilogue_views
+from ...passes.attention import Attention
 from ...views import View
 from ..access import floor_power_of_two
 from ..reduction import accumulator, across_lanes

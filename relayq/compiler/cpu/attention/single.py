@@ -5,9 +5,9 @@ from __future__ import annotations
 from ....compat import tir
 from ....compat.tir import Expr
 from ....ir import Dim, dims
-from ...attention import Attention
+from ....ir.dims import ceil_div
 from ...fusion import Kernel
-from ...loops import ceil_div
+from ...passes.attention import Attention
 from ..access import floor_power_of_two
 from ..writer import Writer, at_most
 from .floats import InFloats

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from ....compat import tir
 from ....compat.tir import Buffer, Expr, like
 from ....ir import Dim
-from ...attention import Attention
+from ...passes.attention import Attention
 from ..amx import instructions as tiles
 from ..amx.instructions import DATA, MOST_ROWS, ROW_BYTES, SUMS, WEIGHTS
 from ..machine import Machine

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from ....compat import tir
 from ....compat.tir import Buffer, Expr, like
 from ....ir import Dim, dims
-from ...attention import Attention
-from ...loops import ceil_div
+from ....ir.dims import ceil_div
+from ...passes.attention import Attention
 from ..access import power_of_two_pieces
 from ..isa import MicroKernel
 from ..machine import Machine

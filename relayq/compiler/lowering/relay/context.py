@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tvm import auto_scheduler, autotvm
 
 from ....compat import Expr, Module, TvmObject, tvm
-from ....io.dialects.relay import operands
+from ....dialects.relay import operands
 
 _TUNERS = ("relay.backend.use_auto_scheduler", "relay.backend.use_meta_schedule")
 

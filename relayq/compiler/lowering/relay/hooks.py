@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from tvm import relay, topi
 
 from ....compat import Expr, Module, Target, TvmObject, llvm, tvm
+from ....dialects.interface import LOWER_PASS
+from ....dialects.relay import mark, operands, read_expression, writer
 from ....errors import warn_once
-from ....io import metadata
-from ....io.dialects.interface import LOWER_PASS
-from ....io.dialects.relay import mark, operands, read_expression, writer
+from ....formats import metadata
 from ....ir.types import BYTE_DTYPES
 from ..targets import backend_as_tvm_reads, is_lowered_unasked, platform
 from . import DialectLowering, context

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from tvm import relay, te, tir, topi
 
 from ....compat import TVM_LOCK, Expr, TvmObject, tvm
+from ....dialects.relay import reader
 from ....errors import QuantizationError
-from ....io.dialects.relay import reader
 from ....ir import Node, Symbol, dims
 from ..operators import Operator
 from ..targets import check_platform, platform

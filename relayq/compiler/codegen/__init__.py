@@ -1,0 +1,1 @@
+"""The code generation that CPUs and GPUs share."""

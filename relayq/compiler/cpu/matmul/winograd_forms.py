@@ -1,0 +1,92 @@
+"""Winograd's minimal filters for three taps (Lavin and Gray, 2016), scaled so that they are exact in integers.
+
+Transformed data and weights fit in 16 bits. Sums may wrap around in 32, since only their final value matters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....compat import tir
+from ....compat.tir import Expr, like
+from ....ir import Array
+
+Transform = Callable[[Sequence[Expr]], list[Expr]]
+
+
+def _times(x: Expr, factor: int) -> Expr:
+    return x * like(factor, x)
+
+
+@dataclass(frozen=True)
+class Form:
+    outputs: int  # along each axis, from two more inputs
+    weight_matrix: tuple[tuple[int, int, int], ...]
+    of_data: Transform
+    of_sums: Transform
+    factor: int  # by which the results of both axes come out too large
+
+    @property
+    def points(self) -> int:
+        return self.outputs + 2
+
+    @property
+    def _shift(self) -> int:
+        return (self.factor & -self.factor).bit_length() - 1
+
+    @property
+    def matrix(self) -> Array:
+        """(point, tap)."""
+        return np.kron(*[np.array(self.weight_matrix, "int16")] * 2)
+
+    def holds(self, weights: Array) -> bool:
+        """Whether every result on uint8 data keeps its top bit, when the factor's twos are in it."""
+        rows = weights.reshape(len(weights), -1)
+        largest = 255 * max(abs(side(rows, 0).sum(1, "int64")).max() for side in (np.maximum, np.minimum))
+        return bool(largest << self._shift < 2**31)
+
+    def of_weights(self, weights: Array) -> Array:
+        """(output, input, 3, 3) as (output, input, point)."""
+        return (weights.reshape(*weights.shape[:2], 9).astype("float32") @ self.matrix.T.astype("float32")).astype(
+            "int16"
+        )
+
+    def unscaled(self, x: Expr) -> Expr:
+        """Multiplying by an odd number's inverse modulo 2**32 divides by it, where the division is exact."""
+        inverse = np.uint32(pow(self.factor >> self._shift, -1, 2**32)).astype("int32")
+        return tir.tir.shift_right(_times(x, int(inverse)), like(self._shift, x))
+
+
+def _data_for_four(d: Sequence[Expr]) -> list[Expr]:
+    even, odd = d[4] - _times(d[2], 4), d[3] - _times(d[1], 4)
+    near, far = d[4] - d[2], _times(d[3] - d[1], 2)
+    first, last = _times(d[0] - d[2], 4) + near, d[5] - d[3] - _times(far, 2)
+    return [first, even + odd, even - odd, near + far, near - far, last]
+
+
+def _sums_for_four(m: Sequence[Expr]) -> list[Expr]:
+    near, near_odd, far, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    last = near_odd + _times(far_odd, 8) + _times(m[5], 2)
+    return [m[0] + near + far, near_odd + _times(far_odd, 2), near + _times(far, 4), last]
+
+
+FORMS = (
+    Form(
+        2,
+        ((2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2)),
+        lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
+        lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
+        4,
+    ),
+    # The last row would be 24, which 16 bits can't hold twice over; its other half is in the sums.
+    Form(
+        4,
+        ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 12)),
+        _data_for_four,
+        _sums_for_four,
+        576,
+    ),
+)

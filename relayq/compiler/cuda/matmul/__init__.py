@@ -1,0 +1,1 @@
+"""Convolution, dense and matmul on a GPU."""

@@ -1,0 +1,90 @@
+"""Rewrites some nodes as a loop over bands."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ....ir import Dim, Node, Symbol, dims, ops
+from ....ir.dims import ceil_div
+from .nodes import AllBands, Band, Stored
+from .rows import NotByRows, Rows, operand_rows, row_axis, row_count
+
+
+@dataclass(frozen=True)
+class Body:
+    rows: dict[Node, Rows]  # that a turn computes of each member, which are in their order
+    results: Sequence[Node]  # the members that other nodes read
+
+    @staticmethod
+    def of(members: Sequence[Node], results: Sequence[Node]) -> Body:
+        """Raises NotByRows if a member would be needed whole, or in two ways."""
+        rows: dict[Node, Rows | None] = dict.fromkeys(results, Rows())
+        if len(set(map(row_count, results))) != 1:
+            raise NotByRows
+        inside: Collection[Node] = set(members)
+        own = {}
+        for node in reversed(members):
+            if (needed := rows.get(node)) is None:
+                raise NotByRows
+            own[node] = needed
+            for source, wanted in zip(node.inputs, operand_rows(node, needed), strict=True):
+                if source in inside and rows.setdefault(source, wanted) != wanted:
+                    raise NotByRows
+        return Body(dict(reversed(own.items())), results)
+
+    @property
+    def extent(self) -> int:
+        return row_count(self.results[0])
+
+
+class _Turn:
+    """The last band moves back to fit. A window's rows beyond an edge are computed from zeros, and then masked."""
+
+    def __init__(self, body: Body, size: int) -> None:
+        self.body, self.size, self.turn = body, size, Symbol()
+        self.start: Dim = dims.Binary("min", self.turn * size, body.extent - size)
+        self.bands: dict[tuple[Node, Rows], Node] = {}
+
+    def _sliced(self, x: Node, rows: Rows) -> Node:
+        axis, end = row_axis(x), rows.scale * self.body.extent + rows.offset + rows.extra
+        before, after = max(-rows.offset, 0), max(end - row_count(x), 0)
+        if before or after:
+            widths = tuple((before, after) if own == axis else (0, 0) for own in range(x.rank))
+            x = ops.Pad((x,), pad_width=widths, pad_value=0).folded()
+        span = ops.Span(rows.scale * self.start + (rows.offset + before), rows.scale * self.size + rows.extra)
+        return Band((x,), ranges=tuple(span if own == axis else None for own in range(x.rank)), turn=self.turn)
+
+    def of(self, x: Node, rows: Rows | None) -> Node:
+        if rows is not None and (x, rows) not in self.bands:
+            self.bands[x, rows] = self._computed(x, rows) if x in self.body.rows else self._sliced(x, rows)
+        return x if rows is None else self.bands[x, rows]
+
+    def _computed(self, node: Node, rows: Rows) -> Node:
+        wanted, axis = operand_rows(node, rows), row_axis(node)
+        inputs = [self.of(*pair) for pair in zip(node.inputs, wanted, strict=True)]
+        if isinstance(node, ops.Reshape):
+            return ops.reshape(
+                inputs[0], (*node.shape[:axis], rows.scale * self.size + rows.extra, *node.shape[axis + 1 :])
+            )
+        if not isinstance(node, ops.Pad):
+            return node.with_inputs(inputs)
+        if any(node.pad_width[axis]):
+            is_inside = ops.const(np.ones((row_count(node.inputs[0]), *[1] * (node.rank - 1 - axis)), bool))
+            inputs = [ops.Where.of(self.of(is_inside, wanted[0]), inputs[0], ops.const(node.pad_value, node.dtype))]
+        widths = tuple((0, 0) if own == axis else width for own, width in enumerate(node.pad_width))
+        return replace(node, inputs=tuple(inputs), pad_width=widths) if any(map(any, widths)) else inputs[0]
+
+
+def in_bands(body: Body, size: int) -> dict[Node, Node]:
+    """A replacement for each result, which is computed `size` rows at a time."""
+    turn = _Turn(body, size)
+    for member, rows in body.rows.items():
+        turn.of(member, rows)
+    stored = (
+        Stored((turn.of(x, Rows()),), axis=row_axis(x), start=turn.start, extent=body.extent) for x in body.results
+    )
+    whole = AllBands(tuple(stored), turn=turn.turn, count=ceil_div(body.extent, size))
+    return {result: ops.get_item(whole, index) for index, result in enumerate(body.results)}

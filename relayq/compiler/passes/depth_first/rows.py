@@ -1,0 +1,52 @@
+"""Which rows of its operands an op needs for some rows of its result. Rows run along a tensor's outermost axis."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ....ir import Node, ops
+
+
+class Rows(NamedTuple):
+    """For the `n` rows of a band that starts at `s`: `scale * n + extra` of them, from `scale * s + offset`."""
+
+    scale: int = 1
+    offset: int = 0
+    extra: int = 0
+
+
+class NotByRows(Exception):
+    pass
+
+
+def row_axis(node: Node) -> int:
+    return next((axis for axis, extent in enumerate(node.dims) if extent > 1), 0)
+
+
+def row_count(node: Node) -> int:
+    return node.dims[row_axis(node)] if node.rank else 1
+
+
+def operand_rows(node: Node, rows: Rows) -> list[Rows | None]:
+    """None for an operand that is needed whole."""
+    if not all(x.is_tensor and x.is_static for x in (node, *node.inputs)) or row_count(node) == 1:
+        raise NotByRows
+    axis, (data, *others) = row_axis(node), node.inputs
+    whole, has_same_rows = [None] * len(others), row_count(data) == row_count(node)
+    match node:
+        case ops.Elementwise():
+            return [rows if (*[1] * node.rank, *x.dims)[axis - node.rank] > 1 else None for x in node.inputs]
+        case ops.Reshape() if has_same_rows:
+            return [rows]
+        case ops.Reduction() if has_same_rows and row_axis(data) not in node.axis:
+            return [rows]
+        case ops.Dense() | ops.RmsNorm() if axis < node.rank - 1:
+            return [rows, *whole]
+        case ops.Pad() if row_axis(data) == axis and row_count(data) > 1:
+            return [rows._replace(offset=rows.offset - node.pad_width[axis][0])]
+        case ops.Window() if axis == 0:
+            return [rows, *whole]
+        case ops.Window() if axis == 1 and not any(node.padding):
+            stride, span = node.strides[0], node.spans[0]
+            return [Rows(rows.scale * stride, rows.offset * stride, (rows.extra - 1) * stride + span), *whole]
+    raise NotByRows

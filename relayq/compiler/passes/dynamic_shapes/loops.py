@@ -1,0 +1,82 @@
+"""Loops whose number of turns follows from the shapes, as a recurrent layer's does. Their body joins the graph once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ....dialects import dialect
+from ....dialects.dynamic_ops import with_shape_ops
+from ....errors import Unsupported
+from ....formats.quantized import recover_types
+from ....ir import Dim, Graph, Node, Symbol, TensorType, TupleType, dims, ops
+from ....ir.types import Type
+
+NOT_COUNTED = "a loop whose turns can't be counted from its shapes"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Carried(Node, op="carried"):
+    """Its operand in the first turn, and then what the last turn gave. Whatever reads it is in the loop."""
+
+    turn: Symbol
+    position: int
+
+    def infer_type(self) -> Type:
+        return TensorType(self.inputs[0].shape, self.inputs[0].dtype)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Repeat(Node, op="repeat_turns"):
+    """Its operands are each `Carried`, the next value of each, and the items that a turn adds to stacks.
+
+    It gives the last of those values, and then the stacks.
+    """
+
+    turn: Symbol
+    count: Dim
+    kept: int  # the number that are carried
+
+    def infer_type(self) -> Type:
+        stacks = (TensorType((self.count, *x.shape), x.dtype) for x in self.inputs[2 * self.kept :])
+        return TupleType((*(x.type for x in self.inputs[: self.kept]), *stacks))
+
+
+@dataclass(frozen=True)
+class CountedLoop:
+    """As `io.onnx.loops` writes one: its state starts with whether to go on, and the turn's number."""
+
+    body: Graph
+    limit: Node  # of the body: it goes on while the next number is less
+    items: dict[int, Node]  # for each part of the state that only collects them
+
+    @staticmethod
+    def of(call: ops.LoopCall, graph: Graph) -> CountedLoop:
+        assert graph.origin
+        body = with_shape_ops(recover_types(dialect.read(graph.origin.module, None, call.body)))
+        (goes_on, following, *_), number = body.outputs, body.inputs[1]
+        if not (isinstance(goes_on, ops.Less) and _is_next(goes_on.inputs[0], number) and _is_next(following, number)):
+            raise Unsupported(NOT_COUNTED)
+        pairs = enumerate(zip(body.inputs, body.outputs, strict=False))
+        items = {n: new.inputs[1] for n, (old, new) in pairs if _only_grows(body, old, new)}
+        return CountedLoop(body, goes_on.inputs[1], items)
+
+
+def _is_next(node: Node, number: Node) -> bool:
+    return (
+        isinstance(node, ops.Add) and node.inputs[0] is number and node.inputs[1].is_const and node.inputs[1].value == 1
+    )
+
+
+def _only_grows(body: Graph, old: Node, new: Node) -> bool:
+    appends = isinstance(new, ops.Concatenate) and new.rank == 1 and new.inputs[:-1] == (old,)
+    return appends and body.users[old] == [new] and body.has_one_use(new)
+
+
+def repeated(carried: Sequence[Carried], following: Sequence[Node], items: Sequence[Node], count: Dim) -> list[Node]:
+    """The last state, and each stack as a vector."""
+    if any(isinstance(new, Carried) and new is not old for old, new in zip(carried, following, strict=True)):
+        raise Unsupported("a loop that swaps parts of its state")
+    loop = Repeat((*carried, *following, *items), turn=carried[0].turn, count=count, kept=len(carried))
+    results = [ops.get_item(loop, index) for index in range(len(carried) + len(items))]
+    return [*results[: len(carried)], *(ops.reshape(x, [dims.product(x.shape)]) for x in results[len(carried) :])]

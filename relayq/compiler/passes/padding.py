@@ -1,0 +1,61 @@
+"""Padding that takes no memory, for kernels that test where each tap falls."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields
+
+from ...ir import Array, Graph, Node, ops
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Bordered(ops.Window):
+    """A window whose padding holds `fill`, as that of quantized data holds their zero point."""
+
+    fill: float
+
+    def windows(self, data: Array, fill: float = 0) -> Array:
+        return super().windows(data, self.fill)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Conv(ops.Conv, Bordered):
+    pass
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _MaxPool(ops.MaxPool, Bordered):
+    pass
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _AvgPool(ops.AvgPool, Bordered):
+    pass
+
+
+_BORDERED: dict[type, type[Bordered]] = {ops.Conv: _Conv, ops.MaxPool: _MaxPool, ops.AvgPool: _AvgPool}
+
+
+class SpareChannels(ops.Pad):
+    """Integers that only meet weights of zero, and so need no value."""
+
+    own_names = ("spare_channels",)
+
+
+def absorb_padding(graph: Graph) -> Graph:
+    """Into the channels-first windows that read it."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        new = ops.rebuild(node, inputs)
+        if type(new) not in _BORDERED or not isinstance(pad := inputs[0], ops.Pad):
+            return new
+        batch, channels, *spatial = pad.pad_width
+        # A product fills its last step with the border too, where a weight of zero must cancel it.
+        if any(batch + channels) or (isinstance(new, ops.Conv) and not math.isfinite(pad.pad_value)):
+            return new
+        own = {x.name: getattr(new, x.name) for x in fields(new) if x.init}
+        own["inputs"], own["fill"] = (*pad.inputs, *inputs[1:]), pad.pad_value
+        own["padding"] = tuple(widths[end] for end in (0, 1) for widths in spatial)
+        return _BORDERED[type(new)](**own)
+
+    return graph.rewrite(visit)

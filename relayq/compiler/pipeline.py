@@ -1,0 +1,92 @@
+"""The passes that every device runs, in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..compat import Target
+from ..ir import Graph, Node, ops
+from ..ir.passes import layout, simplify
+from ..ir.passes.groups import fuse_groups
+from ..ir.passes.manager import Pass, run_passes
+from .passes import checks, decompose
+from .passes.attention import fuse_attention
+from .passes.borrowed import borrow_weights
+from .passes.depth_first.choice import Cores, split_into_bands
+from .passes.dynamic_shapes.resolve import resolve
+from .passes.dynamic_shapes.unflatten import unflatten_rows
+from .passes.empty import fold_empty, pad_products
+from .passes.interpolation import fuse_interpolation
+from .passes.padding import absorb_padding
+from .passes.signedness import set_signedness
+from .schedule import placement
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a device's kernels ask of a graph."""
+
+    host: Target  # of the ops that TVM supplies
+    lanes: int  # the output channels that they compute together
+    data_dtype: str  # of the 8-bit data that they multiply
+    has_kernel: Callable[[Node], bool]
+    channel_multiple: int = 1
+    cores: Cores | None = None  # if they gain from bands
+    own_passes: Sequence[Pass] = ()  # for grouped layers
+    tests_borders: bool = False  # whether windows can do without stored padding
+    borrows_weights: bool = False
+
+
+def passes_for(needs: Needs) -> list[Pass]:
+    def is_compound(node: Node) -> bool:
+        return decompose.is_compound(node, needs.has_kernel)
+
+    def is_of_other_signedness(node: Node) -> bool:
+        return isinstance(node, ops.Layer) and node.multiplies_bytes and node.inputs[0].dtype != needs.data_dtype
+
+    def is_quantize(node: Node) -> bool:
+        return isinstance(node, ops.Quantize)
+
+    def is_channels_first(node: Node) -> bool:
+        return isinstance(node, ops.Window) and not node.channels_last
+
+    pad_channels = Pass("pad_channels", partial(decompose.pad_channels, multiple=needs.channel_multiple))
+    return [
+        Pass("pad_products", pad_products),
+        Pass("lower_opaque", partial(decompose.lower_opaque, target=needs.host), lambda x: isinstance(x, ops.Opaque)),
+        Pass("fuse_groups", fuse_groups),
+        *needs.own_passes,
+        Pass("widen_halves", decompose.widen_halves),
+        Pass("drop_checking_takes", decompose.drop_checking_takes),
+        Pass("takes_to_slices", decompose.takes_to_slices),
+        Pass("absorb_reshapes", simplify.absorb_reshapes),
+        Pass("fold_scales", simplify.fold_scales),
+        Pass("fuse_attention", partial(fuse_attention, has_kernel=needs.has_kernel)),
+        Pass("fuse_interpolation", partial(fuse_interpolation, has_kernel=needs.has_kernel)),
+        Pass("decompose", partial(decompose.decompose, has_kernel=needs.has_kernel), is_compound),
+        Pass("merge_small_groups", partial(decompose.merge_small_groups, lanes=needs.lanes)),
+        Pass("set_signedness", partial(set_signedness, dtype=needs.data_dtype), is_of_other_signedness),
+        Pass("merge_offsets", simplify.merge_offsets),
+        Pass("expand_quantize", partial(simplify.expand, chosen=is_quantize), is_quantize),
+        Pass("unflatten_rows", unflatten_rows),
+        *([Pass("absorb_padding", absorb_padding)] if needs.tests_borders else []),
+        *([pad_channels] if needs.channel_multiple > 1 else []),
+        Pass("channels_last", partial(layout.sink_transposes, channels_last=True), is_channels_first),
+        Pass("hoist_over_reshapes", simplify.hoist_over_reshapes),
+        Pass("split_long_reductions", decompose.split_long_reductions),
+        Pass("merge_duplicates", simplify.merge_duplicates),
+        Pass("nest_concatenations", decompose.nest_concatenations),
+        *([Pass("split_into_bands", partial(split_into_bands, cores=needs.cores))] if needs.cores else []),
+        *([Pass("borrow_weights", borrow_weights)] if needs.borrows_weights else []),
+    ]
+
+
+def plan_for(graph: Graph, needs: Needs) -> placement.Plan:
+    """Raises Unsupported, naming the cause, for a graph that needs TVM's virtual machine, or fixed shapes."""
+    resolved, requirements = resolve(graph)
+    resolved, made = checks.for_program(resolved)
+    decompose.require_kernels(resolved := fold_empty(resolved))
+    plan = placement.plan(run_passes("compile", passes_for(needs), resolved))
+    return replace(plan, declared=graph.inputs, requirements=requirements, checks=made)

@@ -1,0 +1,1 @@
+"""Decides where each tensor lies, and which kernel calls compute it."""

@@ -1,0 +1,45 @@
+"""An output that extends an input, as a decoder's keys do, in the very memory of that input."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ...errors import Unsupported
+from ...ir import Graph, Node, Symbol, ops
+from ...ir.types import Type
+from ..views import View, contiguous_strides
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class InPlace(Node, op="in_place"):
+    """Its first operand, which starts with input number `past` along `axis`.
+
+    Both lie in one tensor, which is as long on that axis as the second operand is.
+    """
+
+    past: int
+    axis: int
+
+    def infer_type(self) -> Type:
+        return self.inputs[0].type
+
+    def views(self, graph: Graph) -> dict[Node, View]:
+        (present, room), past = self.inputs, graph.inputs[self.past]
+        extends = isinstance(present, ops.Concatenate) and (present.axis, present.inputs[0]) == (self.axis, past)
+        if not (extends and graph.has_one_use(past) and present.inputs.count(past) == 1):
+            raise Unsupported(f"an output for {past.name!r} that is not just that input with more appended")
+        strides = contiguous_strides((*self.shape[: self.axis], *room.shape, *self.shape[self.axis + 1 :]))
+        # The input may be empty, and then has no address to rely on.
+        view = replace(View.whole(self, len(graph.inputs) + graph.outputs.index(self)), strides=strides)
+        return {past: replace(view, shape=past.shape), self: view}
+
+
+def with_caches(graph: Graph, caches: Mapping[int, tuple[int, int]]) -> Graph:
+    """Given an input's number and an axis for some outputs' numbers. A last input's length is the caches' room."""
+    room = ops.var("the cache's room", (Symbol(),), "uint8")
+    outputs = (
+        InPlace((x, room), past=caches[number][0], axis=caches[number][1]) if number in caches else x
+        for number, x in enumerate(graph.outputs)
+    )
+    return replace(graph, inputs=(*graph.inputs, room), outputs=tuple(outputs))

@@ -1,0 +1,88 @@
+"""Lays out the two blocks of memory that a compiled model needs: its constants, and an arena."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+from ...ir import Array, Dim, dims
+from ...runtime.memory import ALIGNMENT, SLACK, aligned_bytes, aligned_size, release_free_memory
+from ..views import Storage
+
+_RELEASED_AT_ONCE = 32 << 20
+
+
+def pack_constants(storages: Iterable[Storage]) -> tuple[Array, dict[Storage, int]]:
+    """One block of bytes, in the order of first use, and the offset of each constant in it.
+
+    Those that a file leaves out come last.
+    """
+    offsets, size = {}, 0
+    for storage in sorted(dict.fromkeys(storages), key=lambda storage: storage.is_derived):
+        if storage.constant is not None and not storage.is_borrowed:
+            offsets[storage], size = size, size + aligned_size(storage.constant.nbytes)
+    (block := aligned_bytes(size + SLACK))[size:] = 0
+    for storage, offset in offsets.items():
+        assert storage.constant is not None
+        used = storage.constant.nbytes
+        block[offset + used : offset + aligned_size(used)] = 0
+        (own := block[offset : offset + used].view(storage.constant.dtype))[:] = storage.constant.reshape(-1)
+        # Each is freed as the block fills.
+        storage.constant = own
+        if offset // _RELEASED_AT_ONCE < (offset + used) // _RELEASED_AT_ONCE:
+            release_free_memory()
+    return block, offsets
+
+
+Lives = Mapping[Storage, tuple[int, int]]  # the first and the last step that touches each
+
+
+def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
+    return a[0] <= b[1] and b[0] <= a[1]
+
+
+def _pack_fixed(sizes: Mapping[Storage, int], lives: Lives) -> tuple[int, dict[Storage, int]]:
+    """The largest tensors go first, each as low as it fits, so that the same few cache lines serve again and again."""
+    offsets: dict[Storage, int] = {}
+    for storage in sorted(sizes, key=lambda storage: -sizes[storage]):
+        offset, rivals = 0, [other for other in offsets if _overlap(lives[other], lives[storage])]
+        for other in sorted(rivals, key=offsets.__getitem__):
+            if offset + sizes[storage] <= offsets[other]:
+                break
+            offset = max(offset, aligned_size(offsets[other] + sizes[other]))
+        offsets[storage] = offset
+    return max((offset + sizes[storage] for storage, offset in offsets.items()), default=0), offsets
+
+
+def _slots(storages: Iterable[Storage], lives: Lives) -> list[list[Storage]]:
+    """No gap is sure to fit a tensor of open size, so those that are never alive together share a slot."""
+    slots: list[list[Storage]] = []
+    for storage in sorted(storages, key=lambda storage: -dims.estimate(storage.size)):
+        free = (slot for slot in slots if not any(_overlap(lives[other], lives[storage]) for other in slot))
+        if (slot := next(free, None)) is None:
+            slots.append(slot := [])
+        slot.append(storage)
+    return slots
+
+
+def _slot_size(slot: Iterable[Storage]) -> Dim:
+    """It is only ever evaluated, so it is left unsimplified."""
+    by_unit = {dims.quotient(x.size, dims.known_factor(x.size)): x.size for x in reversed(list(slot))}
+    largest = functools.reduce(functools.partial(dims.Binary, "max"), by_unit.values())
+    return dims.Binary("*", dims.Binary("//", dims.Binary("+", largest, ALIGNMENT - 1), ALIGNMENT), ALIGNMENT)
+
+
+def plan_arena(uses: Sequence[Sequence[Storage]]) -> tuple[Dim, dict[Storage, Dim]]:
+    """The arena's size and each tensor's offset, given what each step touches."""
+    lives: dict[Storage, tuple[int, int]] = {}
+    for step, storages in enumerate(uses):
+        for storage in storages:
+            if storage.constant is None and storage.argument is None:
+                lives[storage] = (lives.get(storage, (step,))[0], step)
+    fixed_size, fixed = _pack_fixed({x: x.size for x in lives if isinstance(x.size, int)}, lives)
+    offsets: dict[Storage, Dim] = dict(fixed)
+    end: Dim = aligned_size(fixed_size)
+    for slot in _slots((x for x in lives if x not in fixed), lives):
+        offsets.update(dict.fromkeys(slot, end))
+        end = dims.Binary("+", end, _slot_size(slot))
+    return fixed_size + SLACK if isinstance(end, int) else dims.Binary("+", end, SLACK), offsets

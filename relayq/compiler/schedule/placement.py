@@ -1,0 +1,286 @@
+"""Gives every stored tensor a view, and lists the steps that compute them.
+
+A kernel writes its result straight into the padded tensor, concatenation or output that it is part of,
+whenever its other readers can follow those strides. Only what can't be placed that way is copied.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+
+from ...compat import tir
+from ...ir import Dim, Graph, Node, Symbol, TupleType, ops
+from ...ir.checks.codes import Check
+from ...ir.dims import is_multiple
+from ...ir.ops import is_depthwise
+from ...ir.passes.groups import GroupedDense
+from ...ir.shapes.requirements import Requirement
+from ...ir.types import Type
+from ..fusion import Kernel, fuse
+from ..passes.borrowed import Borrowed
+from ..passes.depth_first.nodes import AllBands, Band, Stored
+from ..passes.dynamic_shapes.loops import Carried, Repeat
+from ..passes.empty import is_always_empty
+from ..passes.padding import SpareChannels
+from ..views import Storage, View, coalesce
+from .kv_cache import InPlace
+
+
+class _Copied(Node, op="copy"):
+    """Its operand, in memory of its own."""
+
+    def infer_type(self) -> Type:
+        return self.inputs[0].type
+
+
+_ASSEMBLIES = (ops.Pad, ops.Concatenate, _Copied, Stored, InPlace)
+_SHARED = 1 << 12  # a constant of more elements may be a layer's weights too
+_LONGEST_STEP = 8  # the most bytes of data that a micro-kernel takes at once
+
+
+@dataclass(frozen=True)
+class Compute:
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: View
+    target: View
+
+
+@dataclass(frozen=True)
+class Fill:
+    value: float
+    targets: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class CallPrimFunc:
+    node: ops.PrimFuncCall
+    tensors: tuple[View, ...]
+
+    @property
+    def arguments(self) -> list[View | Dim]:
+        """Each tensor, followed by its shape."""
+        return [part for view in self.tensors for part in (view, *view.shape)]
+
+    def tensors_at(self, values: Sequence[tir.Expr]) -> list[tuple[tir.Expr, Sequence[tir.Expr], str]]:
+        """Given the value of each of its `arguments`."""
+        left = iter(values)
+        return [(next(left), [next(left) for _ in view.shape], view.dtype) for view in self.tensors]
+
+    def has_work(self, values: Sequence[tir.Expr]) -> tir.Expr | bool:
+        """Whether any result has an element. TVM's kernels may divide by an empty axis, or write to its first place."""
+        if self.node.is_static:
+            return True
+        shapes = (shape for _, shape, _ in self.tensors_at(values)[len(self.node.inputs) :])
+        sizes = (functools.reduce(tir.tir.Min, map(tir.as_index, shape), tir.index(1)) for shape in shapes)
+        return functools.reduce(tir.tir.Max, sizes) > tir.index(0)
+
+
+@dataclass(frozen=True)
+class ByRows:
+    """Kernels that each take a few rows in turn, which stay in the cache. No row depends on another."""
+
+    kernels: tuple[Kernel, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Its steps run `count` times, and their offsets may name the `turn`."""
+
+    steps: tuple[Step, ...]
+    turn: Symbol
+    count: Dim
+    in_any_order: bool = False
+
+
+Step = Compute | Loop | ByRows | Copy | Fill | CallPrimFunc
+
+
+@dataclass(frozen=True)
+class Plan:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    steps: list[Step]
+    views: dict[Node, View]
+    declared: tuple[Node, ...]  # the inputs, before any open dimensions were taken to be equal
+    requirements: tuple[Requirement, ...] = ()
+    checks: tuple[Check, ...] = ()  # if there are any, the last output is their status
+
+
+def _reads_past_the_end(user: Node) -> bool:
+    is_packed = isinstance(user, ops.Layer) and user.multiplies_bytes and not is_depthwise(user)
+    return is_packed and user.inputs[1].dims[1] % _LONGEST_STEP != 0
+
+
+def _can_read(user: Node, view: View) -> bool:
+    if view.storage.argument is not None and _reads_past_the_end(user):
+        # Only the arena has slack after its last tensor.
+        return False
+    if isinstance(user, ops.View):
+        return view.through(user) is not None
+    if isinstance(user, ops.PrimFuncCall):
+        return view.is_plain
+    if isinstance(user, GroupedDense):
+        return coalesce(view.shape, [view.strides])[1] in ([[]], [[1]]) and is_multiple(view.byte_offset, _LONGEST_STEP)
+    return view.has_contiguous_rows or not isinstance(user, ops.Layer | ops.Pool)
+
+
+def _view_if_contiguous(node: Node) -> View:
+    """The view of `node` if the tensor that it is a view of were contiguous."""
+    if isinstance(node, ops.View):
+        return cast(View, _view_if_contiguous(node.inputs[0]).through(node))
+    return View.whole(node, argument=0 if isinstance(node, ops.Var) else None)
+
+
+def _insert_copies(graph: Graph) -> Graph:
+    """Afterwards every reader can follow its operands' strides if all computed tensors are contiguous."""
+    copies: dict[Node, Node] = {}
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        for position, source in enumerate(inputs):
+            # A view of a loop's state would change while the next state is copied into that.
+            if isinstance(source, ops.View | ops.Var) and (
+                isinstance(node, Repeat) or not _can_read(node, _view_if_contiguous(source))
+            ):
+                inputs[position] = copies.setdefault(source, _Copied((source,)))
+        return node.with_inputs(inputs)
+
+    graph = graph.rewrite(visit)
+    return graph.with_outputs(x if isinstance(x, InPlace) else _Copied((x,)) for x in graph.outputs)
+
+
+def _parts(node: Node, view: View) -> Iterator[tuple[Node, View]]:
+    """Each input of an assembly, with the part of `view` that it fills."""
+    start: Dim = 0
+    for source in node.inputs[:1] if isinstance(node, InPlace) else node.inputs:
+        ranges = [ops.Span(0, dim) for dim in source.shape]
+        if isinstance(node, ops.Pad):
+            ranges = [ops.Span(pad[0], dim) for pad, dim in zip(node.pad_width, source.shape, strict=True)]
+        elif isinstance(node, ops.Concatenate):
+            ranges[node.axis] = ops.Span(start, source.shape[node.axis])
+            start += source.shape[node.axis]
+        elif isinstance(node, Stored):
+            ranges[node.axis] = ops.Span(node.start, source.shape[node.axis])
+        yield source, view.sliced(ranges)
+
+
+def _borders(node: ops.Pad, view: View) -> Iterator[View]:
+    for axis, (before, after) in enumerate(node.pad_width):
+        size, whole = view.shape[axis], [None] * node.rank
+        for part in (ops.Span(0, before), ops.Span(size - after, after)):
+            if part.length:
+                yield view.sliced([*whole[:axis], part, *whole[axis + 1 :]])
+        view = view.sliced([*whole[:axis], ops.Span(before, size - (before + after)), *whole[axis + 1 :]])
+
+
+class _Placer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.kernels = fuse(graph)
+        tensors = (*graph.inputs, *graph.outputs)
+        self.views = {node: View.whole(node, argument) for argument, node in enumerate(tensors)}
+        for node in graph.outputs:
+            self.views |= node.views(graph) if isinstance(node, InPlace) else {}
+
+    def readers_accept(self, node: Node, view: View) -> bool:
+        return all(
+            _can_read(user, view)
+            and (not isinstance(user, ops.View) or self.readers_accept(user, cast(View, view.through(user))))
+            for user in self.graph.users[node]
+        )
+
+    def try_to_place(self, node: Node, view: View | None) -> None:
+        while view and isinstance(node, ops.Transpose | ops.Reshape):
+            undo = np.argsort(node.axes).tolist() if isinstance(node, ops.Transpose) else None
+            node, view = node.inputs[0], view.transposed(undo) if undo else view.reshaped(node.inputs[0].shape)
+        if view and isinstance(node, ops.TupleGetItem) and isinstance(bands := node.inputs[0], AllBands):
+            node, view = bands.inputs[node.index], view if self.readers_accept(node, view) else None
+        if view is None or node in self.views or not (node in self.kernels or isinstance(node, _ASSEMBLIES)):
+            return
+        stores_rows = node in self.kernels and self.kernels[node].anchor is not None
+        if (view.has_contiguous_rows or not stores_rows) and self.readers_accept(node, view):
+            self.views[node] = view
+
+    def steps(self, node: Node) -> Iterator[Step]:
+        """Those that compute `node`. Its inputs have their views by now."""
+        views = self.views
+        if isinstance(node, ops.View):
+            views[node] = cast(View, views[node.inputs[0]].through(node))
+        elif node.is_const or node in self.kernels:
+            views.setdefault(
+                node, View.of_constant(node.value) if node.is_const and node.size > _SHARED else View.whole(node)
+            )
+            if not node.is_const:
+                yield Compute(self.kernels[node])
+        elif isinstance(node, ops.PrimFuncCall):
+            results: list[Node] = [node]
+            if isinstance(node.type, TupleType):
+                read = {user.index: user for user in self.graph.users[node] if isinstance(user, ops.TupleGetItem)}
+                results = [read.get(i) or ops.get_item(node, i) for i in range(len(node.type.fields))]
+            views.update({result: View.whole(result) for result in results})
+            yield CallPrimFunc(node, tuple(views[x] for x in (*node.inputs, *results)))
+        elif isinstance(node, ops.TupleGetItem) and isinstance(node.inputs[0], AllBands):
+            views[node] = views[node.inputs[0].inputs[node.index]]
+        elif isinstance(node, Borrowed):
+            views[node] = replace(View.whole(node), storage=Storage(node.array.nbytes, node.array, is_borrowed=True))
+        elif isinstance(node, Carried):
+            views[node] = View.whole(node)
+            yield Copy(views[node.inputs[0]], views[node])
+        elif isinstance(node, _ASSEMBLIES):
+            for source, part in _parts(node, views[node]):
+                if not is_always_empty(source) and not _same_elements(views[source], part):
+                    yield Copy(views[source], part)
+            if isinstance(node, ops.Pad) and not isinstance(node, SpareChannels):
+                yield Fill(node.pad_value, tuple(_borders(node, views[node])))
+
+    def end_of_turn(self, node: Repeat) -> Iterator[Step]:
+        """Items are stored before the state changes, since one may be that state."""
+        views, carried, following = self.views, node.inputs[: node.kept], node.inputs[node.kept : 2 * node.kept]
+        for result in (user for user in self.graph.users[node] if isinstance(user, ops.TupleGetItem)):
+            if result.index < node.kept:
+                views[result] = views[carried[result.index]]
+                continue
+            item, views[result] = node.inputs[node.kept + result.index], View.whole(result)
+            place = views[result].sliced([ops.Span(node.turn, 1), *[None] * item.rank])
+            yield Copy(views[item].broadcast(place.shape), place)
+        yield from (Copy(views[new], views[old]) for old, new in zip(carried, following, strict=True) if new is not old)
+
+    def all_steps(self) -> list[Step]:
+        """Those that depend on a loop's state wait until that loop ends, and are then its body."""
+        steps: dict[Symbol | None, list[Step]] = collections.defaultdict(list)
+        loops: dict[Node, Symbol | None] = {}
+        for node in self.graph.nodes:
+            loops[node] = next(filter(None, map(loops.get, node.inputs)), None)
+            steps[loops[node]] += self.steps(node)
+            if isinstance(node, Carried | Band):
+                loops[node] = node.turn
+            elif isinstance(node, AllBands):
+                loops[node] = None
+                steps[None].append(Loop(tuple(steps.pop(node.turn)), node.turn, node.count, in_any_order=True))
+            elif isinstance(node, Repeat):
+                loops[node] = None
+                steps[None].append(Loop((*steps.pop(node.turn), *self.end_of_turn(node)), node.turn, node.count))
+        return steps[None]
+
+
+def _same_elements(a: View, b: View) -> bool:
+    return (a.storage, a.offset) == (b.storage, b.offset) and a.broadcast(a.shape) == b.broadcast(b.shape)
+
+
+def plan(graph: Graph) -> Plan:
+    graph = _insert_copies(graph)
+    placer = _Placer(graph)
+    for node in reversed(graph.nodes):
+        if isinstance(node, _ASSEMBLIES):
+            for source, part in _parts(node, placer.views.setdefault(node, View.whole(node))):
+                placer.try_to_place(source, part)
+    return Plan(graph.inputs, graph.outputs, placer.all_steps(), placer.views, graph.inputs)

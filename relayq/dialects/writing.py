@@ -1,0 +1,42 @@
+"""What both writers share."""
+
+from __future__ import annotations
+
+from ..compat import TvmObject
+from ..ir import Graph, ops
+from ..ir.passes import simplify
+
+
+def constructor(namespace: TvmObject, op: str) -> TvmObject:
+    """The dialect's function of that name, or None."""
+    return getattr(namespace.nn, op[3:], None) if op.startswith("nn.") else getattr(namespace, op, None)
+
+
+def in_ops_of(namespace: TvmObject, graph: Graph) -> Graph:
+    """With the composite ops that the dialect lacks spelled out."""
+    return simplify.expand(graph, lambda node: constructor(namespace, node.op) is None)
+
+
+def has_integer_layers(graph: Graph) -> bool:
+    """Such a function gets a mark, by which TVM's own build knows to use relayq's kernels."""
+    return any(isinstance(node, ops.Layer) and not node.is_float for node in graph.nodes)
+
+
+def window_arguments(node: ops.Window) -> dict[str, object]:
+    """The keyword arguments of a convolution or pool that both dialects spell alike."""
+    arguments: dict[str, object] = {"strides": node.strides, "padding": node.padding, "dilation": node.dilation}
+    if isinstance(node, ops.Conv):
+        return {**arguments, "groups": node.groups, "out_dtype": node.dtype}
+    counting = {"count_include_pad": True} if isinstance(node, ops.AvgPool) else {}
+    return {**arguments, "pool_size": node.taps, **counting}
+
+
+def slice_bounds(node: ops.StridedSlice) -> list[list[int]]:
+    """The axes, begins, ends and strides of a strided_slice."""
+    rows = [
+        # A negative end counts from the back, so "past the front" is spelled as one before the first element.
+        (axis, part.start, part[-1] + 1 if part.step > 0 else part[-1] - 1 - node.inputs[0].dims[axis], part.step)
+        for axis, part in enumerate(node.ranges)
+        if isinstance(part, range)
+    ]
+    return [list(column) for column in zip(*rows, strict=True)]

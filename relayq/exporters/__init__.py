@@ -1,0 +1,1 @@
+"""Writers of models that run with neither relayq nor TVM."""

@@ -1,0 +1,131 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ....dialects.tensor import Tensor, arange, full, positions, tensor, total, where
+from ....ir import Dim, dims
+from .. import tvm_ops
+from ..registry import Call, Runs, converts
+from .elementwise import remainder
+
+
+def checked(call: Call, indices: Tensor, length: Dim, may_be_negative: bool = True) -> Tensor:
+    """Counted from the front. They pass through a take, since that is the op that refuses one out of range."""
+    return arange(length).look_up(indices, 0, f"{call.name or call.op}/indices", may_be_negative)
+
+
+def flat_index(coordinates: Sequence[Tensor], shape: Sequence[Dim]) -> Tensor:
+    return total(x.astype("int64") * dims.product(shape[axis + 1 :]) for axis, x in enumerate(coordinates))
+
+
+def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Indices out of range are clipped."""
+    axis = x.axis(axis)
+    own = indices.astype("int64").clip(0, x.shape[axis] - 1)
+    coordinates = [own if other == axis else positions(indices, other) for other in range(x.rank)]
+    return x.reshape(x.size).take(flat_index(coordinates, x.shape), 0)
+
+
+@converts("Gather", Runs.INT8)
+def _gather(call: Call) -> Tensor:
+    return call[0].look_up(call[1], call.get("axis", 0))
+
+
+@converts("GatherElements", Runs.INT8)
+def _gather_elements(call: Call) -> Tensor:
+    x, axis = call[0], call[0].axis(call.get("axis", 0))
+    return gather_elements(x, checked(call, call[1], x.shape[axis]), axis)
+
+
+def _rows(call: Call, shared: int = 0) -> tuple[Tensor, Tensor]:
+    """The data with the axes that the index tuples cover as one, and each tuple's place along that."""
+    x, indices = call[0], call[1]
+    covered = x.shape[: shared + indices.fixed(-1)]
+    own = [checked(call, indices.index(-1, n), dim) for n, dim in enumerate(covered[shared:])]
+    coordinates = [*(positions(own[0], axis) for axis in range(shared)), *own]
+    return x.reshape(dims.product(covered), *x.shape[len(covered) :]), flat_index(coordinates, covered)
+
+
+@converts("GatherND", Runs.INT8)
+def _gather_nd(call: Call) -> Tensor:
+    rows, places = _rows(call, call.get("batch_dims", 0))
+    return rows.take(places, 0)
+
+
+def _scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    reduction = call.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    if x.dtype == "bool":
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    if reduction != "mean":
+        return tvm_ops.scatter(x, indices, updates, axis, reduction.replace("none", "update"))
+    counts = tvm_ops.scatter(full(x.shape, 1, x.dtype), indices, full(updates.shape, 1, x.dtype), axis, "add")
+    sums = tvm_ops.scatter(x, indices, updates, axis, "add")
+    # The mean of integers rounds down.
+    return (sums if x.is_float else sums - remainder(sums, counts)) / counts
+
+
+@converts("Scatter ScatterElements", Runs.TVM)
+def _scatter_elements(call: Call) -> Tensor:
+    x, axis = call[0], call[0].axis(call.get("axis", 0))
+    return _scatter(call, x, checked(call, call[1], x.shape[axis]), call[2], axis)
+
+
+@converts("ScatterND", Runs.TVM)
+def _scatter_nd(call: Call) -> Tensor:
+    rows, places = _rows(call)
+    updates = call[2].reshape(places.size, *rows.shape[1:])
+    indices = places.reshape(places.size, *[1] * (rows.rank - 1)).broadcast_to(updates.shape)
+    return _scatter(call, rows, indices, updates, 0).reshape(*call[0].shape)
+
+
+@converts("TensorScatter")
+def _tensor_scatter(call: Call) -> Tensor:
+    cache, update, starts = call[0], call[1], call.optional(2)
+    axis = cache.axis(call.get("axis", -2))
+    is_circular = call.choice("mode", "linear", "circular") == "circular"
+    if starts is not None and not is_circular:
+        starts = checked(call, starts, dims.combine("max", cache.shape[axis] - update.shape[axis] + 1, 0), False)
+    source = positions(cache, axis) - (0 if starts is None else starts.along(0, cache.rank))
+    if is_circular:
+        source = remainder(source, tensor(cache.shape[axis]))
+    written = gather_elements(update, source.broadcast_to(cache.shape), axis)
+    return where((source >= 0) & (source < update.shape[axis]), written, cache)
+
+
+def reverse_each(x: Tensor, lengths: Tensor) -> Tensor:
+    """The first `lengths` steps of each sequence, for axes of (step, sequence, ...)."""
+    steps, sequences = x.shape[:2]
+    step, ends = arange(steps).unsqueeze(1), lengths.astype("int64")
+    places = where(step < ends, ends - 1 - step, step) * sequences + arange(sequences)
+    return x.reshape(steps * sequences, *x.shape[2:]).take(places, 0)
+
+
+@converts("ReverseSequence", Runs.INT8)
+def _reverse_sequence(call: Call) -> Tensor:
+    time_axis, _ = call.get("time_axis", 0), call.get("batch_axis", 1)
+    lengths = checked(call, call[1], call[0].shape[time_axis] + 1, may_be_negative=False)
+    return reverse_each(call[0].move_axis(time_axis, 0), lengths).move_axis(0, time_axis)
+
+
+@converts("Col2Im", Runs.TVM)
+def _col2im(call: Call) -> Tensor:
+    x, image, block = call[0], [size.length() for size in call[1].items()], call[2].value.tolist()
+    rank, batch, channels = len(block), x.shape[0], x.shape[1] // math.prod(block)
+    strides, dilations = call.get("strides", [1] * rank), call.get("dilations", [1] * rank)
+    pads = call.get("pads", [0] * 2 * rank)
+    padded = [dim + before + after for dim, before, after in zip(image, pads[:rank], pads[rank:], strict=True)]
+    coordinates = []
+    for axis, (dim, taps, stride, dilation) in enumerate(zip(padded, block, strides, dilations, strict=True)):
+        starts = arange((dim - (taps - 1) * dilation - 1) // stride + 1) * stride
+        coordinates.append((arange(taps) * dilation).along(axis, 2 * rank) + starts.along(rank + axis, 2 * rank))
+    places = flat_index(coordinates, padded)
+    updates = x.reshape(batch, channels, places.size)
+    zeros = full((batch, channels, dims.product(padded)), 0, x.dtype)
+    result = tvm_ops.scatter(zeros, places.reshape(places.size).broadcast_to(updates.shape), updates, 2, "add")
+    result = result.reshape(batch, channels, *padded)
+    for axis, dim in enumerate(image):
+        result = result.slice(2 + axis, pads[axis], dim)
+    return result

@@ -1,0 +1,123 @@
+"""Reads an ONNX model into the graph, and writes the installed TVM's dialect from there."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from onnx import ModelProto, ValueInfoProto
+
+from ...aliases import Json
+from ...compat import Module
+from ...dialects import dialect
+from ...dialects.tensor import of
+from ...errors import QuantizationError
+from ...formats import onnx_metadata, output_names
+from ...ir import Dim, Graph, Node, Symbol, ops
+from ...ir.shapes import sizes
+from . import files
+from .expansion import all_nodes
+from .reader import Reader, Refusal
+from .registry import Quantized, Value
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def _with_defaults(model: ModelProto) -> list[str]:
+    """The inputs that have an initializer. Some exporters list every weight so."""
+    constants = {x.name for x in (*model.graph.initializer, *(x.values for x in model.graph.sparse_initializer))}
+    return [port.name for port in model.graph.input if port.name in constants]
+
+
+def _inputs(model: ModelProto, named: Collection[str]) -> dict[str, ValueInfoProto]:
+    """One with a default is a constant, unless it is `named`."""
+    constants = set(_with_defaults(model)).difference(named)
+    return {port.name: port for port in model.graph.input if port.name not in constants}
+
+
+def open_dimensions(model: ModelProto, named: Collection[str]) -> dict[str, list[int | None]]:
+    """Each input's shape, with None where the file leaves it open. Some exporters write 0 or -1 for that."""
+    shapes = {name: port.type.tensor_type.shape.dim for name, port in _inputs(model, named).items()}
+    return {name: [dim.dim_value if dim.dim_value > 0 else None for dim in dims] for name, dims in shapes.items()}
+
+
+def _properties(model: ModelProto) -> Json:
+    """Serving code reads these, as it does a detector's class names."""
+    fields = {name: getattr(model, name) for name in ("doc_string", "domain", "model_version")}
+    fields["metadata_props"] = [{"key": x.key, "value": x.value} for x in model.metadata_props]
+    return {name: value for name, value in fields.items() if value}
+
+
+def _outer_dtype(port: ValueInfoProto) -> str:
+    """NumPy has no bfloat16."""
+    kind = files.type_name(port.type.tensor_type.elem_type)
+    return kind if kind == "float16" else files.HELD_AS[kind]
+
+
+def _shape(port: ValueInfoProto, given: Sequence[int] | None) -> tuple[Dim, ...]:
+    declared = port.type.tensor_type
+    if given is not None:
+        if declared.HasField("shape") and len(declared.shape.dim) != len(given):
+            raise ValueError(f"it has {len(declared.shape.dim)} dimensions, but its shape was given as {tuple(given)}")
+        return tuple(map(int, given))
+    if not declared.HasField("shape"):
+        raise ValueError("the file states no shape for it. Give one in `shape`")
+
+    def symbol(name: str) -> Symbol:
+        # Relay can't check that dimensions of one name are equal, so there nothing may rely on that.
+        return Symbol(name) if name not in ("", "?") and dialect.has_symbolic_shapes else Symbol()
+
+    return tuple(dim.dim_value if dim.dim_value > 0 else symbol(dim.dim_param) for dim in declared.shape.dim)
+
+
+def _variable(port: ValueInfoProto, shapes: Shapes) -> Node:
+    try:
+        if not port.type.HasField("tensor_type"):
+            raise ValueError("it is not a tensor. Export the model with tensors for inputs")
+        return ops.var(port.name, _shape(port, shapes.get(port.name)), _outer_dtype(port))
+    except ValueError as error:
+        raise QuantizationError(f"Input {port.name!r} can't be read: {error}.") from None
+
+
+def _outputs(port: ValueInfoProto, value: Value) -> list[Node]:
+    if value is None:
+        raise ValueError(f"its output {port.name!r} holds nothing")
+    if isinstance(value, list):
+        return [x.node for x in value]
+    is_half = value.is_float and port.type.tensor_type.elem_type and _outer_dtype(port) == "float16"
+    return [ops.cast(value.node, "float16") if is_half else value.node]
+
+
+def _has_grids(model: ModelProto) -> bool:
+    nodes = all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    return any(node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")) for node in nodes)
+
+
+def _read(model: ModelProto, reader: Reader, shapes: Shapes) -> Module:
+    ports = _inputs(model, shapes)
+    for name in shapes.keys() - ports.keys():
+        raise QuantizationError(f"The model has no input {name!r}. Its inputs are: {', '.join(ports)}.")
+    inputs = [_variable(port, shapes) for port in ports.values()]
+    with sizes.tracking():
+        given = {x.name: of(x).astype("float32" if x.dtype == "float16" else x.dtype) for x in inputs}
+        results = reader.run_graph(model.graph, given)
+    outputs = [
+        (port.name, x) for port, value in zip(model.graph.output, results, strict=True) for x in _outputs(port, value)
+    ]
+    mod = output_names.attach(dialect.write(Graph.of(inputs, [x for _, x in outputs])), [name for name, _ in outputs])
+    return onnx_metadata.attach(mod, [name for name in _with_defaults(model) if name not in ports], _properties(model))
+
+
+def import_onnx(source: object, shapes: Shapes) -> tuple[Module, Quantized]:
+    model, path = files.load_onnx(source)
+    quantized = Quantized(_has_grids(model))
+    try:
+        return _read(model, Reader.of(model, path, quantized), shapes), quantized
+    except Refusal as refusal:
+        still_open = [name for name, dims in open_dimensions(model, ()).items() if None in dims and name not in shapes]
+        hint = f" Giving the shapes of {', '.join(map(repr, still_open))} in `shape` may help." * bool(still_open)
+        raise QuantizationError(f"{refusal}{hint}") from refusal.__cause__
+    except QuantizationError:
+        raise
+    except (ValueError, TypeError, RuntimeError) as error:
+        cause = [type(error).__name__, *filter(str.strip, str(error).splitlines())][-1].strip().rstrip(".")
+        raise QuantizationError(f"The model is not valid: {cause}. Check it with `onnx.checker`.") from error

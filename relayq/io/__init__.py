@@ -1,1 +1,0 @@
-"""Reads and writes models: Relay, Relax, ONNX, MXNet, and relayq's own files."""

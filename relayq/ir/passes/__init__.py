@@ -1,0 +1,1 @@
+"""Rewrites that both the quantizer and the compiler use, and the code that runs a list of them."""

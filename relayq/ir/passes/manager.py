@@ -1,0 +1,45 @@
+"""Runs a list of passes, and verifies the graph after each. With RELAYQ_DUMP=FOLDER, it writes each graph there."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import VerificationError
+from ..graph import Graph
+from ..node import Node
+from ..verify import faults
+
+_dumps = itertools.count()
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[[Graph], Graph]
+    removes: Callable[[Node], bool] | None = None  # the nodes that neither it nor a later pass may leave
+
+
+def _dump(graph: Graph, label: str) -> None:
+    if folder := os.environ.get("RELAYQ_DUMP"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, f"{os.getpid()}-{next(_dumps):04}-{label}.txt").write_text(f"{graph}\n", "utf-8")
+
+
+def run_passes(stage: str, passes: Sequence[Pass], graph: Graph) -> Graph:
+    _dump(graph, f"{stage}-start")
+    for count, step in enumerate(passes, 1):
+        before, graph = graph, step.run(graph)
+        _dump(graph, f"{stage}-{step.name}")
+        leftovers = (
+            f"{node} is there, though {earlier.name} removes such ops"
+            for earlier in passes[:count]
+            if earlier.removes
+            for node in filter(earlier.removes, graph.nodes)
+        )
+        for fault in itertools.chain(faults(before, graph), leftovers):
+            raise VerificationError(f"After the pass {step.name} of {stage}, {fault}. RELAYQ_DUMP=FOLDER shows each.")
+    return graph

@@ -1,0 +1,1 @@
+"""Arithmetic and requirements on dynamic dimensions."""

@@ -1,0 +1,125 @@
+"""A decoder's defaults, and its cache."""
+
+import numpy as np
+import pytest
+
+import relayq
+from relayq.api.quantize import read_float
+from relayq.compiler.jit import Probe
+from relayq.dialects.tensor import concatenate, of
+from relayq.ir import Symbol, ops
+from relayq.ir.shapes import sizes
+from tests import decoders, nets
+from tests.decoders import CACHE, feed
+
+
+@pytest.fixture(scope="module")
+def mod():
+    return decoders.decoder()
+
+
+@pytest.fixture(scope="module")
+def qmod(mod):
+    with relayq.qconfig(nbit_weight=4, weight_group_size=32, layer_options={"layer1.*": {"nbit_weight": 8}}):
+        return relayq.quantize(mod, dataset=decoders.texts(8))
+
+
+@pytest.fixture(scope="module")
+def model(qmod, tmp_path_factory):
+    nets.built(qmod, threads=2).save(path := tmp_path_factory.mktemp("decoder") / "model.rq")
+    return relayq.load(path)
+
+
+def logits(run):
+    return lambda given: run(given)[:1]
+
+
+def test_by_default_every_layer_has_groups(mod):
+    built = nets.built(relayq.quantize(mod))
+    assert {step.op for step in built._whole.program.steps if step.macs} == {"grouped_dense", "attention"}
+    assert nets.worst_db(logits(nets.in_numpy(mod)), logits(built.run), decoders.texts(2, seed=1)) > 29
+
+
+def test_a_token_at_a_time_is_like_a_prompt(mod, qmod, model):
+    [text] = decoders.texts(1, 21, seed=1)
+    found, past = [], None
+    for ids in np.split(text["ids"], [16, 17, 19, 20], 1):
+        last, *past = model.run(feed(ids, past))
+        found.append(last)
+    assert nets.sqnr(nets.in_numpy(qmod)(text)[0], np.concatenate(found, 1)) > 45
+    assert nets.sqnr(nets.in_numpy(mod)(text)[0], np.concatenate(found, 1)) > 14
+
+
+def test_a_tied_table_is_held_once(qmod):
+    sizes = [size for _, size in nets.built(qmod)._whole.program.sections]
+    assert sum(size >= decoders.WORDS * decoders.WIDTH for size in sizes) == 1
+
+
+def test_a_session_gives_the_bytes_of_run(model):
+    session, rng = model.session(CACHE), np.random.default_rng(0)
+    for batch, lengths in [(1, (70, 1, 1, 2, 0, 190, 1)), (3, (1, 5, 1))]:
+        past, earlier = None, []
+        for ids in (rng.integers(0, decoders.WORDS, (batch, length)) for length in lengths):
+            _, *past = expected = model.run(feed(ids, past))
+            earlier.append((expected, session.run({"ids": ids})))
+        session.reset()
+        for expected, actual in earlier:
+            nets.assert_same(expected, actual)
+        assert np.shares_memory(earlier[0][1][1], earlier[1][1][1])
+
+
+def test_a_session_copies_none_of_the_cache(model):
+    [build] = model._in_place.values() if model.session(CACHE) else ()
+    copies = [[step.op for step in x.program.steps].count("copy") for x in (model._whole, build)]
+    assert copies[1] <= copies[0] - len(CACHE)
+    assert build.program.constants is model._whole.program.constants
+
+
+def test_a_refused_run_leaves_the_cache_as_it_was(model):
+    session = model.session(CACHE)
+    _, *past = session.run([[1, 2]])
+    for given, message in [
+        ([[1], [2]], "dimension 0 of input"),
+        ([[decoders.WORDS]], "index"),
+        (feed([3]), "leave it out"),
+    ]:
+        with pytest.raises(relayq.QuantizationError, match=message):
+            session.run(given)
+    nets.assert_same(model.run(feed([3], past)), session.run([[3]]))
+
+
+@pytest.mark.parametrize(
+    ("cache", "message"),
+    [
+        ({"past.0": "present.0"}, "no output 'past.0'"),
+        ({"present.0": "pest.0"}, "no input 'pest.0'. Did you mean 'past.0'"),
+        ({"logits": "past.0"}, "one dtype and rank"),
+        ({"present.0": "past.0", "present.1": "past.0"}, "twice"),
+        (["present.0"], "must map"),
+    ],
+)
+def test_a_wrong_cache(model, cache, message):
+    with pytest.raises(relayq.QuantizationError, match=message):
+        model.session(cache)
+
+
+def test_a_cache_that_is_not_just_appended_to_is_copied():
+    net = nets.Net()
+    with sizes.tracking():
+        new, past = of(net.input(1, 2)), of(net.input(Symbol("seen"), 2))
+        built = nets.built(net.module(concatenate([past * 2, new], 0).node))
+    with pytest.warns(relayq.RelayqWarning, match="copies the cache"):
+        session = built.session({"output0": "y"})
+    assert [session.run([[n, 0]])[0][:, 0].tolist() for n in (1, 3, 5)] == [[1], [2, 3], [4, 6, 5]]
+
+
+def test_a_large_model_is_measured_where_its_weights_lie(mod, monkeypatch):
+    monkeypatch.setattr("relayq.compiler.passes.borrowed._LARGE_MODEL", 0)
+    monkeypatch.setattr("relayq.compiler.passes.borrowed._LARGE_MATRIX", 1024)
+    graph, [text] = read_float(mod, None)[0], decoders.texts(1)
+    # Exporters store a layer's weights by input or by output.
+    by_output = {x: ops.const(x.value.copy("C")) for x in graph.nodes if x.is_const and x.shape[:1] == (160,)}
+    graph = graph.with_replacements(by_output)
+    probe = Probe(graph, graph.outputs[:1])
+    assert by_output and probe.whole.program.constants.size < 4 * 2048  # the smallest layer's
+    assert nets.sqnr(nets.in_numpy(mod)(text)[0], probe.run(list(text.values()))[0]) > 90

@@ -1,0 +1,129 @@
+"""Every micro-kernel matches the NumPy reference bit for bit, on every kernel case."""
+
+import contextlib
+import re
+from typing import NamedTuple
+
+import pytest
+
+import relayq
+from relayq.compat import llvm
+from relayq.compiler.backend import backend_for
+from relayq.compiler.cpu import machine
+from relayq.compiler.cpu.isa import MICRO_KERNELS
+from relayq.compiler.cpu.matmul.zero_borders import Axis
+from relayq.compiler.schedule import placement
+from relayq.ir import ops
+from relayq.runtime.host import missing_here
+from tests import nets, open_cases
+from tests.compiler.cpu import other_cpus
+from tests.kernel_cases import CASES, WITHOUT_BYTE_LAYERS, IntegerNet, case, with_results
+
+X86, ARM = "llvm -mtriple=x86_64-linux-gnu", "llvm -mtriple=aarch64-linux-gnu"
+
+
+class InstructionSet(NamedTuple):
+    target: str
+    instruction: str  # a pattern, for what multiplies in its kernel and in no slower one
+    qemu_cpu: str | None  # the oldest that has it
+
+
+SETS = {
+    "avx512-vnni": InstructionSet(f"{X86} -mcpu=cascadelake", r"vpdpbusd.*%zmm", None),
+    "avx-vnni": InstructionSet(f"{X86} -mcpu=alderlake", r"vpdpbusd.*%ymm", None),
+    "avx512": InstructionSet(f"{X86} -mcpu=skylake-avx512", r"vpmaddubsw.*%zmm", None),
+    "avx2": InstructionSet(f"{X86} -mcpu=haswell", r"vpmaddubsw.*%ymm", "Haswell"),
+    "sse2": InstructionSet(f"{X86} -mcpu=x86-64", r"\tpmaddwd", "Opteron_G1"),
+    "i8mm": InstructionSet(f"{ARM} -mattr=+v8.6a,+i8mm,+dotprod", "smmla", "max"),
+    "sdot": InstructionSet(f"{ARM} -mcpu=cortex-a76", "sdot", "cortex-a76"),
+    "neon": InstructionSet(f"{ARM} -mcpu=cortex-a53", "sadalp", "cortex-a53"),
+    "sdot-32": InstructionSet("llvm -mtriple=armv8l-linux-gnueabihf -mcpu=cortex-a76", "vsdot", "max"),
+    "neon-32": InstructionSet("llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "vpadal", "cortex-a8"),
+}
+
+
+def lacks(target):
+    return bool(missing_here(backend_for(target, 1).device.needs))
+
+
+def built(mod, target):
+    # There is no thread pool under qemu.
+    return nets.built(mod, target, threads=1 if lacks(target) else 3)
+
+
+def run(model, feed, isa, folder):
+    if not lacks(isa.target):
+        return model.run(feed)
+    architecture = llvm.family(llvm.architecture(machine.describe(isa.target).target))
+    return other_cpus.in_qemu(model, feed, architecture, isa.qemu_cpu, folder)
+
+
+def test_every_micro_kernel_has_a_target():
+    chosen = {name: machine.describe(isa.target).integer for name, isa in SETS.items()}
+    assert chosen == {kernel.name: kernel for kernel in MICRO_KERNELS}
+
+
+def test_no_step_is_longer_than_placement_allows_for():
+    assert {placement._LONGEST_STEP % kernel.depth for kernel in MICRO_KERNELS} == {0}
+
+
+@pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
+@pytest.mark.parametrize("name", CASES)
+def test_each_instruction_set(name, isa, tmp_path):
+    mod, feed, expected = case(name)
+    model = built(mod, isa.target)
+    if name not in WITHOUT_BYTE_LAYERS:
+        assert re.search(isa.instruction, model.source())
+    elif lacks(isa.target) and not isa.qemu_cpu:
+        assert model.source()  # which makes LLVM choose the real instructions
+    if lacks(isa.target) and not isa.qemu_cpu:
+        with other_cpus.as_avx2(SETS["avx2"].target):
+            model = built(mod, isa.target)
+        isa = SETS["avx2"]
+    nets.assert_same(expected, run(model, feed, isa, tmp_path))
+
+
+@pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
+@pytest.mark.parametrize("name", open_cases.CASES)
+def test_open_shapes_on_each(name, isa, tmp_path):
+    own, is_emulated = open_cases.case(name), lacks(isa.target) and not isa.qemu_cpu
+    with other_cpus.as_avx2(SETS["avx2"].target) if is_emulated else contextlib.nullcontext():
+        model = built(own.mod, isa.target)
+    own.check(lambda feed: run(model, feed, SETS["avx2"] if is_emulated else isa, tmp_path), [(1, 1, 2), (2, 19, 33)])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_portable_kernel(name, monkeypatch):
+    mod, feed, expected = case(name)
+    monkeypatch.setattr(machine, "MICRO_KERNELS", ())
+    model = built(mod, "llvm")
+    assert model._backend.machine.integer.name == "portable"
+    nets.assert_same(expected, model.run(feed))
+
+
+def test_a_model_for_another_cpu_refuses_to_run(qmod):
+    other = SETS["avx2" if llvm.host_architecture() == "aarch64" else "sdot"].target
+    with pytest.raises(relayq.QuantizationError, match=r"lacks.*architecture"):
+        relayq.build(qmod, other).benchmark()
+
+
+@pytest.mark.parametrize("isa", [SETS["avx512-vnni"], SETS["avx2"]], ids=["avx512-vnni", "avx2"])
+def test_taps_that_meet_only_zeros_are_left_out(isa, tmp_path, monkeypatch):
+    monkeypatch.setattr("relayq.compiler.cpu.matmul.winograd.choose_schedule", lambda *args: None)
+    net, channels = IntegerNet(), 2 * machine.describe(isa.target).lanes
+    images = net.input(1, 4, 7, 5, dtype="uint8"), net.input(2, 4, 3, 2, dtype="uint8")
+    x, narrow = (ops.cast(net.sums(image, 64, 1, 1), "uint8") for image in images)
+    mod, feed, expected = with_results(
+        net.module(
+            net.sums(ops.pad_spatial(x, (1, 1, 1, 1), 0), channels, 3, 3),
+            net.sums(ops.pad_spatial(x, (4, 2, 1, 6), 0), channels, 3, 5, strides=[2]),
+            net.sums(ops.pad_spatial(x, (1, 1, 1, 1), 7), channels, 3, 3),
+            net.sums(ops.pad_spatial(narrow, (1, 0, 1, 0), 0), channels, 3, 1),
+        )
+    )
+    skipping, taps_of = [], Axis.taps_of
+    monkeypatch.setattr(Axis, "taps_of", lambda *args: skipping.append(args) or taps_of(*args))
+    model = built(mod, isa.target)
+    assert len(skipping) == 2
+    if isa.qemu_cpu or not lacks(isa.target):
+        nets.assert_same(expected, run(model, feed, isa, tmp_path))

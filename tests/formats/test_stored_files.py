@@ -1,0 +1,94 @@
+"""Files of every format version, as the release that introduced it wrote them. They must never be rewritten."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+
+import relayq
+from relayq import compat
+from relayq.compat import libraries
+from relayq.ir import ops
+from tests import nets
+from tests.paths import FIXTURES
+
+DIALECT = "relay" if compat.HAS_RELAY else "relax"
+EXPECTED = np.load(FIXTURES / "expected.npz")
+
+
+def check(model):
+    assert nets.sqnr(EXPECTED["output"], model.run(EXPECTED["input"])[0]) > 100
+    assert [layer.name for layer in relayq.report(model).layers] == ["conv", "head"]
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("model_v*.rq")), ids=lambda path: path.name)
+def test_saved_models(path, tmp_path):
+    check(relayq.load(path, rebuild_for="llvm"))
+    manifest = json.loads(zipfile.ZipFile(path).read("manifest.json"))
+    needs_no_tvm = "pool.so" in zipfile.ZipFile(path).namelist()
+    if (needs_no_tvm or manifest["tvm"] == libraries.tvm_release()) and not relayq.runtime.host.missing_here(
+        manifest["needs"]
+    ):
+        relayq.load(path).save(tmp_path / "again.rq")
+        for model in (relayq.load(path), relayq.load(tmp_path / "again.rq", mmap=True)):
+            check(model)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("open_model_v*.rq")), ids=lambda path: path.name)
+def test_saved_models_with_an_open_batch(path):
+    is_own = DIALECT in path.name and relayq.compat.llvm.host_architecture() == "x86_64"
+    [batch] = relayq.load(path, None if is_own else "llvm").run(EXPECTED["input"].repeat(3, 0))
+    assert nets.sqnr(EXPECTED["output"].repeat(3, 0), batch) > 35
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("lookup_*_v*.rq")), ids=lambda path: path.name)
+def test_saved_models_still_refuse_a_bad_index(path, tmp_path):
+    """Each looks up its input, or that plus 1, in the table 0, 1, 2, 3, 4, with a take in the mode "clip"."""
+    shift, is_own = int("plain" not in path.name), relayq.compat.llvm.host_architecture() == "x86_64"
+    for target in ["llvm", None][: 1 + is_own]:
+        relayq.load(path, target).save(tmp_path / "again.rq")
+        for model in (relayq.load(path, target), relayq.load(tmp_path / "again.rq")):
+            assert [x.tolist() for x in model.run([0, 4 - shift])] == [[shift, 4]]
+            with pytest.raises(relayq.QuantizationError, match="the index 5"):
+                model.run([0, 5 - shift])
+
+
+def packed_layers():
+    """For AVX2, one has Winograd's weights, one has some that could saturate, and one has widened ones."""
+    net = nets.Net()
+    x = net.input(1, 64, 24, 24, dtype="int8")
+    shapes = [(32, 64, 3, 3), (20, 64, 1, 1), (64, 1, 3, 3)]
+    weights = (ops.const((np.arange(np.prod(shape)) ** 2 % 251 - 125).reshape(shape), "int8") for shape in shapes)
+    return net.module(*(ops.conv(x, w, groups=64 // w.dims[1], dtype="int32") for w in weights))
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("packed_model_v*.rq")), ids=lambda path: path.name)
+def test_saved_weights_in_their_kernels_order(path):
+    [feed] = nets.samples(mod := packed_layers(), 1)
+    for target in ["llvm", None][: 1 + relayq.runtime.host.has_feature("avx2")]:
+        nets.assert_same(nets.in_numpy(mod)(feed), relayq.load(path, target).run(feed))
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob(f"quantized_v*_{DIALECT}.json")), ids=lambda path: path.name)
+def test_quantized_modules(path):
+    check(relayq.build(compat.load_json(path.read_text())))
+
+
+def test_weights_in_groups():
+    """The model is the sine of a dense layer, so the saved one holds a module, and its weights as parameters."""
+    stored, path = np.load(FIXTURES / "grouped_expected.npz"), FIXTURES / f"grouped_model_v5_{DIALECT}.rq"
+    qmod = compat.load_json((FIXTURES / f"grouped_quantized_v3_{DIALECT}.json").read_text())
+    own = [relayq.load(path)] if relayq.compat.llvm.host_architecture() == "x86_64" else []
+    for model in (*own, relayq.load(path, "llvm"), relayq.build(qmod)):
+        assert nets.sqnr(stored["output"], model.run(stored["input"])[0]) > 100
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("statistics_v*.stats")), ids=lambda path: path.name)
+def test_statistics(path):
+    mod, params = relayq.from_onnx(FIXTURES / "float.onnx")
+    statistics = relayq.Statistics.load(path)
+    assert statistics.samples == 8
+    with relayq.qconfig(calibrate_mode="mse"):
+        model = relayq.build(relayq.quantize(mod, params, statistics))
+    assert nets.sqnr(EXPECTED["output"], model.run(EXPECTED["input"])[0]) > 35
