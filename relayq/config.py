@@ -293,6 +293,11 @@ def is_integer_only(config: QConfig) -> bool:
     return config.integer_only or config.partition_conversions == "fully_integral"
 
 
+def widens_accumulators(config: QConfig) -> bool:
+    """Tells whether a layer that could overflow int32 accumulates in int64, as inputs of over 8 bits often need to."""
+    return config.nbit_input > 8 and (config.nbit_activation, config.dtype_activation) == (32, "int32")
+
+
 def allows_groups(config: QConfig) -> bool:
     dtypes = config.dtype_input, config.dtype_weight, config.dtype_activation
     return (

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products: 8-bit operands, summed in 32 bits."""
+"""Convolutions and matrix products multiply narrow integers, into accumulators that can't overflow."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..config import QConfig, is_integer_only
+from ..config import QConfig, is_integer_only, widens_accumulators
 from ..ir import Array, Node, ops
 from ..ir.dims import upper_bound
 from ..numerics import groups
@@ -31,7 +31,8 @@ def partition(node: ops.Layer, config: QConfig) -> str | None:
         return "the length of its sums is unknown, so they could overflow"
     # The sum of centered operands, and the correction for zero points beside it.
     product_bits = config.nbit_input + (config.nbit_weight if weight.is_const else config.nbit_input + 2)
-    if depth << (product_bits - (config.dtype_input != "uint8")) >= 1 << (config.nbit_activation - 1):
+    bits = 64 if widens_accumulators(config) else config.nbit_activation
+    if depth << (product_bits - (config.dtype_input != "uint8")) >= 1 << (bits - 1):
         return f"a sum of {depth} products could overflow nbit_activation={config.nbit_activation}"
     return None
 
@@ -51,6 +52,18 @@ def _weight_sums(layer: ops.Layer, weight: Array) -> Node:
         return ops.const(weight.sum(-2, "int64", keepdims=True))
     sums = ops.const(weight.reshape(len(weight), -1).sum(1, "int64"))
     return ops.along(sums, layer.channel_axis, layer.rank)
+
+
+def _accumulator_dtype(layer: ops.Layer, weights: Narrow | LayerWeights, config: QConfig) -> str:
+    """Returns int64 where the options allow it, unless the rounded weights prove that int32 is enough."""
+    if not widens_accumulators(config):
+        return config.dtype_activation
+    if isinstance(weights, Narrow):
+        return "int64"
+    # The second term is the correction for the input's zero point.
+    values = weights.data.value
+    reach = sum(np.abs(_weight_sums(layer, x).value).max() for x in (np.abs(values, dtype="int32"), values))
+    return "int32" if int(reach) << (config.nbit_input - 1) < 1 << 31 else "int64"
 
 
 def real_result(layer: ops.Layer, sums: Node, grid: Grid, weights: LayerWeights) -> Wide:
@@ -78,11 +91,12 @@ def _product_of_inputs(node: ops.Layer, a: Narrow, b: Narrow, dtype: str) -> Wid
 @register_realize(ops.Layer.names())
 def realize(node: ops.Layer, operands: list[Operand], config: QConfig) -> Wide:
     x, weights = operands
+    dtype = _accumulator_dtype(node, weights, config)
     if isinstance(weights, Narrow):
-        return _product_of_inputs(node, x, weights, config.dtype_activation)
+        return _product_of_inputs(node, x, weights, dtype)
     if x.group:
         return groups.dense(x, weights, node.name)
-    sums = replace(node, inputs=(x.data, weights.data), out_dtype=config.dtype_activation)
+    sums = replace(node, inputs=(x.data, weights.data), out_dtype=dtype)
     if isinstance(sums, ops.Conv) and x.grid.zero_point != 0:
         sums = replace(sums, inputs=(pad_with_zeros(x, sums.padding), weights.data), padding=(0,) * len(sums.padding))
     return real_result(node, sums.folded(), x.grid, weights)

@@ -53,6 +53,12 @@ class Layer(Op):
         data, weight = self.inputs
         return self.has_matrices and data.dtype in BYTE_DTYPES and (weight.dtype, self.dtype) == ("int8", "int32")
 
+    @property
+    def multiplies_int16(self) -> bool:
+        """Tells whether it multiplies int16 data by matrices of int8, into int32 or int64."""
+        dtypes = tuple(x.dtype for x in self.inputs)
+        return self.has_matrices and dtypes == ("int16", "int8") and self.dtype in ("int32", "int64")
+
     def weight_scheme(self, steps: Array, bits: int) -> Quantization | None:
         """For weights with a step for each of their sums, or one for all. None if `steps` are neither."""
         weight = self.inputs[1]

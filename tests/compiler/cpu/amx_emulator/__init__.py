@@ -45,7 +45,7 @@ def _call_in_a_child(job):
 
 def serve():
     global library
-    import tests.compiler.amx_emulator.jobs  # noqa: F401  Once, for all the children.
+    import tests.compiler.cpu.amx_emulator.jobs  # noqa: F401  Once, for all the children.
 
     library, replies = ctypes.CDLL(None), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -61,8 +61,8 @@ def started(folder):
     """Gives `call(function, *args)`, which raises Crash if its process does."""
     here, preloaded = Path(__file__), folder / "tiles.so"
     subprocess.run(["gcc", "-O2", "-shared", "-fPIC", here.with_name("tiles.c"), "-o", preloaded, "-ldl"], check=True)
-    command = [sys.executable, "-c", "from tests.compiler import amx_emulator; amx_emulator.serve()"]
-    options = {"env": {**os.environ, "LD_PRELOAD": str(preloaded)}, "cwd": here.parents[3]}
+    command = [sys.executable, "-c", "from tests.compiler.cpu import amx_emulator; amx_emulator.serve()"]
+    options = {"env": {**os.environ, "LD_PRELOAD": str(preloaded)}, "cwd": here.parents[4]}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options) as server:
 
         def call(function, *args):
