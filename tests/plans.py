@@ -72,7 +72,7 @@ def _touched(step, views):
 
 
 def run(plan, feed):
-    uses = [[view.storage for view in _touched(step, plan.views)] for step in plan.steps]
+    uses = [[view.storage for view in _touched(step, plan.views)] for step in plan.calls]
     size, offsets = plan_arena(uses)
     arena = np.full(size, 0x55, "uint8")
     memory = {storage: arena[offset : offset + storage.size] for storage, offset in offsets.items()}
@@ -92,7 +92,7 @@ def run(plan, feed):
 
     for x in plan.inputs:
         at(plan.views[x])[...] = feed[x.name]
-    for step in plan.steps:
+    for step in plan.calls:
         match step:
             case placement.Compute(kernel):
                 at(plan.views[kernel.result])[...] = computed(kernel.result, kernel)

@@ -22,7 +22,7 @@ from relayq.compiler.cuda.matmul.gemm import Gemm
 from relayq.compiler.cuda.matmul.product import Operands
 from relayq.compiler.fusion import Kernel
 from relayq.compiler.schedule import memory
-from relayq.compiler.schedule.placement import Compute, Step
+from relayq.compiler.schedule.placement import Compute, KernelCall
 from relayq.compiler.views import Storage, View
 from relayq.ir import Array, Dim, dims, ops
 from relayq.runtime.sizing import bind
@@ -42,7 +42,7 @@ class _JobWriter:
         self.plan, self.sweeps = self.kernels.plan, set[str]()
         self.feed = [job.feed[x.name] for x in self.plan.declared]
         self.symbols = bind(self.plan.declared, tuple(map(self._shape, self.feed)))
-        launches = (self.kernels.launches[step] for step in self.plan.steps)
+        launches = (self.kernels.launches[step] for step in self.plan.calls)
         uses = [[x.storage for launch in own for x in launch.arguments if isinstance(x, View)] for own in launches]
         size, offsets = memory.plan_arena(uses)
         self.sizes = {"arena": self._number(size), "counters": 0, "partial sums": 0}
@@ -106,7 +106,7 @@ class _JobWriter:
             "tilings": [] if matvec.suits(layer) else self._tilings(kernel, layer),
         }
 
-    def _step(self, step: Step) -> Json:
+    def _step(self, step: KernelCall) -> Json:
         launches = [self._launch(x, {}) for x in self.kernels.launches[step] if self._number(x.blocks)]
         described = {"name": describe(step).name, "op": describe(step).op, "launches": launches}
         if not (self.job.peer and isinstance(step, Compute) and isinstance(layer := step.kernel.anchor, ops.Layer)):
@@ -117,7 +117,7 @@ class _JobWriter:
         return described
 
     def described(self) -> Json:
-        job, steps = self.job, list(map(self._step, self.plan.steps))
+        job, steps = self.job, list(map(self._step, self.plan.calls))
         inputs, outputs = (list(map(self._tensor, side)) for side in (self.feed, job.expected))
         for output, tolerance in zip(outputs, job.tolerances, strict=False):
             output["tolerance"] = tolerance

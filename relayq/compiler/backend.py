@@ -13,7 +13,7 @@ from ..errors import QuantizationError, Unsupported
 from ..ir import Graph
 from ..runtime.cores import default_threads
 from ..runtime.device import Device, checked_threads
-from ..runtime.host import PTX, TILE_FEATURES, missing_here, platform_of
+from ..runtime.host import AMX_FEATURES, PTX, missing_here, platform_of
 from ..runtime.memory import aligned_zeros
 from ..runtime.program import ENTRY, Program
 from ..runtime.threads import call_with_threads
@@ -68,7 +68,7 @@ class Cpu(Backend):
         self.machine = cpu.describe(target, threads or tuned_for or default_threads(), is_elastic=threads is None)
         self.target = self.machine.target
         # AMX's kernels do without their tiles where there are none.
-        needs = [*platform_of(self.target), *sorted(self.machine.features - TILE_FEATURES)]
+        needs = [*platform_of(self.target), *sorted(self.machine.features - AMX_FEATURES)]
         self.device = Device(compat.target_options(self.target), needs, threads)
 
     def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code]:

@@ -11,7 +11,7 @@ from ..ir.types import BYTE_DTYPES
 _CHEAP = (ops.Cast, ops.Add, ops.Subtract, ops.Multiply)
 _LONGEST_REPEATED_CHAIN = 5
 # LLVM's time grows faster than a loop's body, and a layer repeats its epilogue for each vector of a tile.
-MOST_INLINED = 64
+MAX_INLINED = 64
 
 
 def is_anchor(node: Node) -> bool:
@@ -77,7 +77,7 @@ def fuse(graph: Graph) -> dict[Node, Kernel]:
         if any(space(host) != node.shape for host in wanted_by):
             wanted_by = set()
         if isinstance(node, ops.Elementwise):
-            is_full = any(len(members.get(host, ())) >= MOST_INLINED for host in wanted_by)
+            is_full = any(len(members.get(host, ())) >= MAX_INLINED for host in wanted_by)
             if is_full or (len(wanted_by) != 1 and not (wanted_by and _is_cheaper_to_repeat(node))):
                 wanted_by = {node}
                 roots.append(node)

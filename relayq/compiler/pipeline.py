@@ -14,7 +14,7 @@ from ..ir.passes.manager import Pass, run_passes
 from .passes import checks, decompose
 from .passes.attention import fuse_attention
 from .passes.borrowed import borrow_weights
-from .passes.depth_first.choice import Cores, split_into_bands
+from .passes.depth_first.choice import Cores, tile_depth_first
 from .passes.dynamic_shapes.resolve import resolve
 from .passes.dynamic_shapes.unflatten import unflatten_rows
 from .passes.empty import fold_empty, pad_products
@@ -58,7 +58,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("lower_opaque", partial(decompose.lower_opaque, target=needs.host), lambda x: isinstance(x, ops.Opaque)),
         Pass("fuse_groups", fuse_groups),
         *needs.own_passes,
-        Pass("widen_halves", decompose.widen_halves),
+        Pass("widen_float16", decompose.widen_float16),
         Pass("drop_checking_takes", decompose.drop_checking_takes),
         Pass("takes_to_slices", decompose.takes_to_slices),
         Pass("absorb_reshapes", simplify.absorb_reshapes),
@@ -78,7 +78,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("split_long_reductions", decompose.split_long_reductions),
         Pass("merge_duplicates", simplify.merge_duplicates),
         Pass("nest_concatenations", decompose.nest_concatenations),
-        *([Pass("split_into_bands", partial(split_into_bands, cores=needs.cores))] if needs.cores else []),
+        *([Pass("tile_depth_first", partial(tile_depth_first, cores=needs.cores))] if needs.cores else []),
         *([Pass("borrow_weights", borrow_weights)] if needs.borrows_weights else []),
     ]
 

@@ -20,7 +20,7 @@ def _unrolled(
     assert graph.origin
     body = dialect.read(graph.origin.module, None, call.body)
     state, fixed = inputs[: len(body.outputs)], inputs[len(body.outputs) : len(body.inputs)]
-    for _ in range(ops.MOST_UNROLLED + 1):
+    for _ in range(ops.MAX_UNROLLED + 1):
         if not (state[0].is_const and all(x.is_static for x in (*state, *fixed))):
             break
         if not state[0].value:
@@ -37,7 +37,7 @@ def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], may_run: bool, turns:
     def visit(node: Node, inputs: list[Node]) -> Node:
         try:
             if isinstance(node, ops.LoopCall):
-                left = turns or iter(range(2 * ops.MOST_UNROLLED))
+                left = turns or iter(range(2 * ops.MAX_UNROLLED))
                 if unrolled := _unrolled(node, inputs, graph, may_run, left):
                     return unrolled
             return refine(node, inputs) if isinstance(node, ops.Opaque) else node.with_inputs(inputs)

@@ -123,7 +123,7 @@ class Tensor:
             return self
         if all(isinstance(dim, int) for dim in shape):
             return of(ops.reshape(self.node, ops.var("", shape).dims))
-        return of(ops.SizedReshape((self.node, sizes.vector(shape)), out_shape=shape))
+        return of(ops.DynamicReshape((self.node, sizes.vector(shape)), out_shape=shape))
 
     def unsqueeze(self, *axes: int) -> Tensor:
         rank, old = self.rank + len(axes), iter(self.shape)
@@ -141,7 +141,7 @@ class Tensor:
         dims.broadcast(self.shape, shape)
         if all(isinstance(dim, int) for dim in shape):
             return of(ops.broadcast_to(self.node, ops.var("", shape).dims))
-        return of(ops.SizedBroadcast((self.node, sizes.vector(shape)), out_shape=shape))
+        return of(ops.DynamicBroadcast((self.node, sizes.vector(shape)), out_shape=shape))
 
     def transpose(self, *axes: int) -> Tensor:
         if sorted(map(self.axis, axes)) != list(range(self.rank)):
@@ -272,7 +272,7 @@ def of(node: Node) -> Tensor:
     x = Tensor(sizes.tracked(node))
     # TVM's ops take a size of 0 for "keep" in a reshape, and for "all" in a top-k.
     is_open_and_empty = node.is_tensor and 0 in node.shape and not node.is_static
-    is_computed = not (node.is_leaf or (isinstance(node, ops.SizedBroadcast) and node.inputs[0].is_const))
+    is_computed = not (node.is_leaf or (isinstance(node, ops.DynamicBroadcast) and node.inputs[0].is_const))
     return full(x.shape, 0, x.dtype) if is_open_and_empty and is_computed else x
 
 

@@ -2,7 +2,8 @@
 
 from .dims import Dim, Shape, Symbol
 from .graph import Graph
+from .mismatch import Mismatch
 from .node import Node
 from .types import Array, TensorType, TupleType
 
-__all__ = ["Array", "Dim", "Graph", "Node", "Shape", "Symbol", "TensorType", "TupleType"]
+__all__ = ["Array", "Dim", "Graph", "Mismatch", "Node", "Shape", "Symbol", "TensorType", "TupleType"]

@@ -15,10 +15,10 @@ from ..compat import Target, TvmObject, cuda_compilers, cuda_driver, llvm, tvm
 
 SYSTEM = "os="  # starts the need that names an operating system
 PTX = "ptx"  # among a GPU's needs if later GPUs can compile the code
-TILES = "amx-int8"
-TILE_FEATURES = frozenset({TILES, "amx-bf16"})
+AMX_INT8 = "amx-int8"
+AMX_FEATURES = frozenset({AMX_INT8, "amx-bf16"})
 # The system call that lets a process use AMX's registers: arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA.
-TILE_REQUEST = 158, 0x1023, 18
+AMX_REQUEST = 158, 0x1023, 18
 # Linux's names for features, where they differ from LLVM's by more than punctuation.
 _IN_LINUX = {"sse3": "pni", "neon": "asimd", "dotprod": "asimddp"}
 
@@ -44,9 +44,9 @@ def has_feature(name: str) -> bool:
 
 def may_use(feature: str) -> bool:
     """Linux may list AMX and still refuse it, as in a sandbox, or beside a small stack for signals."""
-    if feature != TILES:
+    if feature != AMX_INT8:
         return has_feature(feature)
-    return has_feature(feature) and ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_REQUEST)) == 0
+    return has_feature(feature) and ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0
 
 
 def missing_for_cuda() -> str:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from relayq.compiler.fusion import MOST_INLINED, fuse, is_anchor
+from relayq.compiler.fusion import MAX_INLINED, fuse, is_anchor
 from relayq.dialects import dialect
 from relayq.ir import Graph, ops
 from tests import nets, plans
@@ -68,5 +68,5 @@ def test_a_long_chain_is_cut_into_kernels_of_a_bounded_length():
         x = ops.multiply(ops.add(x, first), 0.5)
     mod = net.module(net.dense(x))
     for module, db in ((mod, 100), (nets.quantized(mod), 30)):
-        assert max(len(kernel.inlined) for kernel in fuse(dialect.read(module)).values()) <= MOST_INLINED
+        assert max(len(kernel.inlined) for kernel in fuse(dialect.read(module)).values()) <= MAX_INLINED
         assert nets.worst_db(nets.in_numpy(mod), nets.built(module).run, nets.samples(mod, 1)) > db

@@ -54,7 +54,7 @@ def test_plans_compute_their_graphs():
         plan = placement.plan(graph)
         for expected, actual in zip(evaluate(graph, feed), plans.run(plan, feed), strict=True):
             np.testing.assert_array_equal(actual, expected, f"seed {seed}", strict=True)
-        for kernel in (step.kernel for step in plan.steps if isinstance(step, placement.Compute)):
+        for kernel in (step.kernel for step in plan.calls if isinstance(step, placement.Compute)):
             if kernel.anchor:
                 operands = kernel.anchor.inputs if isinstance(kernel.anchor, ops.Layer) else ()
                 assert all(plan.views[x].has_contiguous_rows for x in (kernel.result, *operands)), seed
@@ -85,4 +85,4 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_only_what_cannot_be_placed_is_copied(name):
     make, steps = STEPS[name]
-    assert [type(step).__name__ for step in placement.plan(Graph.of([X], [make(X)])).steps] == steps.split()
+    assert [type(step).__name__ for step in placement.plan(Graph.of([X], [make(X)])).calls] == steps.split()

@@ -136,6 +136,6 @@ def test_nested_loops_share_one_limit_when_their_shapes_are_fixed_later(length, 
     body = loop(1, loop(0, "v0 = Sin(u0)")).replace("[4]", "[N]")
     constants = "int64 zero = {0}, bool yes = {1}"
     text = f"g (float[N] u2) => (float[N] v2) <{constants}> {{ s = Shape(u2) n = Gather(s, zero) {body} }}"
-    monkeypatch.setattr(ops, "MOST_UNROLLED", 8)
+    monkeypatch.setattr(ops, "MAX_UNROLLED", 8)
     graph = specialize(dialect.read(assert_exact(parsed(text), [length])), {"u2": [length]})
     assert sum(node.op_name == "sin" for node in graph.nodes) == sines

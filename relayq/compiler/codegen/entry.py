@@ -26,7 +26,7 @@ _LARGE_TENSOR = 256  # bytes
 Listener = Callable[[str, PrimFunc], None]
 
 
-def describe(step: placement.Step) -> StepInfo:
+def describe(step: placement.KernelCall) -> StepInfo:
     match step:
         case placement.Compute(kernel) if kernel.anchor and isinstance(kernel.anchor, ops.Layer):
             macs = dims.product(kernel.anchor.shape) * kernel.anchor.depth
@@ -35,13 +35,13 @@ def describe(step: placement.Step) -> StepInfo:
             return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[0].dtype, kernel.anchor.macs)
         case placement.Compute(kernel) if isinstance(kernel.anchor, GroupedDense):
             return StepInfo(kernel.name, kernel.anchor.op, "int8", kernel.anchor.macs)
-        case placement.Loop(steps, _, count, in_any_order):
+        case placement.Loop(steps, _, count, is_tiled):
             inner = list(map(describe, steps))
             first = next((info for info in inner if info.macs), inner[0])
             return StepInfo(
-                first.name, "bands" if in_any_order else "loop", first.dtype, count * sum(info.macs for info in inner)
+                first.name, "bands" if is_tiled else "loop", first.dtype, count * sum(info.macs for info in inner)
             )
-        case placement.ByRows(kernels):
+        case placement.RowGroup(kernels):
             return StepInfo(next(filter(None, (x.name for x in kernels)), ""), "rows", kernels[-1].result.dtype, 0)
         case placement.Compute(kernel):
             return StepInfo(kernel.name, kernel.anchor.op if kernel.anchor else "elementwise", kernel.result.dtype, 0)
@@ -73,21 +73,21 @@ class Functions:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSite:
     """One step: the views and sizes that it takes, and a function that writes it, given a pointer or value for each."""
 
     arguments: Sequence[View | Dim]
     write: Callable[[tir.Builder, list[tir.Expr]], None]
 
 
-def calling_tvm(step: placement.CallPrimFunc, call: Callable[[tir.Builder, list[tir.Expr]], None]) -> Call:
+def tvm_call_site(step: placement.CallPrimFunc, call: Callable[[tir.Builder, list[tir.Expr]], None]) -> CallSite:
     """`call` writes it, given the step's tensors."""
 
     def write(b: tir.Builder, values: list[tir.Expr]) -> None:
         with b.when(step.has_work(values)):
             call(b, step.tensors_at(values))
 
-    return Call(step.arguments, write)
+    return CallSite(step.arguments, write)
 
 
 class _Sizes:
@@ -122,32 +122,32 @@ class Entry:
     """Lays out memory for a plan's steps, and writes the function that runs them.
 
     A plan may be that of one sample in `batch`. Then `workers` threads share the samples, each with its own arena.
-    Or, with `shares_bands`, threads share the turns of each loop over bands.
+    Or, with `parallel_tiles`, threads share the turns of each loop over bands.
     """
 
     def __init__(
         self,
         plan: placement.Plan,
-        call_of: Callable[[placement.Step], Call],
+        call_of: Callable[[placement.KernelCall], CallSite],
         batch: int = 1,
         workers: int = 1,
-        shares_bands: bool = False,
+        parallel_tiles: bool = False,
     ) -> None:
         self.plan, self.batch, self.workers = plan, batch, workers
         # One for a step, and for a loop one for each of its own.
-        self.calls = [list(map(call_of, x.steps if isinstance(x, placement.Loop) else [x])) for x in plan.steps]
+        self.calls = [list(map(call_of, x.calls if isinstance(x, placement.Loop) else [x])) for x in plan.calls]
         touched = [[[x.storage for x in call.arguments if isinstance(x, View)] for call in step] for step in self.calls]
         uses = [[storage for used in step for storage in used] for step in touched]
         self.constants, self._constant_offsets = memory.pack_constants(storage for used in uses for storage in used)
         borrowed = dict.fromkeys(storage for used in uses for storage in used if storage.is_borrowed)
         self._borrowed = {storage: number for number, storage in enumerate(borrowed, len(plan.outputs))}
-        self._shares_bands, self._in_bands = shares_bands, dict[Storage, tuple[Storage, Dim, Dim]]()
+        self._shares_bands, self._in_bands = parallel_tiles, dict[Storage, tuple[Storage, Dim, Dim]]()
         counts = collections.Counter(storage for used in uses for storage in set(used))
-        for number, step in enumerate(plan.steps):
-            if isinstance(step, placement.Loop) and step.in_any_order:
+        for number, step in enumerate(plan.calls):
+            if isinstance(step, placement.Loop) and step.is_tiled:
                 # What lives for one turn has a block for each turn at which a thread may start.
                 share, offsets = memory.plan_arena([[x for x in used if counts[x] == 1] for used in touched[number]])
-                block = Storage((share := aligned_size(dims.estimate(share))) * (step.count if shares_bands else 1))
+                block = Storage((share := aligned_size(dims.estimate(share))) * (step.count if parallel_tiles else 1))
                 self._in_bands |= {storage: (block, share, offset) for storage, offset in offsets.items()}
                 uses[number] = [block, *(storage for storage in uses[number] if storage not in offsets)]
         size, self._arena_offsets = memory.plan_arena(uses)
@@ -199,15 +199,15 @@ class Entry:
                 offset += first_turn * share + own
             return tir.address(arena, worker * self._arena_share + (sizes(self._arena_offsets[storage]) + offset))
 
-        def repeat(loop: placement.Loop, calls: Sequence[Call], worker: tir.Expr, sample: tir.Expr) -> None:
-            with sizes.turns(loop, loop.in_any_order and self._shares_bands) as first:
+        def repeat(loop: placement.Loop, calls: Sequence[CallSite], worker: tir.Expr, sample: tir.Expr) -> None:
+            with sizes.turns(loop, loop.is_tiled and self._shares_bands) as first:
                 for call in calls:
                     call.write(b, [value(x, worker, sample, first) for x in call.arguments])
 
         with b.loop(self.workers, "parallel") as worker:
             start, end = (b.let((worker + n) * self.batch // self.workers) for n in (0, 1))
             with b.loop(end - start) as turn:
-                for step, calls in zip(self.plan.steps, self.calls, strict=True):
+                for step, calls in zip(self.plan.calls, self.calls, strict=True):
                     if isinstance(step, placement.Loop):
                         yield functools.partial(repeat, step, calls, worker, start + turn)
                     else:
@@ -261,7 +261,7 @@ class Entry:
     def program(self, module: Library, library: bytes = b"") -> Program:
         """`module` offers its `function`."""
         inputs, outputs = (tuple(map(self._whole, side)) for side in (self.plan.declared, self.plan.outputs))
-        steps = tuple(replace(info, macs=self.batch * info.macs) for info in map(describe, self.plan.steps))
+        steps = tuple(replace(info, macs=self.batch * info.macs) for info in map(describe, self.plan.calls))
         sizes = ((offset, dims.estimate(x.size)) for x, offset in self._constant_offsets.items())
         sections = tuple((offset, size) for offset, size in sizes if size >= _LARGE_TENSOR)
         weights = tuple(
@@ -280,7 +280,7 @@ class Entry:
 
     def probe_program(self, module: Library) -> ProbeProgram:
         """It can't stop at a layer in a loop, be that one over samples."""
-        steps = enumerate(self.plan.steps if self.batch == 1 else ())
+        steps = enumerate(self.plan.calls if self.batch == 1 else ())
         kernels = ((number, step.kernel) for number, step in steps if isinstance(step, placement.Compute))
         layers = {
             layer.name: self._layer_data(number, kernel, layer)

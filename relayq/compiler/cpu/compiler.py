@@ -10,14 +10,14 @@ from ...compat.code import Code
 from ...ir import Graph, dims, ops
 from ...ir.dims import ceil_div
 from ...ir.passes.manager import Pass
-from ..codegen.entry import Call, Entry, Functions, Listener, calling_tvm
+from ..codegen.entry import CallSite, Entry, Functions, Listener, tvm_call_site
 from ..codegen.loops import Rows
 from ..passes.batch_split import one_sample
 from ..passes.depth_first.choice import Cores
 from ..pipeline import Needs, plan_for
-from ..schedule.placement import ByRows, CallPrimFunc, Loop, Step
+from ..schedule.dispatch import KernelSet
+from ..schedule.placement import CallPrimFunc, KernelCall, Loop, RowGroup
 from ..schedule.row_groups import group_rows, row_space
-from ..schedule.steps import KernelSet
 from ..views import View
 from . import attention, depthwise, elementwise, reduction  # noqa: F401  They register their kernels.
 from .machine import Machine
@@ -56,7 +56,7 @@ def tuning_for(graph: Graph, machine: Machine) -> tuple[int, bool]:
     return machine.threads, machine.is_elastic and not (is_one_fixed_sample and machine.threads > 1)
 
 
-def _write_by_rows(writer: Writer, step: ByRows) -> None:
+def _write_by_rows(writer: Writer, step: RowGroup) -> None:
     shape = max(map(row_space, step.kernels), key=lambda shape: dims.estimate(shape[-1]))
     rows, ops_per_element = dims.product(shape[:-1]), sum(2 + len(kernel.inlined) / 2 for kernel in step.kernels)
     with writer.grid([ceil_div(rows, _ROWS_TOGETHER)], dims.product(shape), ops_per_element / writer.machine.lanes) as [
@@ -85,13 +85,13 @@ def _starting_threads(name: str, writer: Writer) -> PrimFunc:
     return b.kernel()
 
 
-def _call_of(writer: Writer) -> Call:
+def _call_of(writer: Writer) -> CallSite:
     name = writer.name_of(writer.b.kernel())
     if writer.worth_sharing:
         # Layers share this function too. In the entry, LLVM would compile it anew for each.
         name = writer.name_of(_starting_threads(name, writer))
     arguments = [*writer.arguments, *writer.worth_sharing]
-    return Call(arguments, lambda b, values: b.call_kernel(name, list(map(tir.as_index, values))))
+    return CallSite(arguments, lambda b, values: b.call_kernel(name, list(map(tir.as_index, values))))
 
 
 def write_graph(graph: Graph, machine: Machine, prefix: str, on_kernel: Listener | None = None) -> tuple[Entry, Code]:
@@ -107,20 +107,20 @@ def write_graph(graph: Graph, machine: Machine, prefix: str, on_kernel: Listener
         machine.target, machine.lanes, machine.integer.data_dtype, ANCHORED.has, cores=cores, own_passes=[tables]
     )
     plan = group_rows(plan_for(graph, replace(needs, borrows_weights=machine.compiles_quickly)))
-    in_bands = {id(inner) for x in plan.steps if isinstance(x, Loop) and x.in_any_order for inner in x.steps}
+    in_tiles = {id(inner) for x in plan.calls if isinstance(x, Loop) and x.is_tiled for inner in x.calls}
     alone = replace(machine, threads=1, is_elastic=False)
     kernels, unlowered = Functions(f"{prefix}_kernel", on_kernel), Functions(f"{prefix}_op")
 
-    def call(step: Step) -> Call:
+    def call(step: KernelCall) -> CallSite:
         if isinstance(step, CallPrimFunc):
             name = unlowered.add(step.node.function)
-            return calling_tvm(step, lambda b, tensors: b.call_with_tensors(name, tensors))
-        writer = Writer(alone if id(step) in in_bands else machine, plan.views, kernels.add)
-        if isinstance(step, ByRows):
+            return tvm_call_site(step, lambda b, tensors: b.call_with_tensors(name, tensors))
+        writer = Writer(alone if id(step) in in_tiles else machine, plan.views, kernels.add)
+        if isinstance(step, RowGroup):
             _write_by_rows(writer, step)
         else:
             _KERNELS.write(writer, step)
         return _call_of(writer)
 
-    entry = Entry(plan, call, batch, workers, shares_bands=machine != alone)
+    entry = Entry(plan, call, batch, workers, parallel_tiles=machine != alone)
     return entry, Code(kernels.by_name, unlowered.by_name, machine.target)

@@ -38,7 +38,7 @@ class Machine:
     @property
     def has_tiles(self) -> bool:
         """AMX's kernel needs AVX-512 VNNI too, for when the system refuses the tiles."""
-        return self.features >= host.TILE_FEATURES and self.integer.name == "avx512-vnni"
+        return self.features >= host.AMX_FEATURES and self.integer.name == "avx512-vnni"
 
     @property
     def for_groups(self) -> MicroKernel:
@@ -66,7 +66,7 @@ def _known_features(target: Target) -> set[str]:
     # Kernels ask for AMX by a system call of 64-bit Linux.
     triple = str(target.attrs.get("mtriple", ""))
     can_ask = family == "x86_64" and llvm.system_of(triple) == "linux" and not triple.endswith("x32")
-    return {*_FEATURES.get(family, ()), *needed, *(host.TILE_FEATURES if can_ask else ())}
+    return {*_FEATURES.get(family, ()), *needed, *(host.AMX_FEATURES if can_ask else ())}
 
 
 def _usable(target: Target, features: frozenset[str]) -> Iterator[MicroKernel]:

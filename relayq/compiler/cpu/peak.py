@@ -56,7 +56,7 @@ def _on_vectors(b: tir.Builder, machine: Machine, is_integer: bool) -> int:
 def compile_peak(machine: Machine, is_integer: bool) -> tuple[Callable[[Tensor], None], int]:
     """A function of `SCRATCH_BYTES` of zeros, and the multiply-adds that it does."""
     b, entry = tir.Builder(), tir.Builder()
-    has_tiles = is_integer and machine.has_tiles and host.may_use(host.TILES)
+    has_tiles = is_integer and machine.has_tiles and host.may_use(host.AMX_INT8)
     macs = _on_tiles(b, machine) if has_tiles else _on_vectors(b, machine, is_integer)
     scratch = entry.tensor_argument("scratch", [SCRATCH_BYTES], "uint8")
     entry.call_kernel("relayq_peak", [tir.address(scratch, offset) for offset in (0, 4096, 8192)])

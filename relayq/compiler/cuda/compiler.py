@@ -11,11 +11,11 @@ from ...compat.code import Code
 from ...errors import QuantizationError
 from ...ir import Dim, Graph, dims, ops
 from ...ir.shapes.requirements import Requirement
-from ..codegen.entry import Call, Entry, Functions, calling_tvm
+from ..codegen.entry import CallSite, Entry, Functions, tvm_call_site
 from ..pipeline import Needs, plan_for
-from ..schedule.placement import ByRows, CallPrimFunc, Compute, Fill, Loop, Plan, Step
+from ..schedule.dispatch import KernelSet
+from ..schedule.placement import CallPrimFunc, Compute, Fill, KernelCall, Loop, Plan, RowGroup
 from ..schedule.row_groups import group_rows
-from ..schedule.steps import KernelSet
 from ..views import View
 from . import attention, depthwise, elementwise, reduction, rows  # noqa: F401  They add kernels.
 from .machine import Gpu, require_compiler
@@ -52,8 +52,8 @@ def _within_limits(plan: Plan) -> Plan:
     return replace(plan, requirements=(*plan.requirements, *limits))
 
 
-def _single_steps(plan: Plan) -> Iterator[Step]:
-    return itertools.chain.from_iterable(step.steps if isinstance(step, Loop) else [step] for step in plan.steps)
+def _single_steps(plan: Plan) -> Iterator[KernelCall]:
+    return itertools.chain.from_iterable(step.calls if isinstance(step, Loop) else [step] for step in plan.calls)
 
 
 class Kernels:
@@ -64,16 +64,16 @@ class Kernels:
         self.plan, self.device = _within_limits(group_rows(plan_for(graph, needs), _LONGEST_ROW)), device
         self._functions, self._definitions = Functions(f"{prefix}_kernel"), set[str]()
         self._counters = View.whole(ops.var("", (COUNTERS,), "int32"))
-        on_gpu: list[Step] = [step for step in _single_steps(self.plan) if not isinstance(step, CallPrimFunc)]
+        on_gpu: list[KernelCall] = [step for step in _single_steps(self.plan) if not isinstance(step, CallPrimFunc)]
         self.launches = {step: self._write(step) for step in on_gpu}
         if any(self._counters in launch.arguments for launches in self.launches.values() for launch in launches):
             self._clear_counters_first()
 
     def _clear_counters_first(self) -> None:
         """In a few more blocks of the kernel that rounds the input, where a model starts with such a one."""
-        first = self.plan.steps[0]
+        first = self.plan.calls[0]
         if not (isinstance(first, Compute) and not first.kernel.anchor):
-            self.plan = replace(self.plan, steps=[first := Fill(0, (self._counters,)), *self.plan.steps])
+            self.plan = replace(self.plan, calls=[first := Fill(0, (self._counters,)), *self.plan.calls])
         elementwise.write_fill(writer := self.writer(), 0, [self._counters])
         if isinstance(first, Compute):
             elementwise.write_elementwise(writer, first.kernel)
@@ -88,9 +88,9 @@ class Kernels:
         function = writer.b.device_kernel(blocks if isinstance(blocks, int) else _MOST_BYTES, writer.threads)
         return Launch(self._functions.add(function), writer.arguments, blocks, writer.threads)
 
-    def _write(self, step: Step) -> list[Launch]:
+    def _write(self, step: KernelCall) -> list[Launch]:
         writer = self.writer()
-        if isinstance(step, ByRows):
+        if isinstance(step, RowGroup):
             rows.write_rows(writer, step.kernels)
         else:
             _KERNELS.write(writer, step)
@@ -101,23 +101,23 @@ class Kernels:
         return Code(self._functions.by_name, on_host, self.device.host, self.device.target, definitions)
 
 
-def _launching(launches: Sequence[Launch]) -> Call:
+def _launching(launches: Sequence[Launch]) -> CallSite:
     def write(b: tir.Builder, values: list[tir.Expr]) -> None:
         left = iter(values)
         for launch in launches:
             gpu.launch(b, launch.name, [next(left) for _ in launch.arguments], next(left), launch.threads)
 
-    return Call([x for launch in launches for x in (*launch.arguments, launch.blocks)], write)
+    return CallSite([x for launch in launches for x in (*launch.arguments, launch.blocks)], write)
 
 
 def write_graph(graph: Graph, device: Gpu, prefix: str) -> tuple[Entry, Code]:
     require_compiler()
     kernels, unlowered = Kernels(graph, device, prefix), Functions(f"{prefix}_op")
 
-    def call(step: Step) -> Call:
+    def call(step: KernelCall) -> CallSite:
         if not isinstance(step, CallPrimFunc):
             return _launching(kernels.launches[step])
         name, inputs = unlowered.add(step.node.function), len(step.node.inputs)
-        return calling_tvm(step, lambda b, tensors: gpu.call_on_host(b, name, tensors, inputs))
+        return tvm_call_site(step, lambda b, tensors: gpu.call_on_host(b, name, tensors, inputs))
 
     return Entry(kernels.plan, call), kernels.code(unlowered)

@@ -16,7 +16,7 @@ from ...ir.dims import ceil_div, is_multiple
 from ..codegen.expressions import as_bool, evaluate, from_bool
 from ..codegen.loops import IndexSpace, KernelWriter, ViewKey, stored_dtype
 from ..fusion import Kernel
-from ..schedule.steps import AnchorKernels
+from ..schedule.dispatch import AnchorKernels
 from ..views import View
 from . import intrinsics
 from .machine import Gpu

@@ -13,7 +13,7 @@ from ...ir.graph import topological
 from ...ir.passes.groups import GroupedDense
 from ...ir.reference import evaluate_nodes
 from ...ir.types import BYTE_DTYPES, Type
-from ..fusion import MOST_INLINED
+from ..fusion import MAX_INLINED
 
 # Float32 holds every sum of so many products of bytes, for a CPU that has nothing quicker.
 _DEEPEST_BYTES = 256
@@ -128,7 +128,7 @@ class _Scores:
             return None
         operands = [x if shape == node.shape else _reshaped_operand(x, node.shape, shape) for x in node.inputs]
         self._ops += 1
-        if None in operands or self._ops > 2 * MOST_INLINED:
+        if None in operands or self._ops > 2 * MAX_INLINED:
             return None
         parts = [self.of(x, new.shape) for x, new in zip(node.inputs, filter(None, operands), strict=True)]
         return parts[0] if isinstance(node, ops.BroadcastTo) else replace(node, inputs=tuple(parts))

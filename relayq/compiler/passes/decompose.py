@@ -51,7 +51,7 @@ def lower_opaque(graph: Graph, target: Target) -> Graph:
     return graph.rewrite(visit)
 
 
-def widen_halves(graph: Graph) -> Graph:
+def widen_float16(graph: Graph) -> Graph:
     """Compute in float32. Kernels only move float16, and convert it to and from that."""
 
     def wide(x: Node) -> Node:

@@ -86,7 +86,7 @@ class CallPrimFunc:
 
 
 @dataclass(frozen=True)
-class ByRows:
+class RowGroup:
     """Kernels that each take a few rows in turn, which stay in the cache. No row depends on another."""
 
     kernels: tuple[Kernel, ...]
@@ -96,20 +96,20 @@ class ByRows:
 class Loop:
     """Its steps run `count` times, and their offsets may name the `turn`."""
 
-    steps: tuple[Step, ...]
+    calls: tuple[KernelCall, ...]
     turn: Symbol
     count: Dim
-    in_any_order: bool = False
+    is_tiled: bool = False
 
 
-Step = Compute | Loop | ByRows | Copy | Fill | CallPrimFunc
+KernelCall = Compute | Loop | RowGroup | Copy | Fill | CallPrimFunc
 
 
 @dataclass(frozen=True)
 class Plan:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    steps: list[Step]
+    calls: list[KernelCall]
     views: dict[Node, View]
     declared: tuple[Node, ...]  # the inputs, before any open dimensions were taken to be equal
     requirements: tuple[Requirement, ...] = ()
@@ -210,7 +210,7 @@ class _Placer:
         if (view.has_contiguous_rows or not stores_rows) and self.readers_accept(node, view):
             self.views[node] = view
 
-    def steps(self, node: Node) -> Iterator[Step]:
+    def steps(self, node: Node) -> Iterator[KernelCall]:
         """Those that compute `node`. Its inputs have their views by now."""
         views = self.views
         if isinstance(node, ops.View):
@@ -242,7 +242,7 @@ class _Placer:
             if isinstance(node, ops.Pad) and not isinstance(node, SpareChannels):
                 yield Fill(node.pad_value, tuple(_borders(node, views[node])))
 
-    def end_of_turn(self, node: Repeat) -> Iterator[Step]:
+    def end_of_turn(self, node: Repeat) -> Iterator[KernelCall]:
         """Items are stored before the state changes, since one may be that state."""
         views, carried, following = self.views, node.inputs[: node.kept], node.inputs[node.kept : 2 * node.kept]
         for result in (user for user in self.graph.users[node] if isinstance(user, ops.TupleGetItem)):
@@ -254,9 +254,9 @@ class _Placer:
             yield Copy(views[item].broadcast(place.shape), place)
         yield from (Copy(views[new], views[old]) for old, new in zip(carried, following, strict=True) if new is not old)
 
-    def all_steps(self) -> list[Step]:
+    def all_steps(self) -> list[KernelCall]:
         """Those that depend on a loop's state wait until that loop ends, and are then its body."""
-        steps: dict[Symbol | None, list[Step]] = collections.defaultdict(list)
+        steps: dict[Symbol | None, list[KernelCall]] = collections.defaultdict(list)
         loops: dict[Node, Symbol | None] = {}
         for node in self.graph.nodes:
             loops[node] = next(filter(None, map(loops.get, node.inputs)), None)
@@ -265,7 +265,7 @@ class _Placer:
                 loops[node] = node.turn
             elif isinstance(node, AllBands):
                 loops[node] = None
-                steps[None].append(Loop(tuple(steps.pop(node.turn)), node.turn, node.count, in_any_order=True))
+                steps[None].append(Loop(tuple(steps.pop(node.turn)), node.turn, node.count, is_tiled=True))
             elif isinstance(node, Repeat):
                 loops[node] = None
                 steps[None].append(Loop((*steps.pop(node.turn), *self.end_of_turn(node)), node.turn, node.count))

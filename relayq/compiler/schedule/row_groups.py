@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...ir import Node, Shape, dims, ops
 from ..fusion import Kernel
 from ..views import View, coalesce
-from .placement import ByRows, Compute, Loop, Plan, Step
+from .placement import Compute, KernelCall, Loop, Plan, RowGroup
 
 _SHORTEST_ROW = 8
 
@@ -18,7 +18,7 @@ def row_space(kernel: Kernel) -> Shape:
     return (kernel.anchor.inputs[0] if isinstance(kernel.anchor, ops.Reduction) else kernel.result).shape
 
 
-def _rows_of(step: Step, views: dict[Node, View], longest: int | None) -> Shape | None:
+def _rows_of(step: KernelCall, views: dict[Node, View], longest: int | None) -> Shape | None:
     """All axes but the last, if the step treats each row apart, and finds them evenly spaced in every tensor."""
     if not isinstance(step, Compute) or len(shape := row_space(kernel := step.kernel)) < 2:
         return None
@@ -40,13 +40,13 @@ def _reads_own_rows(kernel: Kernel, earlier: list[Kernel], views: dict[Node, Vie
     return all(views[x] in written or all(views[x].storage is not y.storage for y in written) for x in kernel.reads)
 
 
-def _joined(kernels: list[Kernel]) -> list[Step]:
+def _joined(kernels: list[Kernel]) -> list[KernelCall]:
     is_worth_it = len(kernels) > 1 and any(kernel.anchor for kernel in kernels)
-    return [ByRows(tuple(kernels))] if is_worth_it else list(map(Compute, kernels))
+    return [RowGroup(tuple(kernels))] if is_worth_it else list(map(Compute, kernels))
 
 
-def _grouped(given: Sequence[Step], views: dict[Node, View], longest: int | None) -> list[Step]:
-    steps, group, shared_rows = list[Step](), list[Kernel](), None
+def _grouped(given: Sequence[KernelCall], views: dict[Node, View], longest: int | None) -> list[KernelCall]:
+    steps, group, shared_rows = list[KernelCall](), list[Kernel](), None
     for step in given:
         rows = _rows_of(step, views, longest)
         if not (rows == shared_rows and isinstance(step, Compute) and _reads_own_rows(step.kernel, group, views)):
@@ -56,11 +56,11 @@ def _grouped(given: Sequence[Step], views: dict[Node, View], longest: int | None
             group.append(step.kernel)
         else:
             steps.append(
-                replace(step, steps=tuple(_grouped(step.steps, views, longest))) if isinstance(step, Loop) else step
+                replace(step, calls=tuple(_grouped(step.calls, views, longest))) if isinstance(step, Loop) else step
             )
     return steps + _joined(group)
 
 
 def group_rows(plan: Plan, longest: int | None = None) -> Plan:
     """Rows of any length, if there are several. Or even a single one, of at most the `longest` length."""
-    return replace(plan, steps=_grouped(plan.steps, plan.views, longest))
+    return replace(plan, calls=_grouped(plan.calls, plan.views, longest))

@@ -79,7 +79,7 @@ class Writer:
         self.builder = relax.BlockBuilder(mod)
         self.symbols: dict[Symbol, Any] = {}
         self.pure = not any(isinstance(node, ops.Opaque) and node.is_impure for node in graph.nodes)
-        self.states_shapes = any(isinstance(node, ops.Sized | ops.Loop) for node in graph.nodes)
+        self.states_shapes = any(isinstance(node, ops.DynamicShapeOp | ops.Loop) for node in graph.nodes)
         self._numbers = itertools.count()
         self._transposed: dict[Node, Any] = {}
         self.dataflow = self.pure and not any(
@@ -165,10 +165,10 @@ class Writer:
             return value
         return self.builder.match_cast(value, self._type(node))
 
-    def _sized(self, node: ops.Sized, args: Sequence[Any]) -> Any:
+    def _sized(self, node: ops.DynamicShapeOp, args: Sequence[Any]) -> Any:
         shape = self._shape(node)
         if not isinstance(node, ops.Arange):
-            return (relax.op.reshape if isinstance(node, ops.SizedReshape) else relax.op.broadcast_to)(args[0], shape)
+            return (relax.op.reshape if isinstance(node, ops.DynamicReshape) else relax.op.broadcast_to)(args[0], shape)
         if node.defines_its_length:
             self.builder.match_cast(self.builder.emit(relax.op.tensor_to_shape(*args)), relax.ShapeType(shape))
         return relax.op.arange(0, shape[0], 1, node.dtype)
@@ -220,7 +220,7 @@ class Writer:
             value = relax.op.reshape(written[node.inputs[0]], [*leading, node.shape[-1]])
         elif isinstance(node, ops.Reshape) and -1 in node.newshape:
             value = expression(node, [self._with_a_shape(written[node.inputs[0]])])
-        elif isinstance(node, ops.Sized):
+        elif isinstance(node, ops.DynamicShapeOp):
             value = self._sized(node, [written[source] for source in node.inputs])
         else:
             value = expression(node, [written[source] for source in node.inputs])

@@ -94,17 +94,17 @@ def _batch_matmul(node: Node, a: Any, b: Any) -> Any:
     return product if node.rank == 3 else relay.reshape(product, node.shape)
 
 
-def _sized(node: ops.Sized, args: Sequence[Any]) -> Any:
+def _sized(node: ops.DynamicShapeOp, args: Sequence[Any]) -> Any:
     if isinstance(node, ops.Arange):
         zero, one = (relay.const(number, node.dtype) for number in (0, 1))
         return relay.arange(zero, relay.squeeze(*args), one, node.dtype)
     # In a reshape, 0 keeps the operand's dimension.
     codes, data = [dim if isinstance(dim, int) else 0 for dim in node.shape], node.inputs[0]
-    if isinstance(node, ops.SizedReshape):
+    if isinstance(node, ops.DynamicReshape):
         kept = [code or data.shape[axis : axis + 1] == (node.shape[axis],) for axis, code in enumerate(codes)]
         if sum(not x for x in kept) <= 1 and 0 not in node.shape:
             return relay.reshape(args[0], [code if x else -1 for code, x in zip(codes, kept, strict=True)])
-    result = relay.reshape(*args, allowzero=True) if isinstance(node, ops.SizedReshape) else relay.broadcast_to(*args)
+    result = relay.reshape(*args, allowzero=True) if isinstance(node, ops.DynamicReshape) else relay.broadcast_to(*args)
     # Every dimension of that is Any, and the next layer needs the fixed ones.
     return relay.reshape(result, codes) if any(codes) else result
 
@@ -143,7 +143,7 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
             return relay.TupleGetItem(*args, node.index)
         case ops.ShapeOf():
             return relay.shape_of(*args, node.dtype)
-        case ops.Sized():
+        case ops.DynamicShapeOp():
             return _sized(node, args)
         case ops.Unflatten():
             return _unflattened(node, *args)

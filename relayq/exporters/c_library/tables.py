@@ -10,7 +10,7 @@ import numpy as np
 from ...compat import HAS_RELAY, llvm
 from ...ir import Dim, Node, Symbol, dims, ops
 from ...ir.checks import codes
-from ...runtime.host import SYSTEM, TILES
+from ...runtime.host import AMX_INT8, SYSTEM
 from ...runtime.program import Program
 from ...runtime.sizing import symbol_places
 from ...runtime.standalone import dlpack_type
@@ -30,7 +30,7 @@ _CAPABILITIES = {
     "arm": {"neon": ("", 12), "dotprod": ("", 24)},
 }
 # Kernels do without AMX if they must. Older compilers can't ask for the other, which every CPU with AVX2 has.
-_UNCHECKED = (TILES, "movbe")
+_UNCHECKED = (AMX_INT8, "movbe")
 
 
 def literal(text: str) -> str:

@@ -191,7 +191,7 @@ def write(node: Node) -> Value:
             return call("LayerNormalization", x, *vectors, epsilon=float(node.epsilon))
         case ops.Composite():
             return node.decomposed()
-        case ops.SizedReshape():
+        case ops.DynamicReshape():
             return call("Reshape", *node.inputs, allowzero=1)
         case ops.Arange():
             return call("Range", integers(0), call("Squeeze", x), integers(1))

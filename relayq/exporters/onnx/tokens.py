@@ -22,7 +22,7 @@ class RunTimeLayer:
 
 def _unshaped(x: Node) -> Node:
     """Relay's dense layers take matrices."""
-    while isinstance(x, ops.Reshape | ops.SizedReshape):
+    while isinstance(x, ops.Reshape | ops.DynamicReshape):
         x = x.inputs[0]
     return x
 

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto
 
 from ...errors import QuantizationError
-from ...ir.ops import MOST_UNROLLED
+from ...ir.ops import MAX_UNROLLED
 
 FunctionKey = tuple[str, str, str]  # the domain, the name and the overload
-_MOST_TURNS_IN_A_NEST, _MOST_NODES, _DEEPEST_CALL = 2 * MOST_UNROLLED, 1_000_000, 64
+_MOST_TURNS_IN_A_NEST, _MOST_NODES, _DEEPEST_CALL = 2 * MAX_UNROLLED, 1_000_000, 64
 
 
 class Unrolling:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from ...dialects.tensor import Tensor, concatenate, full, of, stack, tensor
 from ...ir import Dim, Node, Symbol, dims, ops
 from ...ir.graph import topological
-from ...ir.ops import MOST_UNROLLED
+from ...ir.ops import MAX_UNROLLED
 from ...ir.shapes import sizes
 from .registry import Call
 
@@ -92,7 +92,7 @@ def scan(
     call: Call, count: Dim, state: Tensors, step: Callable[[Tensor, Tensors, str], tuple[Tensors, Tensors]]
 ) -> tuple[Tensors, Tensors]:
     """A loop of `count` turns, whose `step` has no say in that."""
-    if isinstance(count, int) and 0 < count <= MOST_UNROLLED:
+    if isinstance(count, int) and 0 < count <= MAX_UNROLLED:
         latest, collected = state, []
         for number in call.unrolled_turns(count):
             latest, items = step(tensor(number), latest, str(number))

@@ -18,7 +18,7 @@ _ALONG_AN_AXIS = ("gather", "gather_elements", "scatter_elements")
 _BY_TUPLES = ("gather_nd", "scatter_nd")
 # With an operand for each leading axis, and then so many others.
 _BY_OPERANDS = {"adv_index": 0, "index_tensor": 0, "index_put": 1}
-_SAME_VALUES = (ops.Reshape, ops.SizedReshape, ops.Transpose)
+_SAME_VALUES = (ops.Reshape, ops.DynamicReshape, ops.Transpose)
 
 
 @dataclass(frozen=True)

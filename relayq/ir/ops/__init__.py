@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from ..node import ATTRIBUTE_NAMES, OPS, Composite, Constant, Node, Op, Var, const, var
 from .control import *
+from .dynamic import *
 from .elementwise import *
 from .layers import *
 from .movement import *
 from .normalization import *
 from .quantize import *
 from .reductions import *
-from .sized import *
 from .windows import *
 
 

@@ -11,7 +11,7 @@ from ..node import Interval, Node, Op, interval_union
 from ..types import Array, TensorType, TupleType, Type
 
 # A loop of more turns takes too long to compile unrolled.
-MOST_UNROLLED = 512
+MAX_UNROLLED = 512
 
 
 class If(Op, op="if"):

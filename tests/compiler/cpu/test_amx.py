@@ -35,8 +35,8 @@ def configuration(shapes):
 def with_amx(tmp_path_factory):
     if missing := host.missing_here(backend_for(f"{X86} -mcpu=cascadelake").device.needs):
         pytest.skip(f"needs {missing}")
-    if IS_REAL and not host.may_use(host.TILES):
-        pytest.skip(f"needs {host.TILES}")
+    if IS_REAL and not host.may_use(host.AMX_INT8):
+        pytest.skip(f"needs {host.AMX_INT8}")
     with amx_emulator.started(tmp_path_factory.mktemp("amx")) as call:
         yield call
 

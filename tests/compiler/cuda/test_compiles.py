@@ -67,12 +67,12 @@ def test_resnet_50_takes_at_most_58_launches():
     graph = specialize(read_typed(jobs.resnet([3, 4, 6, 3], is_bottleneck=True), None), {"x": (1, 3, 224, 224)})
     qmod = relayq.quantize(mod := dialect.write(graph), dataset=nets.samples(mod, 1))
     kernels = Kernels(read_typed(qmod, None), machine.describe({"arch": "sm_80"}), "")
-    assert sum(map(len, kernels.launches.values())) == len(kernels.plan.steps) <= 58
+    assert sum(map(len, kernels.launches.values())) == len(kernels.plan.calls) <= 58
 
 
 def test_padding_takes_no_launch(qmod):
     kernels = Kernels(read_typed(qmod, None), machine.describe({"arch": "sm_80"}), "")
-    steps = [describe(step) for step in kernels.plan.steps]
+    steps = [describe(step) for step in kernels.plan.calls]
     assert [step.op for step in steps if step.dtype == "int8"][:4] == ["elementwise", *["nn.conv2d"] * 3]
     assert ("pad", "int8") not in [(step.op, step.dtype) for step in steps]
 

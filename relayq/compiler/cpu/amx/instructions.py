@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from ....compat import tir
 from ....compat.tir import Buffer, Builder, Expr
-from ....runtime.host import TILE_REQUEST
+from ....runtime.host import AMX_REQUEST
 
 MOST_ROWS, ROW_BYTES = 16, 64  # of a tile
 SUMS, DATA, WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)  # the registers, for two tiles by two
@@ -27,7 +27,7 @@ def request(b: Builder) -> Expr:
 
     Code has nowhere to keep the answer, so each layer asks. Once it has said yes, Linux only tests a bit.
     """
-    return tir.tir.EQ(b.let(tir.tir.call_extern("int64", "syscall", *map(tir.index, TILE_REQUEST))), tir.index(0))
+    return tir.tir.EQ(b.let(tir.tir.call_extern("int64", "syscall", *map(tir.index, AMX_REQUEST))), tir.index(0))
 
 
 @contextlib.contextmanager

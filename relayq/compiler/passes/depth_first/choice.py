@@ -118,7 +118,7 @@ class _Runs:
             yield choice
 
 
-def split_into_bands(graph: Graph, cores: Cores) -> Graph:
+def tile_depth_first(graph: Graph, cores: Cores) -> Graph:
     if any(isinstance(node, Repeat) for node in graph.nodes):
         return graph
     loops = (in_bands(body, size) for body, size in _Runs(graph, cores).chosen())

@@ -57,7 +57,7 @@ class _Resolver:
                 )
         return inputs
 
-    def _sized(self, node: ops.Sized, data: Node) -> Node:
+    def _sized(self, node: ops.DynamicShapeOp, data: Node) -> Node:
         if (shape := self.values.integers(node.inputs[-1])) is None:
             raise _unknown_shape(node)
         for dim in shape:
@@ -67,7 +67,7 @@ class _Resolver:
         return self._view(node, data, tuple(shape))
 
     def _view(self, node: Node, data: Node, shape: Shape) -> Node:
-        if isinstance(node, ops.SizedReshape | ops.Reshape):
+        if isinstance(node, ops.DynamicReshape | ops.Reshape):
             self.sizes.same_size(data.shape, shape, node)
             return ops.reshape(data, shape)
         if isinstance(node, ops.Arange):
@@ -159,7 +159,7 @@ class _Resolver:
             case ops.ShapeOf():
                 self.values[node] = np.array(inputs[0].shape, object)
                 return node.with_inputs(inputs)
-            case ops.Sized():
+            case ops.DynamicShapeOp():
                 return self._sized(node, inputs[0])
             case ops.Unflatten():
                 return self._view(node, inputs[0], (*inputs[1].shape[:-1], node.shape[-1]))

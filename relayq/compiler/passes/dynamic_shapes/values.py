@@ -156,8 +156,8 @@ class Values:
             self._entries[node] = np.asarray(each(*args), object)
         elif node.op_name == "prod" and new.size == 1 and (factors := self.integers(node.inputs[0])):
             self._entries[node] = np.full(new.dims, dims.product(factors), object)
-        elif isinstance(node, ops.SizedReshape | ops.SizedBroadcast):
-            is_reshape = isinstance(node, ops.SizedReshape)
+        elif isinstance(node, ops.DynamicReshape | ops.DynamicBroadcast):
+            is_reshape = isinstance(node, ops.DynamicReshape)
             self._entries[node] = args[0].reshape(new.dims) if is_reshape else np.broadcast_to(args[0], new.dims)
         elif (moved := sizes.moved(node, args)) is not None:
             self._entries[node] = moved

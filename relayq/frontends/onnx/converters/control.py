@@ -48,9 +48,9 @@ def _nothing_stacked(call: Call, position: int) -> Tensor:
 def _unrolled(call: Call, limit: Tensor | None, goes_on: Tensor, state: list[Value]) -> tuple[Value, ...] | None:
     """None unless it surely ends within a few turns. Those after an end that depends on data change nothing."""
     body, turns, has_condition = call.get("body"), tensor(0), call.optional(1) is not None
-    is_bounded = limit is not None and limit.is_const and limit.value.item() <= ops.MOST_UNROLLED
+    is_bounded = limit is not None and limit.is_const and limit.value.item() <= ops.MAX_UNROLLED
     collected: list[list[Tensor]] = []
-    turns_allowed = call.unrolled_turns(ops.MOST_UNROLLED)
+    turns_allowed = call.unrolled_turns(ops.MAX_UNROLLED)
     for turn in itertools.count():
         within = tensor(True, "bool") if limit is None else limit > turn
         if any(x.is_const and not x.value for x in (within, goes_on)):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from relayq.runtime import host
 
-IS_REAL = host.has_feature(host.TILES)
+IS_REAL = host.has_feature(host.AMX_INT8)
 library = None  # tiles.c, in a process that has it
 
 

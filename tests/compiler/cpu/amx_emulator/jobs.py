@@ -83,7 +83,7 @@ def build_for_this_cpu(mod, feed):
 
 def multiply(configuration, data, weights, asks=True, allowed_bytes=1024):
     library, sums = emulator.library, np.zeros((16, 16), "int32")
-    assert not asks or host.may_use(host.TILES)
+    assert not asks or host.may_use(host.AMX_INT8)
     library.amx_allow(_pointer(data), ctypes.c_size_t(allowed_bytes))
     library.amx_allow(_pointer(weights), ctypes.c_size_t(weights.nbytes))
     library.other_configure(_pointer(configuration))

@@ -60,7 +60,7 @@ class KernelSet(Generic[W]):
         else:
             self.elementwise(writer, kernel)
 
-    def write(self, writer: W, step: placement.Step) -> None:
+    def write(self, writer: W, step: placement.KernelCall) -> None:
         match step:
             case placement.Compute(kernel):
                 self.compute(writer, kernel)

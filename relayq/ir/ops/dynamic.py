@@ -48,7 +48,7 @@ class Unflatten(Op, op="relayq.unflatten"):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Sized(Op):
+class DynamicShapeOp(Op):
     """Its last operand is a vector that computes `out_shape`, which is what is known of that so far."""
 
     out_shape: Shape
@@ -68,7 +68,7 @@ class Sized(Op):
         return self.with_shape(self.inputs[0], tuple(shape.value.tolist()))
 
 
-class SizedReshape(Sized, op="relayq.reshape"):
+class DynamicReshape(DynamicShapeOp, op="relayq.reshape"):
     def reference(self, args: Sequence[Array]) -> Array:
         return args[0].reshape(args[1])
 
@@ -76,7 +76,7 @@ class SizedReshape(Sized, op="relayq.reshape"):
         return reshape(data, shape)
 
 
-class SizedBroadcast(Sized, op="relayq.broadcast_to"):
+class DynamicBroadcast(DynamicShapeOp, op="relayq.broadcast_to"):
     def reference(self, args: Sequence[Array]) -> Array:
         return np.broadcast_to(args[0], args[1].tolist())
 
@@ -85,7 +85,7 @@ class SizedBroadcast(Sized, op="relayq.broadcast_to"):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Arange(Sized, op="relayq.arange"):
+class Arange(DynamicShapeOp, op="relayq.arange"):
     """Counts from 0."""
 
     defines_its_length: bool = False  # a new symbol, whose value only the operand knows
