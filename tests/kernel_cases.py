@@ -92,17 +92,25 @@ def whole_floats():
     )
 
 
-def dense_in_groups(*rows):
+# Each has its bits, group size, outputs, a scale (or 0 for none in groups), and whether it has zero points.
+GROUPED_LAYERS = [(4, 32, 70, 1, True), (4, 16, 9, 257, False), (8, 64, 45, 0, False), (8, 32, 32, 1, False)]
+EVERY_WIDTH = [
+    *[(2, 16, 33, 1, True), (3, 64, 17, 1, True), (5, 16, 35, 1, True)],
+    *[(6, 32, 40, 1, True), (7, 32, 19, 1, True), (8, 96, 20, 1, True)],
+]
+
+
+def dense_in_groups(*rows, layers=GROUPED_LAYERS):
     """Their scales are small integers, so that the sums of floats are exact too."""
     net, results = IntegerNet(), []
     given, scales = (net.input(*(rows or (3, 5)), length, dtype="int8") for length in (192, 12))
     data, scales = ops.clip(given, -127, 127), ops.cast(ops.clip(scales, 1, 2), "float32")
-    for bits, size, outputs, step in [(4, 32, 70, 1), (4, 16, 9, 257), (8, 64, 45, 0), (8, 32, 32, 1)]:
+    for bits, size, outputs, step, has_zero_points in layers:
         count, table = 192 // size, (192 // size, 1, outputs)
         scale = ops.reshape(ops.slice_axis(scales, scales.rank - 1, range(count)), (-1, count, 1))
         x = Narrow(ops.reshape(data, (-1, count, size)), Grid(scale, 0), given, (2,), size)
         levels = ops.const(net.weights(count, size, outputs).value >> (8 - bits))
-        zero_points = net.rng.integers(-8, 8, table) if step == 1 and bits == 4 else None
+        zero_points = net.weights(*table).value >> (8 - bits) if has_zero_points else None
         steps = net.rng.choice([step, 2], table) if step else np.ones(outputs)
         results.append(to_float(groups.dense(x, LayerWeights(levels, steps, np.zeros(()), zero_points), "")))
     return net.module(*results)
@@ -122,13 +130,14 @@ CASES = {
     "grouped": grouped_convolutions,
     "products": products,
     "dense in groups": dense_in_groups,
+    "weight widths": functools.partial(dense_in_groups, layers=EVERY_WIDTH),
     "movement": movement_and_reductions,
     "whole floats": whole_floats,
     "fused epilogues": _fused,
     "run-time ranges": functools.partial(_fused, calibrated=False),
     "fixed point": functools.partial(_fused, integer_only=True),
 }
-WITHOUT_BYTE_LAYERS = ("movement", "whole floats", "dense in groups")
+WITHOUT_BYTE_LAYERS = ("movement", "whole floats", "dense in groups", "weight widths")
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..ir import Array, Dim, Node, Shape, dims, ops
+from ..ir.weight_types import sub_byte_type
 from ..runtime.memory import ALIGNMENT
 from ..runtime.program import Packing
 
@@ -32,8 +33,11 @@ class Storage:
         """Whether a file should hold it in a smaller form: it has weights in more bits than theirs, or mostly zeros."""
         if self.constant is None:
             return False
+        if self.packing and self.packing.weight_type:
+            return False
         if self.packing:
-            return self.constant.itemsize > np.dtype(self.packing.source.dtype).itemsize
+            weights = self.packing.source.value
+            return self.constant.itemsize > weights.itemsize or sub_byte_type(weights) is not None
         return self.constant.dtype == "int8" and int(np.count_nonzero(self.constant)) < _SPARSE * self.constant.size
 
 

@@ -13,7 +13,7 @@ _WIDEST = 512  # of a product. For a larger one BLAS would wake its threads, whi
 
 
 def places(packing: Packing) -> tuple[Array, Array]:
-    """Where each weight lies once it is arranged, as the distance from the one before.
+    """Finds where each weight lies once it is arranged, as the distance from the one before.
 
     Output channels have only a few patterns of those, so this gives the patterns, and each channel's number.
     """
@@ -27,11 +27,12 @@ def places(packing: Packing) -> tuple[Array, Array]:
 
 
 def unpacked(arranged: Array, patterns: Array, order: Array) -> Array:
+    """Puts arranged weights back in the graph's order, given what `places` found."""
     return arranged[patterns[order].cumsum(dtype="int32")]
 
 
 def widen(narrow: Array, matrix: Array | None, target: Array) -> Array:
-    """Fills `target`, a vector of wider integers. `matrix` applies to the middle axis of each block of `narrow`."""
+    """Fills `target`, a vector of integers. `matrix` applies to the middle axis of each block of `narrow`."""
     if matrix is None:
         target[:] = narrow.ravel()
         return target
@@ -43,10 +44,10 @@ def widen(narrow: Array, matrix: Array | None, target: Array) -> Array:
 
 
 def narrowed(packing: Packing, section: Array) -> tuple[Array, str] | None:
-    """What `widen` makes `section` from, and the dtype that it makes."""
+    """Returns the bytes that `widen` makes `section` from, and the dtype that it makes, or None if there are none."""
     arranged, matrix = np.ascontiguousarray(packing.arrange(packing.source.value)), packing.matrix
     count = arranged.size if matrix is None else arranged.size // matrix.shape[1] * len(matrix)
-    if arranged.dtype != "int8" or section.size not in (2 * count, 4 * count):
+    if arranged.dtype != "int8" or section.size not in (count, 2 * count, 4 * count):
         return None
     wide = section.view(f"int{8 * section.size // count}")
     choices = (x for x in (arranged, arranged.view("uint8")) if (widen(x, matrix, np.empty_like(wide)) == wide).all())

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import zlib
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ..aliases import Array, Json
-from ..ir import Node, TensorType, nibbles
+from ..ir import Node, TensorType
 from ..ir.node import Constant
+from ..ir.weight_types import WeightType, sub_byte_type
 from ..runtime.program import PackedWeights, Packing, Program
 from . import packed_weights
 
 IN_PROGRAM, OWN = "constants.npy", "tensors.bin"
 _WORTH_UNPACKING = 512  # elements. Fewer take less room than their places.
+_EARLIER_LAYOUTS = {4: "aaaabbbb", 8: "aaaaaaaa"}  # for entries that state none
 
 
 def _bytes(value: Array) -> Array:
@@ -38,21 +41,35 @@ def _place(member: str, offset: int, size: int) -> Json:
     return {"member": member, "offset": offset, "size": size}
 
 
-def _fits_4_bits(constant: Node) -> bool:
-    scheme, values = constant.quantization, constant.value
-    is_narrow = scheme is not None and scheme.bits <= 4 and constant.dtype == "int8"
-    return is_narrow and -8 <= values.min(initial=0) <= values.max(initial=0) <= 7
+def _at_own_width(values: Array, kind: WeightType | None) -> tuple[Array, Json]:
+    """Returns the bytes to store, and the keys of an entry that say how they are packed."""
+    if kind is None:
+        return _bytes(values), {}
+    return kind.pack(_bytes(values)), {"bits": kind.bits, "layout": kind.layout}
+
+
+def _stored_type(bits: int, entry: Json) -> WeightType:
+    return WeightType(bits, entry.get("layout") or _EARLIER_LAYOUTS[bits])
+
+
+def _narrowing(packing: Packing) -> Json:
+    """Returns the keys of an entry that say how a kernel packs its weights, for `_widened` to undo."""
+    if not ((kind := packing.weight_type) and (kind.is_sub_byte or packing.bias)):
+        return {}
+    return {"narrowed": [kind.bits, packing.bias], "layout": kind.layout, "word_bytes": packing.word_bytes}
 
 
 def _widened(arranged: Array, entry: Json) -> Array:
-    """A byte for each weight, with no bias."""
+    """Returns a byte for each of a kernel's weights, with no bias."""
     if "narrowed" not in entry:
         return arranged
     bits, bias = entry["narrowed"]
-    return (nibbles.unpack(arranged, "uint8") if bits == 4 else arranged) - np.uint8(bias)
+    return _stored_type(bits, entry).unpack(arranged, "uint8", entry.get("word_bytes", 1)) - np.uint8(bias)
 
 
 class TableWriter:
+    """Collects a graph's tensors in `content`, leaving out those that follow from the constants of `program`."""
+
     def __init__(self, program: Program | None) -> None:
         self.content, self.derived = bytearray(), list[Json]()
         self._places: dict[bytes, Json] = {}
@@ -78,19 +95,21 @@ class TableWriter:
                     self._packed[key] = functools.partial(self._unpacking, each, *found)
 
     def _derive(self, weights: PackedWeights, section: Array) -> tuple[Array, Json] | None:
-        """The arranged weights that the section is derived from, and their place."""
+        """Stores what the section is derived from. If that is arranged weights, this returns them and their place."""
         entry, packing = {"offset": weights.offset, "size": weights.size}, weights.packing
         if not (packing and (found := packed_weights.narrowed(packing, section))):
             self.derived.append({**entry, "dtype": "uint8", "from": self._entry(section), "matrix": None})
             return None
         (narrow, dtype), matrix = found, None if packing.matrix is None else self._entry(packing.matrix)
-        source = {"dtype": narrow.dtype.name, "shape": narrow.shape, **(place := self._append(narrow.tobytes()))}
+        stored, keys = _at_own_width(narrow, sub_byte_type(narrow.view("int8")))
+        place = {**self._append(stored.tobytes()), **keys}
+        source = {"dtype": narrow.dtype.name, "shape": narrow.shape, **place}
         self.derived.append({**entry, "dtype": dtype, "from": source, "matrix": matrix})
         return narrow, place
 
     def _unpacking(self, packing: Packing, arranged: Array, place: Json) -> Json:
         weights, places = packing.source.value.ravel(), packed_weights.places(packing)
-        narrowing = {"narrowed": [packing.bits, packing.bias]} if packing.bias else {}
+        narrowing = _narrowing(packing)
         elements = _widened(_bytes(arranged), narrowing).view(weights.dtype)
         found = _bytes(packed_weights.unpacked(elements, *places))
         # An instruction set that could saturate leaves a few weights out.
@@ -102,37 +121,36 @@ class TableWriter:
         self.content += stored
         return _place(OWN, len(self.content) - len(stored), len(stored))
 
-    def _entry(self, value: Array, has_4_bits: bool = False) -> Json:
-        key = _digest(content := _bytes(value))
+    def _entry(self, value: Array, may_pack: bool = False) -> Json:
+        key = _digest(value)
         if key not in self._places and (unpacking := self._packed.pop((key, value.dtype.name), None)):
             self._places[key] = unpacking()
         elif key not in self._places:
-            stored = _compressed(nibbles.pack(content) if has_4_bits else content)
-            self._places[key] = {**self._append(stored), "zlib": True, **({"bits": 4} if has_4_bits else {})}
+            stored, keys = _at_own_width(value, sub_byte_type(value) if may_pack else None)
+            self._places[key] = {**self._append(_compressed(stored)), "zlib": True, **keys}
         return {"dtype": value.dtype.name, "shape": value.shape, **self._places[key]}
 
     def store(self, constant: Node) -> Json:
-        return self._entry(constant.value, _fits_4_bits(constant))
+        """Returns the entry from which `load` reads the constant."""
+        return self._entry(constant.value, may_pack=True)
 
 
 def _read(entry: Json, members: Mapping[str, Array]) -> Array:
     content = members[entry["member"]][entry["offset"] :][: entry["size"]]
     if entry.get("zlib"):
         content = np.frombuffer(zlib.decompress(content.data), "uint8")
-    if entry.get("bits") == 4:
-        content = nibbles.unpack(content, "int8")[
-            : np.prod(entry["shape"], dtype=int) * np.dtype(entry["dtype"]).itemsize
-        ]
+    if "bits" in entry:
+        content = _stored_type(entry["bits"], entry).unpack(content, "int8").view("uint8")
     if "places" in entry:
         places = (_read(x, members) for x in entry["places"])
         content = _bytes(packed_weights.unpacked(_widened(content, entry).view(entry["element"]), *places))
     if "xor" in entry:
         content = content ^ _read(entry["xor"], members)
-    return content.view(entry["dtype"]).reshape(entry["shape"])
+    return content.view(entry["dtype"])[: math.prod(entry["shape"])].reshape(entry["shape"])
 
 
 def load(entry: Json, members: Mapping[str, Array]) -> Constant:
-    """`members` has the bytes of each that an entry may point into."""
+    """Returns a constant that is read at its first use. `members` has the bytes that an entry may point into."""
     fetch = functools.cache(functools.partial(_read, entry, members))
     return Constant((), declared=TensorType(tuple(entry["shape"]), entry["dtype"]), fetch=fetch)
 

@@ -6,10 +6,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..compat import Library
 from ..ir import Array, Dim, Node
 from ..ir.checks.codes import Check
 from ..ir.shapes.requirements import Requirement
+from ..ir.weight_types import WeightType
 from .sizing import Sizer
 
 ENTRY = "run"
@@ -31,10 +34,17 @@ class Packing:
     # Moves, repeats and pads with zeros the elements of any array of that shape.
     arrange: Callable[[Array], Array]
     matrix: Array | None = None  # that then multiplies the second axis
-    # Each weight then has `bias` added, and is stored in so many bits.
-    bits: int = 8
+    # Each weight then has `bias` added. With a `weight_type`, they are then packed in words of `word_bytes`.
     bias: int = 0
+    weight_type: WeightType | None = None
+    word_bytes: int = 1
     twin: Packing | None = None  # of other weights that give the same constant
+
+    def packed(self) -> Array:
+        """Returns the bytes of the constant, for a packing that has a `weight_type`."""
+        assert self.weight_type
+        biased = self.arrange(self.source.value).ravel().view("uint8") + np.uint8(self.bias)
+        return self.weight_type.pack(biased, self.word_bytes)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,17 @@ import relayq
 from relayq import compat
 from relayq.formats import metadata
 from relayq.ir import Symbol, ops
+from relayq.ir.weight_types import WEIGHT_TYPES
+from relayq.numerics import groups
+from relayq.numerics.requantize import to_float
+from relayq.numerics.values import LayerWeights
 from tests import nets
-from tests.kernel_cases import case
+from tests.kernel_cases import IntegerNet, case
 from tests.nets import Net
 from tests.onnx_models import in_onnxruntime
 
 FOUR_BITS = {"nbit_weight": 4, "weight_group_size": 32}
+WIDTHS = [kind.bits for kind in WEIGHT_TYPES]
 
 
 def layer(weights, *rows):
@@ -80,19 +85,38 @@ def test_tvm_alone_computes_the_same(options):
 
 def test_the_kernel_case_runs_that_kernel():
     assert steps(nets.built(case("dense in groups")[0])) == ["grouped_dense"] * 4
+    assert steps(nets.built(case("weight widths")[0])) == ["grouped_dense"] * 6
 
 
-def test_four_bits_take_half_a_byte(tmp_path):
-    weights = np.random.default_rng(0).standard_normal((1024, 2048))
-    model = nets.built(nets.quantized(mod := layer(weights, 3), False, **FOUR_BITS))
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_weights_take_their_own_width(bits, tmp_path):
+    """A group of 32 also has a scale of 16 bits, and may have a zero point of 8."""
+    weights = np.random.default_rng(0).standard_normal((1024, 1024))
+    model = nets.built(nets.quantized(mod := layer(weights, 3), False, nbit_weight=bits, weight_group_size=32))
     model.save(path := tmp_path / "model.rq")
-    assert model._whole.program.constants.size < 0.6 * weights.size
-    assert path.stat().st_size < 0.75 * weights.size
+    assert 8 * model._whole.program.constants.size / weights.size < bits + 0.8
+    assert 8 * path.stat().st_size / weights.size < bits + 2
     [feed] = nets.samples(mod, 1)
     nets.assert_same(model.run(feed), relayq.load(path, rebuild_for="llvm", threads=1).run(feed))
 
 
-@pytest.mark.parametrize("options", [FOUR_BITS, {"input_group_size": 64}, {"weight_group_size": 32}])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_a_tied_table_is_read_from_the_packed_weights(bits, tmp_path):
+    net = IntegerNet()
+    table = net.weights(1030, 88).value >> (8 - bits)
+    ids, data = net.input(2, 515, dtype="int64"), net.input(1, 96, dtype="int8")
+    x = groups.narrow(ops.cast(data, "float32"), 96, 16, 8)
+    weights = ops.const(np.pad(table.T, [(0, 8), (0, 0)]).reshape(6, 16, -1))
+    head = to_float(groups.dense(x, LayerWeights(weights, np.ones(1030), np.zeros(())), "head"))
+    model = nets.built(net.module(ops.take(ops.const(table), ids, 0), head))
+    assert 8 * model._whole.program.constants.size / weights.size < bits + 2
+    model.save(path := tmp_path / "model.rq")
+    for each in (model, relayq.load(path, "llvm")):
+        rows, _ = each.run((np.arange(1030).reshape(2, -1), np.ones((1, 96), "int8")))
+        np.testing.assert_array_equal(rows.reshape(table.shape), table)
+
+
+@pytest.mark.parametrize("options", [FOUR_BITS, {"input_group_size": 64}, {"nbit_weight": 6, "weight_group_size": 32}])
 def test_onnx_gets_matmul_n_bits(options):
     mod = layer(uneven()[:37, :200], Symbol("batch"), 5)
     model = relayq.to_onnx(qmod := nets.quantized(mod, **options))

@@ -14,6 +14,7 @@ from relayq.formats import graph_json, model_file
 from relayq.ir import Graph, Symbol, dims, ops
 from tests import nets
 from tests.compiler.cpu.test_instruction_sets import SETS, lacks
+from tests.kernel_cases import IntegerNet
 
 
 @pytest.fixture
@@ -109,15 +110,29 @@ def test_a_table_is_stored_once(path):
     assert len({entry["offset"] for entry in tensors(path) if entry["shape"] == [4096, 64]}) == 1
 
 
-@pytest.mark.parametrize(("bits", "packed"), [(2, 4), (4, 4), (5, None)])
-def test_4_bit_weights_are_packed(bits, packed, path):
+@pytest.mark.parametrize(("bits", "packed", "size"), [(2, 2, 9), (4, 4, 18), (5, 5, 25), (8, None, 35)])
+def test_a_small_tensor_is_packed(bits, packed, size, path):
     net = nets.Net()
     qmod = nets.quantized(net.module(net.dense(net.input(2, 7), 5)), calibrated=False, nbit_weight=bits)
     (model := relayq.build(qmod)).save(path)
     [weights], [feed] = [entry for entry in tensors(path) if entry["dtype"] == "int8"], nets.samples(qmod, 1)
     stored = zipfile.ZipFile(path).read(weights["member"])[weights["offset"] :][: weights["size"]]
-    assert (weights.get("bits"), len(zlib.decompress(stored))) == (packed, 18 if packed else 35)
+    assert (weights.get("bits"), len(zlib.decompress(stored))) == (packed, size)
     nets.assert_same(model.run(feed), relayq.load(path, "llvm").run(feed))
+
+
+@pytest.mark.parametrize("bits", [3, 6])
+def test_layers_without_groups_are_stored_at_their_own_width(bits, path):
+    net = IntegerNet()
+    image, row = net.input(1, 128, 12, 12, dtype="int8"), net.input(2, 1021, dtype="int8")
+    weights = [ops.const(net.rng.integers(-128, 128, x) >> (8 - bits), "int8") for x in [(128, 128, 3, 3), (512, 1021)]]
+    mod = net.module(ops.conv(image, weights[0], dtype="int32"), ops.dense(row, weights[1], "int32"))
+    (model := relayq.build(mod)).save(path)
+    stored = sum(zipfile.ZipFile(path).getinfo(name).file_size for name in ("constants.npy", "tensors.bin"))
+    assert 8 * stored / sum(x.size for x in weights) < bits + 0.3
+    [feed] = nets.samples(mod, 1)
+    for loaded in (relayq.load(path), relayq.load(path, mmap=True), relayq.load(path, "llvm")):
+        nets.assert_same(model.run(feed), loaded.run(feed))
 
 
 def test_dimensions_are_stored_as_expressions():

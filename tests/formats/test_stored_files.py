@@ -84,6 +84,14 @@ def test_weights_in_groups():
         assert nets.sqnr(stored["output"], model.run(stored["input"])[0]) > 100
 
 
+def test_weights_of_odd_widths():
+    """For AVX2, one dense layer has 5-bit weights in groups, and the other has 3-bit weights with no groups."""
+    stored = np.load(FIXTURES / "odd_widths_expected.npz")
+    for target in ["llvm", None][: 1 + relayq.runtime.host.has_feature("avx2")]:
+        grouped, plain = relayq.load(FIXTURES / "odd_widths_model_v6_relax.rq", target).run(stored["input"])
+        assert min(nets.sqnr(stored["grouped"], grouped), nets.sqnr(stored["plain"], plain)) > 100
+
+
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("statistics_v*.stats")), ids=lambda path: path.name)
 def test_statistics(path):
     mod, params = relayq.from_onnx(FIXTURES / "float.onnx")

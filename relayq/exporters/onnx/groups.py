@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...ir import Array, Node, nibbles
+from ...ir import Array, Node
 from ...ir.passes.groups import recognize
+from ...ir.weight_types import weight_type
 from .assembly import Call, Value, call, floats, integers
 from .tokens import to_be_rounded
 
@@ -14,7 +15,7 @@ _SHORTEST_BLOCK, _INT8_INPUTS = 16, 4
 
 def _packed(levels: Array, bits: int) -> Array:
     unsigned = (levels.astype("int16") + (1 << bits - 1)).astype("uint8")
-    return unsigned if bits == 8 else nibbles.pack(unsigned)
+    return weight_type(bits).pack(unsigned)
 
 
 def write(node: Node) -> Value | None:
@@ -23,7 +24,7 @@ def write(node: Node) -> Value | None:
         return None
     if not (x := to_be_rounded(layer.inputs[0], layer.inputs[1])):
         return None
-    (count, size, outputs), bits = layer.weights.dims, layer.bits
+    (count, size, outputs), bits = layer.weights.dims, 4 if layer.bits <= 4 else 8
     scales = layer.scales.value[:, 0].T if layer.scales else np.ones((outputs, count))
     zero_points = [_packed(layer.zero_points.value[:, 0].T, bits).ravel()] if layer.zero_points else []
     weights = _packed(layer.weights.value.transpose(2, 0, 1), bits)

@@ -14,7 +14,8 @@ from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto, numpy_helper
 
 from ...errors import QuantizationError
-from ...ir import Array, Node, TensorType, nibbles, ops
+from ...ir import Array, Node, TensorType, ops
+from ...ir.weight_types import weight_type
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # By ONNX's name for each type, the dtype that holds it in the graph.
@@ -98,7 +99,7 @@ def _widened(stored: Array, kind: str, shape: tuple[int, ...]) -> Array:
     if kind == "bfloat16":
         stored = (stored.astype("uint32") << 16).view("float32")
     elif kind.endswith("int4"):
-        stored = nibbles.unpack(stored, HELD_AS[kind])[: math.prod(shape)]
+        stored = weight_type(4).unpack(stored, HELD_AS[kind])[: math.prod(shape)]
     return stored.astype(HELD_AS[kind], copy=False).reshape(shape)
 
 

@@ -14,6 +14,7 @@ from ..graph import Graph
 from ..intervals import interval
 from ..node import Node
 from ..types import Array, TensorType, Type
+from ..weight_types import bits_needed
 
 SHORTEST_GROUP, _LONGEST_GROUP = 8, 256
 
@@ -41,9 +42,8 @@ class GroupedDense(ops.Op):
 
     @functools.cached_property
     def bits(self) -> int:
-        """That hold each weight."""
-        weights = self.weights.value
-        return 4 if weights.min() >= -8 and weights.max() < 8 else 8
+        """The width of the signed integers that hold the weights and their zero points."""
+        return max(bits_needed(x.value) for x in (self.weights, self.zero_points) if x)
 
     def reference(self, args: Sequence[Array]) -> Array:
         weights = self.weights.value - (self.zero_points.value if self.zero_points else 0.0)
@@ -97,7 +97,7 @@ def _grouped(total: ops.Sum) -> GroupedDense:
     scale, scales = _with_table(factor, (count, 1, outputs))
     if excess:
         totals, zero_points = _with_table(excess, (count, 1, outputs))
-        if not (zero_points and _is_sum_of(_by_row(totals), data) and np.abs(zero_points.value).max() <= 8):
+        if not (zero_points and _is_sum_of(_by_row(totals), data) and bits_needed(zero_points.value) <= 8):
             raise _NoMatch
     fits = size % SHORTEST_GROUP == 0 and size <= _LONGEST_GROUP and total.dtype == "float32"
     # Some instruction sets negate the data, which the lowest int8 doesn't survive.

@@ -43,9 +43,11 @@ class Avx2(X86):
 
     def multiply_add_quads(self, sums: Expr, weights: Sequence[Expr], data: Sequence[Expr], bits: int) -> Expr:
         """Here the weights are the unsigned operand. Those of 8 bits give the data their sign, so none saturates."""
-        if bits == 4:
+        if bits <= 6:  # Four products then fit in 16 bits.
             first, second = (self.intrinsic("int16", "pmadd.ub.sw", *pair) for pair in zip(weights, data, strict=True))
             return self.multiply_add_words(sums, first + second, tir.like(1, first))
+        if bits < 8:
+            return self.multiply_add(self.multiply_add(sums, weights[0], data[0]), weights[1], data[1])
         for own, spread in zip(weights, data, strict=True):
             signed = tir.reinterpret(own, tir.dtype_of(spread))
             magnitude = tir.llvm_intrinsic(tir.dtype_of(signed), "llvm.abs", signed, tir.constant(0, "bool"))

@@ -121,7 +121,7 @@ class MicroKernel:
     def multiply_add_quads(self, sums: Expr, weights: Sequence[Expr], data: Sequence[Expr], bits: int) -> Expr:
         """For grouped layers: two steps, each of four products for a lane.
 
-        The data is from -127 to 127. The weights are bytes: from 0 to 15 for 4 `bits`, and else int8 plus `quad_bias`.
+        The data is from -127 to 127. Weights of under 8 `bits` are unsigned, and others are int8 plus `quad_bias`.
         """
         for pair in zip(weights, data, strict=True):
             (low, high), (even, odd) = map(even_and_odd, pair)

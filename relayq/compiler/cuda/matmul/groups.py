@@ -1,4 +1,4 @@
-"""Dense layers in groups: a team of lanes for each output and a few rows. 4-bit weights are unpacked in registers."""
+"""Dense layers in groups: a team of lanes for each output and a few rows. Weights are unpacked in registers."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import numpy as np
 
 from ....compat import tir
 from ....compat.tir import Buffer, Expr
-from ....ir import Array, dims, nibbles
+from ....ir import Array, dims
 from ....ir.dims import ceil_div
 from ....ir.passes.groups import GroupedDense
+from ....ir.weight_types import weight_type
 from ....runtime.program import Packing
 from ...codegen.loops import epilogue_views
 from ...fusion import Kernel
@@ -20,63 +21,75 @@ from ..writer import ANCHORED, THREADS, WARP, Space, Writer, at_most, int32
 from .matvec import MOST_ROWS
 from .warps import QUAD, Dp4a
 
-_BIAS = 8  # that makes a weight of 4 bits unsigned
-
 
 class _Product:
     def __init__(self, writer: Writer, kernel: Kernel, node: GroupedDense) -> None:
         self.writer, self.b, self.kernel, self.node = writer, writer.b, kernel, node
         (self.groups, self.size, self.outputs), self.rows = node.weights.dims, dims.product(node.shape[:-1])
         self.height = min(self.rows, MOST_ROWS) if isinstance(self.rows, int) else MOST_ROWS
-        self.bias = _BIAS * (node.bits == 4)
+        self.weight_type = kind = weight_type(node.bits)
+        self.bias = kind.offset if kind.is_sub_byte else 0
+        # A lane reads a span of weights at a time: one group, or as many short ones as fill a packed block.
+        self.span = math.lcm(self.size, kind.block_weights * Dp4a.depth)
+        self.spans = ceil_div(self.groups * self.size, self.span)
         data, scales, sums = (writer.views[x] for x in node.inputs)
         self.data, self.data_scales, self.data_sums = writer.buffer(data, "int32"), *map(writer.buffer, (scales, sums))
-        stored = np.ascontiguousarray(self._arranged(node.weights.value)) + np.int8(self.bias)
-        stored = nibbles.pack(stored) if node.bits == 4 else stored
-        packing = Packing(node.weights, self._arranged, bits=node.bits, bias=self.bias)
-        self.weights = writer.buffer(View.of_constant(stored, packing), "int32")
+        packing = Packing(node.weights, self._arranged, bias=self.bias, weight_type=kind, word_bytes=Dp4a.depth)
+        self.weights = writer.buffer(View.of_constant(packing.packed(), packing), "int32")
         self.scales, self.zero_points = (
             writer.constant(np.ascontiguousarray(x.value[:, 0].T, dtype)) if x else None
             for x, dtype in ((node.scales, "float32"), (node.zero_points, "int8"))
         )
 
     def _arranged(self, weights: Array) -> Array:
-        """Each output's in a row. For 4 bits, the last axis is one byte, whose halves meet two words of data."""
+        """Puts each output's weights in a row of whole spans."""
         rows = weights.reshape(-1, weights.shape[-1]).T
-        return rows.reshape(len(rows), -1, 2, Dp4a.depth).swapaxes(2, 3) if self.bias else rows
+        return np.pad(rows, [(0, 0), (0, -rows.shape[1] % self.span)])
 
-    def _sums(self, place: Expr, starts: list[Expr]) -> Buffer:
-        """Of the group whose weights are number `place`, and whose data is number `starts`, in each row."""
-        b, writer, words = self.b, self.writer, self.size * self.node.bits // 32
-        width, sums = math.gcd(words, QUAD), writer.filled("int32", self.height)
-        with b.loop(words // width) as piece:
-            writer.copy(
-                held := b.local("int32", width), 0, self.weights, b.let(place * words + piece * width), width, width
-            )
-            with b.loop(width, "unrolled") as slot:
-                word = tir.load(held, slot)
-                quads = [b.let((word >> int32(shift)) & int32(0x0F0F0F0F)) for shift in (0, 4)] if self.bias else [word]
+    def _accumulate(self, span: Expr, part: int, starts: list[Expr]) -> Buffer:
+        """Multiplies group `part` of the weights' span number `span` by the data's group `starts` in each row."""
+        b, writer, kind = self.b, self.writer, self.weight_type
+        span_words, group_quads = self.span * kind.bits // 32, self.size // Dp4a.depth
+        width = math.gcd(span_words, QUAD)
+        # A piece is whole vector loads, and also whole blocks.
+        piece_words = math.lcm(width, kind.block_words)
+        piece_quads = min(piece_words * 8 // kind.bits, group_quads)
+        accumulators = writer.filled("int32", self.height)
+        with b.loop(span_words // piece_words) as piece:
+            held, first = b.local("int32", piece_words), b.let(span * span_words + piece * piece_words)
+            writer.copy(held, 0, self.weights, first, piece_words, width)
+            words = [tir.load(held, word) for word in range(piece_words)]
+            for number in range(piece_quads):
+                block, weight = divmod(part * group_quads + number, kind.block_weights)
+                quad = b.let(kind.extract(words[block * kind.block_words :], weight, int32))
                 for row, start in enumerate(starts):
-                    for number, quad in enumerate(quads):
-                        data = tir.load(self.data, (start * words + piece * width + slot) * len(quads) + number)
-                        b.store(sums, row, Dp4a("int32").multiply_add(tir.load(sums, row), data, quad))
-        return sums
+                    data = tir.load(self.data, start * group_quads + piece * piece_quads + number)
+                    b.store(accumulators, row, Dp4a("int32").multiply_add(tir.load(accumulators, row), data, quad))
+        return accumulators
 
-    def _add_group(self, totals: Buffer, output: Expr, group: Expr, rows: list[Expr]) -> None:
-        b, place = self.b, self.b.let(output * self.groups + group)
-        sums = self._sums(place, starts := [b.let(row * self.groups + group) for row in rows])
+    def _add_span(self, totals: Buffer, output: Expr, span: Expr, rows: list[Expr]) -> None:
+        b, parts = self.b, self.span // self.size
+        for part in range(parts):
+            with self.writer.below(group := b.let(span * parts + part), self.groups, parts):
+                starts = [b.let(row * self.groups + group) for row in rows]
+                accumulators = self._accumulate(b.let(output * self.spans + span), part, starts)
+                self._add_scaled(totals, accumulators, b.let(output * self.groups + group), starts)
+
+    def _add_scaled(self, totals: Buffer, accumulators: Buffer, place: Expr, starts: list[Expr]) -> None:
+        """Adds one group to `totals`. Its scale and zero point are at `place`, and those of its data at `starts`."""
+        b = self.b
         zero = int32(self.bias) + (
             0 if self.zero_points is None else tir.cast(tir.load(self.zero_points, place), "int32")
         )
         for row, start in enumerate(starts):
             factor = tir.load(self.data_scales, start)
             factor = factor if self.scales is None else factor * tir.load(self.scales, place)
-            centered = tir.load(sums, row) - zero * tir.load(self.data_sums, start)
+            centered = tir.load(accumulators, row) - zero * tir.load(self.data_sums, start)
             b.store(totals, row, tir.load(totals, row) + tir.cast(centered, "float32") * factor)
 
     def write(self) -> None:
         b, writer, height = self.b, self.writer, self.height
-        team = min(max(1 << self.groups.bit_length() - 1, MOST_ROWS), WARP)
+        team = min(max(1 << self.spans.bit_length() - 1, MOST_ROWS), WARP)
         teams, rows = THREADS // team, writer.size(self.rows)
         counts = [ceil_div(self.rows, height), ceil_div(self.outputs, teams)]
         writer.blocks = dims.product(counts)
@@ -85,10 +98,10 @@ class _Product:
         output, totals = b.let(block * teams + own_team), writer.filled("float32", height)
         known = [b.let(at_most(strip * height + row, rows - 1)) for row in range(height)]
         with (
-            b.loop(ceil_div(self.groups, team)) as turn,
-            writer.below(group := b.let(turn * team + member), self.groups, team),
+            b.loop(ceil_div(self.spans, team)) as turn,
+            writer.below(span := b.let(turn * team + member), self.spans, team),
         ):
-            self._add_group(totals, b.let(at_most(output, self.outputs - 1)), group, known)
+            self._add_span(totals, b.let(at_most(output, self.outputs - 1)), span, known)
         space = Space(writer, self.node.shape, epilogue_views(writer, self.kernel), separate=1)
         own = intrinsics.team_sum(b, tir.load(totals, 0), team)
         for row in range(1, height):

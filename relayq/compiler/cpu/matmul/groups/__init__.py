@@ -1,1 +1,1 @@
-"""Dense layers whose input is in groups. Weights of 4 bits stay two to a byte until they are in a register."""
+"""Dense layers whose input is in groups. Weights stay packed until they are in a register."""

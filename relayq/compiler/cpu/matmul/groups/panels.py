@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .....ir import Array, nibbles
+from .....ir import Array
 from .....ir.dims import ceil_div
 from .....ir.passes.groups import GroupedDense
+from .....ir.weight_types import WeightType, weight_type
 from .....runtime.program import Packing
 from ...isa import MicroKernel
 
 VECTORS = 2  # in a panel
 QUAD = 4  # the weights in a lane
+PAIR = 2  # the dot products that `multiply_add_quads` takes together
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Form:
     """All that a tile's code depends on."""
 
     micro: MicroKernel
-    bits: int  # 4 or 8
+    weight_type: WeightType
     group: int
     scale_dtype: str  # "uint16" holds the high half of a float32; empty for weights with no scales
     has_zero_points: bool
@@ -32,16 +34,29 @@ class Form:
         dtype = ""
         if node.scales:
             dtype = "float32" if (np.ascontiguousarray(node.scales.value).view("uint32") & 0xFFFF).any() else "uint16"
-        return Form(micro, node.bits, node.weights.dims[1], dtype, node.zero_points is not None)
+        group = node.weights.dims[1]
+        # A block of packed weights must lie within one group of a panel.
+        packed_as = weight_type(node.bits, longest_block=group // QUAD * VECTORS)
+        return Form(micro, packed_as, group, dtype, node.zero_points is not None)
 
     @property
     def width(self) -> int:
         return VECTORS * self.micro.lanes
 
     @property
+    def word_bytes(self) -> int:
+        """A word of the weight type is one vector register."""
+        return QUAD * self.micro.lanes
+
+    @property
+    def pairs(self) -> int:
+        """The pairs of dot products in one k-iteration, which reads whole blocks of packed weights."""
+        return ceil_div(self.weight_type.block_weights, PAIR * VECTORS)
+
+    @property
     def bias(self) -> int:
         """What is added to each weight."""
-        return 8 if self.bits == 4 else self.micro.quad_bias
+        return self.weight_type.offset if self.weight_type.is_sub_byte else self.micro.quad_bias
 
     def in_panels(self, table: Array) -> Array:
         """(..., output) as (panel, ..., output), with zeros after the last."""
@@ -49,14 +64,9 @@ class Form:
         return np.moveaxis(padded.reshape(*table.shape[:-1], ceil_div(table.shape[-1], self.width), -1), -2, 0)
 
     def arranged(self, weights: Array) -> Array:
-        """(panel, pair of quads, output, element, quad) for 4 bits, whose last axis is then one byte.
-
-        For 8 bits it is (panel, quad, output, element).
-        """
+        """Orders the weights for packing, as (panel, pair, vector, quad of the pair, lane, element)."""
         panels = self.in_panels(weights.reshape(-1, weights.shape[-1]))
-        if self.bits == 4:
-            return panels.reshape(len(panels), -1, 2, QUAD, self.width).transpose(0, 1, 4, 3, 2)
-        return panels.reshape(len(panels), -1, QUAD, self.width).swapaxes(2, 3)
+        return panels.reshape(len(panels), -1, PAIR, QUAD, VECTORS, self.micro.lanes).transpose(0, 1, 4, 2, 5, 3)
 
 
 @dataclass(frozen=True)
@@ -64,12 +74,13 @@ class Panels:
     node: GroupedDense
     form: Form
 
+    @property
+    def count(self) -> int:
+        return ceil_div(self.node.weights.dims[2], self.form.width)
+
     @functools.cached_property
     def weights(self) -> Array:
-        stored = np.ascontiguousarray(self.form.arranged(self.node.weights.value)).view("uint8") + np.uint8(
-            self.form.bias
-        )
-        return nibbles.pack(stored) if self.form.bits == 4 else stored
+        return self.packing.packed()
 
     @property
     def packing(self) -> Packing:
@@ -78,8 +89,8 @@ class Panels:
         def from_rows(rows: Array) -> Array:
             return form.arranged(np.pad(rows.T, [(0, count * size - rows.shape[1]), (0, 0)]))
 
-        twin = Packing(table, from_rows, bits=form.bits, bias=form.bias) if table else None
-        return Packing(self.node.weights, form.arranged, bits=form.bits, bias=form.bias, twin=twin)
+        packing = functools.partial(Packing, bias=form.bias, weight_type=form.weight_type, word_bytes=form.word_bytes)
+        return packing(self.node.weights, form.arranged, twin=packing(table, from_rows) if table else None)
 
     @property
     def scales(self) -> Array:
@@ -90,5 +101,7 @@ class Panels:
 
     @property
     def zero_points(self) -> Array:
+        """They have the weight type's offset added, which makes them unsigned."""
         assert self.node.zero_points
-        return np.ascontiguousarray(self.form.in_panels(self.node.zero_points.value + self.form.bias), "uint8")
+        unsigned = self.node.zero_points.value.astype("int32") + self.form.weight_type.offset
+        return np.ascontiguousarray(self.form.in_panels(unsigned), "uint8")

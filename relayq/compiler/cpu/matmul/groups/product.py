@@ -13,7 +13,7 @@ from ....codegen.loops import epilogue_views
 from ....fusion import Kernel
 from ... import access
 from ...writer import ANCHORED, Space, Writer, at_most
-from .panels import QUAD, Form, Panels
+from .panels import PAIR, QUAD, Form, Panels
 from .tile import tile_function
 
 _BYTES_PER_CYCLE = 6  # of weights, from memory
@@ -34,13 +34,13 @@ class _Product:
         self.heights = [x for x in (8, 4, 2, 1) if x <= most and not (isinstance(self.rows, int) and x > self.rows)]
 
     def _multiply(self, totals: Buffer, height: int, first: Expr, panel: Expr, done: Expr) -> None:
-        form, groups = self.form, self.groups
+        form, groups, bits = self.form, self.groups, self.form.weight_type.bits
         row, table = (first + done) * groups, panel * (groups * form.width)
-        places = [done * form.width, row * form.group, row, row, table * (form.group * form.bits // 8), table, table]
+        places = [done * form.width, row * form.group, row, row, table * (form.group * bits // 8), table, table]
         pointers = itertools.starmap(tir.address, zip((totals, *self.operands, *self.tables), places, strict=True))
         self.b.call_kernel(
             self.writer.name_of(tile_function(form, height)),
-            [*pointers, *map(tir.index, (groups, form.group // (2 * QUAD)))],
+            [*pointers, *map(tir.index, (groups, form.group // (form.pairs * PAIR * QUAD)))],
         )
 
     def _finish(self, totals: Buffer, row: Expr, place: Expr, panel: Expr) -> None:
@@ -57,7 +57,8 @@ class _Product:
         depth, rows = self.groups * form.group, writer.size(self.rows)
         chunk = max(_DATA_BYTES // depth // tallest, 1) * tallest
         counts = [ceil_div(self.rows, chunk), ceil_div(self.outputs, form.width)]
-        with writer.grid(counts, self.rows * self.outputs, depth * form.bits / 8 / _BYTES_PER_CYCLE) as (part, panel):
+        cycles = depth * form.weight_type.bits / 8 / _BYTES_PER_CYCLE
+        with writer.grid(counts, self.rows * self.outputs, cycles) as (part, panel):
             totals, start = b.local("float32", tallest * form.width), b.hidden(tir.as_index(part * chunk))
             with b.loop((at_most(chunk, rows - start) + tallest - 1) // tallest) as turn:
                 first = b.hidden(start + turn * tallest)

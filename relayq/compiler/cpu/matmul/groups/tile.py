@@ -7,7 +7,7 @@ import functools
 from .....compat import PrimFunc, tir
 from .....compat.tir import Expr, like
 from ...machine import CACHE_LINE
-from .panels import QUAD, VECTORS, Form
+from .panels import PAIR, QUAD, VECTORS, Form
 
 _AHEAD = 3072  # bytes of weights
 
@@ -21,21 +21,27 @@ class _Tile:
         self.weights, self.scales, self.zero_points = map(
             b.pointer_argument, ("uint8", form.scale_dtype or "uint8", "uint8")
         )
-        # If LLVM knew the number of pairs of steps in a group, it would unroll them, and spill.
-        self.groups, self.pairs = map(b.scalar_argument, ("groups", "pairs"))
+        # If LLVM knew the number of k-iterations in a group, it would unroll them, and spill.
+        self.groups, self.iterations = map(b.scalar_argument, ("groups", "iterations"))
 
-    def _quads(self, pair: Expr, vector: int) -> list[Expr]:
-        """The weights of two steps."""
-        b, size, is_packed = self.b, QUAD * self.lanes, self.form.bits == 4
-        places = [pair * VECTORS + vector] if is_packed else [(2 * pair + step) * VECTORS + vector for step in range(2)]
-        loaded = [b.let(tir.load(self.weights, place * size, size)) for place in places]
-        for place in places if vector * size % CACHE_LINE == 0 else ():
-            b.prefetch(self.weights, place * size + _AHEAD)
-        if not is_packed:
-            return loaded
-        words = tir.reinterpret(loaded[0], tir.vector_dtype("uint32", self.lanes))
-        halves = (x & like(0x0F0F0F0F, words) for x in (words, words >> like(4, words)))
-        return [b.let(tir.reinterpret(half, tir.vector_dtype("uint8", size))) for half in halves]
+    def _words(self, iteration: Expr) -> list[Expr]:
+        """Loads the packed weights of one k-iteration."""
+        b, size = self.b, self.form.word_bytes
+        count = self.form.pairs * PAIR * VECTORS * self.form.weight_type.bits // 8
+        places = [(iteration * count + word) * size for word in range(count)]
+        words = [b.let(tir.load(self.weights, place, size)) for place in places]
+        for place in places[:: CACHE_LINE // size]:
+            b.prefetch(self.weights, place + _AHEAD)
+        return [tir.reinterpret(word, tir.vector_dtype("uint32", self.lanes)) for word in words]
+
+    def _quads(self, words: list[Expr], pair: int, vector: int) -> list[Expr]:
+        """Unpacks one vector's weights for a pair of dot products."""
+        kind, first, quads = self.form.weight_type, (pair * VECTORS + vector) * PAIR, []
+        for number in range(first, first + PAIR):
+            block, weight = divmod(number, kind.block_weights)
+            unpacked = kind.extract(words[block * kind.block_words :], weight, lambda x: like(x, words[0]))
+            quads.append(self.b.let(tir.reinterpret(unpacked, tir.vector_dtype("uint8", self.form.word_bytes))))
+        return quads
 
     def _spread(self, position: Expr) -> Expr:
         word = tir.reinterpret(tir.load(self.data, position, QUAD), "int32")
@@ -51,14 +57,26 @@ class _Tile:
             b.let(tir.cast(self._table(self.zero_points, group, n), "int32"))
             for n in range(VECTORS * form.has_zero_points)
         ]
+        # The stored zero points already include the weight type's offset.
+        bias = form.bias - form.weight_type.offset if points else form.bias
         for row in range(self.height):
             lack = b.let(tir.constant(0, "int32") - tir.load(self.data_sums, row * self.groups + group))
             for vector in range(VECTORS):
+                start = tir.splat(lack * like(bias, lack), self.lanes) if bias else zeros
                 if points:
-                    start = form.micro.multiply_small(points[vector], tir.splat(lack, self.lanes))
-                else:
-                    start = tir.splat(lack * like(form.bias, lack), self.lanes) if form.bias else zeros
+                    start += form.micro.multiply_small(points[vector], tir.splat(lack, self.lanes))
                 b.store(sums, row * VECTORS + vector, start, 1)
+
+    def _multiply(self, sums: tir.Buffer, iteration: Expr) -> None:
+        b, form, words = self.b, self.form, self._words(iteration)
+        for pair in range(form.pairs):
+            weights = [self._quads(words, pair, vector) for vector in range(VECTORS)]
+            for row in range(self.height):
+                start = row * self.groups * form.group + (iteration * form.pairs + pair) * (PAIR * QUAD)
+                data = [self._spread(start + n * QUAD) for n in range(PAIR)]
+                for slot, quads in enumerate(weights, row * VECTORS):
+                    total = form.micro.multiply_add_quads(tir.load(sums, slot), quads, data, form.weight_type.bits)
+                    b.store(sums, slot, total, 1)
 
     def _add_scaled(self, sums: tir.Buffer, group: Expr) -> None:
         b, scales = self.b, [self._table(self.scales, group, n) for n in range(VECTORS * bool(self.form.scale_dtype))]
@@ -74,20 +92,13 @@ class _Tile:
                 b.store(self.totals, slot * self.lanes, term + tir.load(self.totals, slot * self.lanes, self.lanes))
 
     def write(self) -> PrimFunc:
-        b, form, pairs = self.b, self.form, self.pairs
+        b = self.b
         for slot in range(self.height * VECTORS):
             b.store(self.totals, slot * self.lanes, tir.constant(0, "float32", self.lanes))
         with b.loop(self.groups) as group:
             self._start(sums := b.local(tir.vector_dtype("int32", self.lanes), self.height * VECTORS), group)
-            with b.loop(pairs) as step:
-                pair = b.let(group * pairs + step)
-                weights = [self._quads(pair, vector) for vector in range(VECTORS)]
-                for row in range(self.height):
-                    data = [self._spread(row * self.groups * form.group + (2 * pair + n) * QUAD) for n in range(2)]
-                    for slot, quads in enumerate(weights, row * VECTORS):
-                        b.store(
-                            sums, slot, form.micro.multiply_add_quads(tir.load(sums, slot), quads, data, form.bits), 1
-                        )
+            with b.loop(self.iterations) as iteration:
+                self._multiply(sums, b.let(group * self.iterations + iteration))
             self._add_scaled(sums, group)
         return b.kernel()
 
