@@ -134,6 +134,7 @@ WEIGHT_TYPES = (
     WeightType(4, "aaaabbbb"),
     WeightType(5, "aaaaafff bbbbbffg cccccggg dddddghh eeeeehhh"),
     WeightType(6, "aaaaaadd bbbbbbdd ccccccdd"),
+    WeightType(7, "aaaaaaah bbbbbbbh ccccccch dddddddh eeeeeeeh fffffffh gggggggh"),
     WeightType(8, "aaaaaaaa"),
 )
 
