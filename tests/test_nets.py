@@ -5,7 +5,7 @@ import pytest
 
 from relayq.compiler import pipeline
 from relayq.dialects import dialect
-from relayq.errors import Unsupported
+from relayq.ir import Mismatch
 from relayq.ir.dims import Symbol
 from tests import nets
 
@@ -24,10 +24,7 @@ def test_an_output_that_is_not_finite_has_no_score(bad, position):
 @pytest.mark.filterwarnings("ignore:The model has a planted gap")
 @pytest.mark.parametrize("batch", [1, Symbol("n")], ids=str)
 def test_built_refuses_the_virtual_machine(batch, monkeypatch):
-    def refuse(graph):
-        raise Unsupported("a planted gap")
-
-    monkeypatch.setattr(pipeline.decompose, "require_kernels", refuse)
+    monkeypatch.setattr(pipeline.decompose, "lower_opaque", lambda *_: Mismatch("a planted gap"))
     with pytest.raises(AssertionError, match="virtual machine, for a planted gap" if batch == 1 else "for each shape"):
         nets.built(nets.classifier(batch))
 

@@ -15,14 +15,14 @@ import numpy as np
 
 from relayq.compat import gpu
 from relayq.compiler.codegen.entry import describe
-from relayq.compiler.cuda.compiler import Kernels, Launch
+from relayq.compiler.cuda.compiler import Kernels, Launch, plan_on
 from relayq.compiler.cuda.machine import Gpu
 from relayq.compiler.cuda.matmul import matvec
 from relayq.compiler.cuda.matmul.gemm import Gemm
 from relayq.compiler.cuda.matmul.product import Operands
 from relayq.compiler.fusion import Kernel
 from relayq.compiler.schedule import memory
-from relayq.compiler.schedule.placement import Compute, KernelCall
+from relayq.compiler.schedule.placement import Compute, KernelCall, Plan
 from relayq.compiler.views import Storage, View
 from relayq.ir import Array, Dim, dims, ops
 from relayq.runtime.sizing import bind
@@ -38,7 +38,9 @@ class _JobWriter:
     """An address is the name of a block of memory, and an offset. A constant's name is that of its array."""
 
     def __init__(self, job: Job, device: Gpu, prefix: str, arrays: dict[str, Array]) -> None:
-        self.job, self.arrays, self.kernels = job, arrays, Kernels(job.graph, device, prefix)
+        plan = plan_on(job.graph, device)
+        assert isinstance(plan, Plan)
+        self.job, self.arrays, self.kernels = job, arrays, Kernels(plan, device, prefix)
         self.plan, self.sweeps = self.kernels.plan, set[str]()
         self.feed = [job.feed[x.name] for x in self.plan.declared]
         self.symbols = bind(self.plan.declared, tuple(map(self._shape, self.feed)))

@@ -39,7 +39,9 @@ class Job:
 
 
 def _graph(mod: Any) -> Graph:
-    return with_shape_ops(read_typed(mod, None))
+    graph = with_shape_ops(read_typed(mod, None))
+    assert isinstance(graph, Graph)
+    return graph
 
 
 def _exact(name: str, mod: Any) -> Job:

@@ -12,15 +12,15 @@ import numpy as np
 
 from ..compat import Target, Tensor
 from ..data.arrays import by_input, fits, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
-from ..errors import QuantizationError, RelayqWarning, Unsupported
+from ..errors import QuantizationError, RelayqWarning
 from ..files import PathLike
 from ..formats import graph_json, model_file, output_names
-from ..ir import Array, Graph, Node
+from ..ir import Array, Graph, Mismatch, Node
 from ..ir.checks.status import with_status, without_status
 from ..runtime import timing
 from ..runtime.build import Build
 from ..runtime.executables import Compiled
-from ..runtime.sizing import NeedsOwnCode, shapes_of
+from ..runtime.sizing import shapes_of
 from .session import Cache, Session, caches_of
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ class Model:
     def _compile(self) -> Build | None:
         from ..compiler.jit import compile_once
 
-        if isinstance(build := compile_once(with_status(self._graph), self._backend), str):
-            self._warn(f"The model has {build}, so it is compiled anew for each shape that it meets.", 5)
+        if isinstance(build := compile_once(with_status(self._graph), self._backend), Mismatch):
+            self._warn(f"The model has {build.reason}, so it is compiled anew for each shape that it meets.", 5)
             return None
         self._warn_if_slow(build, 6)
         return build
@@ -138,12 +138,11 @@ class Model:
 
     def _build(self, arrays: list[Tensor], depth: int = 4) -> Build:
         """`depth` is that of the user's call, for a warning."""
-        try:
-            build = self._whole and self._whole.checked(shapes_of(arrays))
-        except NeedsOwnCode as request:
+        build = self._whole
+        if build and (mismatch := build.mismatch(shapes_of(arrays))):
             build = None
             self._warn(
-                f"The model's code can't serve {request}, so it is compiled anew for each such shape. "
+                f"The model's code can't serve {mismatch.reason}, so it is compiled anew for each such shape. "
                 "Give inputs that broadcast against each other the same sizes.",
                 depth,
             )
@@ -189,11 +188,11 @@ class Model:
         if not (self._whole and self._whole.program and self._device.kind == "cpu"):
             self._warn("The model is not one program for a CPU, so each run of a session copies the cache.", 4)
             return None
-        try:
-            return compile_in_place(self._whole, {x.output: (x.input, x.axis) for x in caches}, self._backend)
-        except Unsupported as cause:
-            self._warn(f"The model has {cause}, so each run of a session copies the cache.", 4)
+        build = compile_in_place(self._whole, {x.output: (x.input, x.axis) for x in caches}, self._backend)
+        if isinstance(build, Mismatch):
+            self._warn(f"The model has {build.reason}, so each run of a session copies the cache.", 4)
             return None
+        return build
 
     def benchmark(self, feed: object = None, runs: int = 50, remote: object = None) -> timing.Timing:
         """Time a run, on `feed` or on made-up inputs. Copies to and from a GPU or a remote device are left out."""
@@ -238,7 +237,7 @@ def _with_shape_ops(saved: model_file.Saved) -> Graph:
         return graph
     from ..dialects.dynamic_ops import with_shape_ops
 
-    return with_shape_ops(graph)
+    return graph if isinstance(converted := with_shape_ops(graph), Mismatch) else converted
 
 
 def _backend_for(target: Target, threads: int | None) -> Backend:

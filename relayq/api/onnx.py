@@ -12,7 +12,7 @@ from ..errors import QuantizationError, Unsupported, require
 from ..files import PathLike
 from ..formats import metadata, onnx_metadata, output_names
 from ..formats.quantized import read_typed
-from ..ir import Array
+from ..ir import Array, Mismatch
 from ..ir.passes import simplify
 from ..quantizer import qdq
 
@@ -38,6 +38,13 @@ def from_onnx(
     return qdq.adopt(dialect.read(mod), given.weight_scales) if is_quantized else mod, {}
 
 
+def _not_in_onnx(cause: str) -> QuantizationError:
+    return QuantizationError(
+        f"The model has {cause}, which relayq can't write as ONNX. Cut that part off before you quantize; "
+        "for a loop, fix the inputs' shapes, so that it is unrolled."
+    )
+
+
 def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
     """A result of `quantize` as a standard ONNX model in QDQ form, with the same rounded weights.
 
@@ -49,16 +56,15 @@ def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
 
     if not metadata.is_quantized(qmod := dialect.as_module(qmod)):
         raise QuantizationError("to_onnx takes the result of `relayq.quantize`, but this module is not one.")
+    if isinstance(read := with_shape_ops(read_typed(qmod)), Mismatch):
+        raise _not_in_onnx(read.reason)
     try:
-        graph = simplify.absorb_reshapes(with_shape_ops(read_typed(qmod)))
+        graph = simplify.absorb_reshapes(read)
         names = output_names.from_notes(output_names.as_notes(qmod, dialect.entry_point(qmod)), len(graph.outputs))
         taken = (x.name for x in graph.inputs)
         model = write_model(graph, output_names.distinct(names, taken), metadata.read(qmod), symmetric)
     except Unsupported as cause:
-        raise QuantizationError(
-            f"The model has {cause}, which relayq can't write as ONNX. Cut that part off before you quantize; "
-            "for a loop, fix the inputs' shapes, so that it is unrolled."
-        ) from None
+        raise _not_in_onnx(str(cause)) from None
     model.MergeFrom(type(model)(**onnx_metadata.properties(qmod)))
     return model
 

@@ -14,13 +14,13 @@ from ..dialects import dialect
 from ..dialects.reading import borrowing_weights
 from ..errors import QuantizationError, RelayqWarning, warn_once
 from ..formats import metadata, onnx_metadata
-from ..ir import Graph, Node
-from ..ir.ops import is_layer, is_named_as_a_layer
+from ..ir import Graph, Node, traits
+from ..ir.ops import is_layer
 from ..progress import with_progress
 from ..quantizer import conversions, functions, result_ranges
 from ..quantizer.accuracy import fallback, layers
 from ..quantizer.accuracy.rescue import RUINED_DB, rescue
-from ..quantizer.accuracy.sqnr import NoSignal, Reference, smooth_outputs
+from ..quantizer.accuracy.sqnr import NO_SIGNAL, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
 from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments, refuse_without_data
 from ..quantizer.calibration.collect import Collector
@@ -122,11 +122,10 @@ def _checked(
     quantized: Quantized, calibrator: Calibrator, reference: Reference, db_of: Callable[[Quantized], float]
 ) -> Quantized:
     """With any few layers that ruin it back in float. It warns of those, and of a result that stays poor."""
-    try:
-        db = db_of(quantized)
-    except NoSignal as problem:
-        warnings.warn(str(problem), RelayqWarning, stacklevel=3)
+    if reference.is_all_nonfinite:
+        warnings.warn(NO_SIGNAL, RelayqWarning, stacklevel=3)
         return quantized
+    db = db_of(quantized)
     if (before := db) < RUINED_DB and _may_return_to_float(calibrator.config):
         quantized, db, culprits = rescue(quantized, calibrator, reference, db, db_of)
         if culprits:
@@ -160,7 +159,7 @@ def _db_of(quantized: Quantized, reference: Reference, write: Callable[[Quantize
 
 
 def _warn_if_unchanged(records: Sequence[metadata.OpRecord]) -> None:
-    with_arithmetic = [record for record in records if record.macs or is_named_as_a_layer(record.op)]
+    with_arithmetic = [record for record in records if record.macs or record.op in traits.LAYERS]
     if with_arithmetic and all(record.reason for record in with_arithmetic):
         first = with_arithmetic[0]
         message = f"No layer was quantized. For the first, {first.name!r}, the reason is: {first.reason}."

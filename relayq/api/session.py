@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from ..ir import Array, Node
 from ..runtime.build import Build
 from ..runtime.executables import OnThisCpu
 from ..runtime.memory import aligned_empty
-from ..runtime.sizing import NeedsOwnCode, shapes_of
+from ..runtime.sizing import shapes_of
 
 _LEAST_ROOM = 256  # positions
 
@@ -128,11 +127,10 @@ class Session:
         fed = dict(zip(self._fed, self._read(feed, [self._inputs[n] for n in self._fed]), strict=True))
         pasts = self._pasts or [self._empty(cache, fed) for cache in self._caches]
         every = fed | {cache.input: past for cache, past in zip(self._caches, pasts, strict=True)}
-        arrays, results = [every[n] for n in range(len(self._inputs))], None
-        if self._in_place:
-            with contextlib.suppress(NeedsOwnCode):
-                results = self._run_in_place(self._in_place, arrays)
-        if results is None:
+        arrays = [every[n] for n in range(len(self._inputs))]
+        if self._in_place and not self._in_place.mismatch(shapes_of([*arrays, self._room])):
+            results = self._run_in_place(self._in_place, arrays)
+        else:
             results, self._buffers = self._run(arrays), []
         self._pasts = [results[cache.output] for cache in self._caches]
         for past in self._pasts:

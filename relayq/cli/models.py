@@ -18,10 +18,10 @@ from ..compiler.passes.dynamic_shapes.resolve import resolve
 from ..data.arrays import fits
 from ..dialects import dialect
 from ..dialects.specialize import specialize
-from ..errors import QuantizationError, Unsupported, require, suggestion
+from ..errors import QuantizationError, require, suggestion
 from ..formats.archive import is_zip_file
 from ..frontends.mxnet.importer import from_mxnet, import_mxnet
-from ..ir import Node, ops
+from ..ir import Mismatch, Node, ops
 from . import unused
 from .output import say
 
@@ -75,14 +75,16 @@ def _open_unless_fixed(read: Callable[[Shapes], Imported], declared: Declared, a
     is_open = [name for name, dims in declared.items() if None in dims]
     if args.shape or args.size or not is_open:
         return read(_shapes(declared, args, may_stay_open=True))
-    try:
+    if any(None in dims[1:] for dims in declared.values()):
         mod, params = read({})
-        if not any(None in dims[1:] for dims in declared.values()):
-            resolve(dialect.read(mod, params))
-    except (QuantizationError, Unsupported):
-        if any(None in dims[1:] for dims in declared.values()):
-            raise
-        return read(_shapes(declared, args))
+    else:
+        try:
+            mod, params = read({})
+            graph = dialect.read(mod, params)
+        except QuantizationError:  # Some models can be imported only with a static batch.
+            return read(_shapes(declared, args))
+        if isinstance(resolve(graph), Mismatch):
+            return read(_shapes(declared, args))
     say(f"The open dimensions of {', '.join(map(repr, is_open))} stay open; --shape fixes them.")
     return mod, params
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from .. import compat
 from ..compat import Library, Target, TargetOptions, gpu
 from ..compat.code import Code
-from ..errors import QuantizationError, Unsupported
-from ..ir import Graph
+from ..errors import QuantizationError
+from ..ir import Graph, Mismatch
 from ..runtime.cores import default_threads
 from ..runtime.device import Device, checked_threads
 from ..runtime.host import AMX_FEATURES, PTX, missing_here, platform_of
@@ -33,26 +33,30 @@ class Backend(ABC):
     device: Device
 
     @abstractmethod
-    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code]:
+    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code] | Mismatch:
         """Every function's name starts with `prefix`."""
 
-    def compile(self, graph: Graph) -> Program:
-        """Raises Unsupported, naming the cause, for a graph that needs TVM's virtual machine, or fixed shapes."""
-        entry, code = self.write(graph)
+    def compile(self, graph: Graph) -> Program | Mismatch:
+        """Compile the graph. A mismatch says why it needs TVM's virtual machine, or static shapes."""
+        if isinstance(written := self.write(graph), Mismatch):
+            return written
+        entry, code = written
         return entry.program(code.compile({ENTRY: entry.function()}))
 
     def writes_like(self, other: Backend, graph: Graph) -> bool:
         """Whether both are sure to make the same program of `graph`."""
         return False
 
-    def require_virtual_machine(self, cause: Unsupported) -> None:  # noqa: B027
+    def require_virtual_machine(self, cause: Mismatch) -> None:  # noqa: B027
         """Raises if the device has none."""
 
     def source(self, graph: Graph, program: Program) -> str:
         """Of `program`, which was compiled from `graph`."""
         if not program.library:
             return self._source_of(program.module)
-        entry, code = self.write(graph)
+        written = self.write(graph)
+        assert not isinstance(written, Mismatch)
+        entry, code = written
         return self._source_of(code.compile({ENTRY: entry.function()}))
 
     @abstractmethod
@@ -71,20 +75,23 @@ class Cpu(Backend):
         needs = [*platform_of(self.target), *sorted(self.machine.features - AMX_FEATURES)]
         self.device = Device(compat.target_options(self.target), needs, threads)
 
-    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code]:
+    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code] | Mismatch:
         return cpu_compiler.write_graph(graph, self.machine, prefix)
 
-    def compile(self, graph: Graph) -> Program:
-        entry, module, library = self._compiled(graph, self.target)
-        return entry.program(module, library)
+    def compile(self, graph: Graph) -> Program | Mismatch:
+        return self._compiled(graph, self.target)
 
-    def _compiled(self, graph: Graph, target: Target, is_probe: bool = False) -> tuple[Entry, Library, bytes]:
+    def _compiled(self, graph: Graph, target: Target, is_probe: bool = False) -> Program | Mismatch:
         linker = self.device.linker() if default_threads() > 1 and not missing_here(self.device.needs) else None
         with Parts(target) as parts:
-            entry, code = cpu_compiler.write_graph(graph, self.machine, _PREFIX, parts.add if linker else None)
+            written = cpu_compiler.write_graph(graph, self.machine, _PREFIX, parts.add if linker else None)
+            if isinstance(written, Mismatch):
+                return written
+            entry, code = written
             entries = {ENTRY: entry.function(is_probe)}
             linked = parts.linked(code, entries, linker) if linker else None
-        return entry, *(linked or (replace(code, host=target).compile(entries), b""))
+        module, library = linked or (replace(code, host=target).compile(entries), b"")
+        return entry.probe_program(module) if is_probe else entry.program(module, library)
 
     def writes_like(self, other: Backend, graph: Graph) -> bool:
         if not isinstance(other, Cpu) or self.device.options != other.device.options:
@@ -108,11 +115,10 @@ class Probing(Cpu):
         super().__init__("llvm", threads)
         self.machine = replace(self.machine, compiles_quickly=True)
 
-    def compile(self, graph: Graph) -> Program:
+    def compile(self, graph: Graph) -> Program | Mismatch:
         # The kernels are scheduled, so LLVM's higher levels would gain them a few percent.
         quick = compat.tvm.target.Target({**self.device.options, "opt-level": 1})
-        entry, module, _ = self._compiled(graph, quick, is_probe=True)
-        return entry.probe_program(module)
+        return self._compiled(graph, quick, is_probe=True)
 
 
 class Cuda(Backend):
@@ -122,13 +128,14 @@ class Cuda(Backend):
         options = {**compat.target_options(self.target), "host": compat.target_options(host)}
         self.device = Device(options, [*platform_of(host), f"sm_{self.gpu.capability}", PTX], threads)
 
-    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code]:
+    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code] | Mismatch:
         return cuda_compiler.write_graph(graph, self.gpu, prefix)
 
-    def require_virtual_machine(self, cause: Unsupported) -> None:
+    def require_virtual_machine(self, cause: Mismatch) -> None:
         raise QuantizationError(
-            f"relayq's CUDA kernels can't run {cause}. Build the model for \"llvm\", or compile it with TVM alone."
-        ) from None
+            f"relayq's CUDA kernels can't run {cause.reason}. "
+            'Build the model for "llvm", or compile it with TVM alone.'
+        )
 
     def _source_of(self, module: Library) -> str:
         return gpu.cuda_source(module)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 from collections.abc import Mapping, Sequence
@@ -14,12 +13,12 @@ from ..compat import Tensor
 from ..dialects import dialect
 from ..dialects.dynamic_ops import with_shape_ops
 from ..dialects.specialize import specialize
-from ..errors import QuantizationError, Unsupported
-from ..ir import Array, Graph, Node, ops
+from ..errors import QuantizationError
+from ..ir import Array, Graph, Mismatch, Node, ops
 from ..ir.checks.status import with_status, without_status
 from ..runtime.build import Build, Fallback
 from ..runtime.executables import Interpreted
-from ..runtime.sizing import NeedsOwnCode, Shapes, shapes_of
+from ..runtime.sizing import Shapes, shapes_of
 from ..runtime.threads import start_pool
 from .backend import Backend, Probing
 from .lowering.installed import lowering_for
@@ -48,29 +47,29 @@ def interpret(graph: Graph, backend: Backend) -> Interpreted:
 
 
 def compile_build(graph: Graph, backend: Backend) -> Build:
-    """For inputs of fixed shapes."""
-    try:
-        return Build(graph, backend.device, backend.compile(graph))
-    except Unsupported as cause:
-        backend.require_virtual_machine(cause)
-        checked, checks = for_virtual_machine(graph)
-        start = functools.partial(interpret, checked, backend)
-        return Build(graph, backend.device, Fallback(str(cause), bool(layers_left(graph)), start, checks))
+    """Compile a graph whose inputs are static: to a program if possible, and else for TVM's virtual machine."""
+    if not isinstance(program := backend.compile(graph), Mismatch):
+        return Build(graph, backend.device, program)
+    backend.require_virtual_machine(program)
+    checked, checks = for_virtual_machine(graph)
+    start = functools.partial(interpret, checked, backend)
+    return Build(graph, backend.device, Fallback(program.reason, bool(layers_left(graph)), start, checks))
 
 
-def compile_once(graph: Graph, backend: Backend) -> Build | str:
-    """Or what the graph has that needs a build for each shape."""
+def compile_once(graph: Graph, backend: Backend) -> Build | Mismatch:
+    """Compile one build for all input shapes. A mismatch says why each shape needs its own."""
     if all(x.is_static for x in graph.inputs):
         return compile_build(graph, backend)
-    try:
-        return Build(graph := with_shape_ops(graph), backend.device, backend.compile(graph))
-    except Unsupported as cause:
-        return str(cause)
+    if isinstance(converted := with_shape_ops(graph), Mismatch):
+        return converted
+    program = backend.compile(converted)
+    return program if isinstance(program, Mismatch) else Build(converted, backend.device, program)
 
 
-def compile_in_place(whole: Build, caches: Mapping[int, tuple[int, int]], backend: Backend) -> Build:
-    """The same model, as `with_caches` changes it. Raises Unsupported for a cache that can't lie in place."""
-    program = backend.compile(graph := with_caches(with_status(whole.graph), caches))
+def compile_in_place(whole: Build, caches: Mapping[int, tuple[int, int]], backend: Backend) -> Build | Mismatch:
+    """Compile the same model again, with KV caches that grow in place."""
+    if isinstance(program := backend.compile(graph := with_caches(with_status(whole.graph), caches)), Mismatch):
+        return program
     if whole.program and np.array_equal(program.constants, whole.program.constants):
         program = replace(program, constants=whole.program.constants)
     return Build(graph, backend.device, replace(program, weights=None))
@@ -105,9 +104,8 @@ class Runner:
         self.whole = compile_once(graph, backend)
 
     def build_for(self, inputs: Sequence[Tensor]) -> Build:
-        with contextlib.suppress(NeedsOwnCode):
-            if isinstance(self.whole, Build):
-                return self.whole.checked(shapes_of(inputs))
+        if isinstance(self.whole, Build) and not self.whole.mismatch(shapes_of(inputs)):
+            return self.whole
         return self._per_shape.build_for(shapes_of(inputs))
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:

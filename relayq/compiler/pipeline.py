@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..compat import Target
-from ..ir import Graph, Node, ops
+from ..ir import Graph, Mismatch, Node, ops
 from ..ir.passes import layout, simplify
 from ..ir.passes.groups import fuse_groups
 from ..ir.passes.manager import Pass, run_passes
@@ -17,11 +17,12 @@ from .passes.borrowed import borrow_weights
 from .passes.depth_first.choice import Cores, tile_depth_first
 from .passes.dynamic_shapes.resolve import resolve
 from .passes.dynamic_shapes.unflatten import unflatten_rows
-from .passes.empty import fold_empty, pad_products
+from .passes.empty import fold_empty
 from .passes.interpolation import fuse_interpolation
 from .passes.padding import absorb_padding
 from .passes.signedness import set_signedness
 from .schedule import placement
+from .schedule.kv_cache import cache_mismatch
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,6 @@ def passes_for(needs: Needs) -> list[Pass]:
 
     pad_channels = Pass("pad_channels", partial(decompose.pad_channels, multiple=needs.channel_multiple))
     return [
-        Pass("pad_products", pad_products),
-        Pass("lower_opaque", partial(decompose.lower_opaque, target=needs.host), lambda x: isinstance(x, ops.Opaque)),
         Pass("fuse_groups", fuse_groups),
         *needs.own_passes,
         Pass("widen_float16", decompose.widen_float16),
@@ -83,10 +82,15 @@ def passes_for(needs: Needs) -> list[Pass]:
     ]
 
 
-def plan_for(graph: Graph, needs: Needs) -> placement.Plan:
-    """Raises Unsupported, naming the cause, for a graph that needs TVM's virtual machine, or fixed shapes."""
-    resolved, requirements = resolve(graph)
+def plan_for(graph: Graph, needs: Needs) -> placement.Plan | Mismatch:
+    """Plan the graph's kernel calls. A mismatch says why it needs TVM's virtual machine, or static shapes."""
+    if isinstance(found := resolve(graph), Mismatch):
+        return found
+    resolved, requirements = found
     resolved, made = checks.for_program(resolved)
-    decompose.require_kernels(resolved := fold_empty(resolved))
-    plan = placement.plan(run_passes("compile", passes_for(needs), resolved))
-    return replace(plan, declared=graph.inputs, requirements=requirements, checks=made)
+    if isinstance(lowered := decompose.lower_opaque(fold_empty(resolved), needs.host), Mismatch):
+        return lowered
+    ready = run_passes("compile", passes_for(needs), lowered)
+    if mismatch := cache_mismatch(ready):
+        return mismatch
+    return replace(placement.plan(ready), declared=graph.inputs, requirements=requirements, checks=made)

@@ -11,8 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..ir import Node, TensorType, TupleType, composites, ops
-from ..ir.node import UnsupportedForm
+from ..ir import Node, TensorType, TupleType, composites, ops, traits
 from ..ir.types import Type, is_static
 from .folding import Attrs, fold
 from .interpolation import linear_resize
@@ -73,20 +72,16 @@ def _with_name(value: Node, call: Call) -> Node:
         isinstance(inner, ops.Transpose | ops.Reshape | ops.StridedSlice | ops.Pad) and inner.inputs[0] not in call.args
     ):
         inner = inner.inputs[0]
-    is_layer = any(kind in call.op for kind in ops.LAYER_WORDS)
-    if inner is value or not is_layer or not isinstance(inner, ops.Layer):
+    if inner is value or call.op not in traits.LAYERS or not isinstance(inner, ops.Layer):
         return value.named(call.name)
     return ops.rebuild(value, [_with_name(value.inputs[0], call)])
 
 
 def _by_its_record(call: Call) -> Value | None:
     """For an op whose fields are the dialect's own attributes."""
-    try:
-        return ops.make(
-            call.op, *call.args, name="", **{key: call.attrs[key] for key in ops.OPS[call.op].attribute_names()}
-        )
-    except UnsupportedForm:
-        return None
+    record = ops.OPS[call.op]
+    attrs = {key: call.attrs[key] for key in record.attribute_names()}
+    return ops.make(call.op, *call.args, name="", **attrs) if record.accepts(call.args, attrs) else None
 
 
 @converts(name for name in ops.Elementwise.names() if not ops.OPS[name].attribute_names())
@@ -239,7 +234,7 @@ def _has_static_plane(x: Node) -> bool:
 
 @converts(ops.Conv.names() | {f"{conv}_transpose" for conv in ops.Conv.names()})
 def _conv(call: Call) -> Value | None:
-    attrs, transposed = call.attrs, call.op.endswith("transpose")
+    attrs, transposed = call.attrs, call.op not in ops.Conv.names()
 
     def compute(x: Node, spatial: str) -> Node | None:
         order = ("IO" if transposed else "OI") + spatial
@@ -277,12 +272,16 @@ def _pool(call: Call) -> Value | None:
     return channels_first(call, compute)
 
 
-@converts(
-    [f"nn.adaptive_{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
-    + ["nn.global_avg_pool2d", "nn.global_max_pool2d"]
-)
+_ADAPTIVE_POOLS = {
+    name: kind
+    for kind in ("max", "avg")
+    for name in (f"nn.global_{kind}_pool2d", *(f"nn.adaptive_{kind}_pool{rank}d" for rank in (1, 2, 3)))
+}
+
+
+@converts(_ADAPTIVE_POOLS)
 def _adaptive_pool(call: Call) -> Value | None:
-    kind = "max" if "max" in call.op else "avg"
+    kind = _ADAPTIVE_POOLS[call.op]
 
     def compute(x: Node, spatial: str) -> Node | None:
         counts = _output_size(call, spatial)

@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ..compat import TvmObject
-from ..errors import Unsupported
-from ..ir import Dim, Graph, Node, Shape, Symbol, dims, ops
+from ..ir import Dim, Graph, Mismatch, Node, Shape, Symbol, dims, ops
 from ..ir.shapes import sizes
 from . import dialect, resizing
 from .canonical import repeats_its_elements
@@ -251,44 +250,48 @@ class _Reader:
     def _renamed(self, value: TvmObject) -> TvmObject:
         if isinstance(value, tuple):
             return tuple(map(self._renamed, value))
-        if isinstance(value, dims.Expression) and not self.values.keys() >= set(dims.symbols(value)):
-            raise Unsupported("a dimension that no tensor defines")
         return dims.substitute(value, self.values) if isinstance(value, dims.Expression) else value
 
-    def _opaque(self, node: ops.Opaque, inputs: list[Node]) -> Node:
+    def _opaque(self, node: ops.Opaque, inputs: list[Node]) -> Node | Mismatch:
         if node.is_impure or not all(x.is_tensor for x in inputs):
-            raise Unsupported(f"{node.op_name}, which is no plain op on tensors")
+            return Mismatch(f"{node.op_name}, which is no plain op on tensors")
         args = list(map(Tensor, inputs))
         if node.op_name == "match_cast":
             is_shape = not node.is_tensor
             self._match(node.arguments["shape"], resizing.lengths(args[0]) if is_shape else args[0].shape)
+        if not self.values.keys() >= (symbols := _symbols_in(tuple(node.arguments.values()))):
+            return Mismatch("a dimension that no tensor defines")
         arguments = {key: self._renamed(value) for key, value in node.arguments.items()}
         if (convert := _CONVERTERS.get(node.op_name)) and (result := convert(_Call(node, args, arguments))) is not None:
             return ops.Tuple(tuple(x.node for x in result)) if isinstance(result, list) else result.node
-        if _names_symbols(tuple(node.arguments.values())):
-            raise Unsupported(f"{node.op_name} to a size that is open")
+        if symbols:
+            return Mismatch(f"{node.op_name} to a size that is open")
         new = replace(node, inputs=tuple(inputs), waits=0)
         return self.refine(new, inputs) if not new.is_static and all(x.is_static for x in inputs) else new
 
-    def __call__(self, node: Node, inputs: list[Node]) -> Node:
+    def __call__(self, node: Node, inputs: list[Node]) -> Node | Mismatch:
         if isinstance(node, ops.Opaque):
             new = self._opaque(node, inputs[: len(inputs) - node.waits])
         else:
             new = node.with_inputs(inputs)
+        if isinstance(new, Mismatch):
+            return new
         if node.is_tensor and new.is_tensor:
             self._match(node.shape, new.shape)
         return sizes.tracked(new)
 
 
-def _names_symbols(value: TvmObject) -> bool:
-    return any(map(_names_symbols, value)) if isinstance(value, tuple) else isinstance(value, dims.Expression)
+def _symbols_in(value: TvmObject) -> set[Symbol]:
+    if isinstance(value, tuple):
+        return set().union(*map(_symbols_in, value))
+    return set(dims.symbols(value)) if isinstance(value, dims.Expression) else set()
 
 
-def with_shape_ops(graph: Graph) -> Graph:
-    """Ops that only TVM knows stay opaque. Raises Unsupported, naming the cause, if one can't be told its shapes."""
+def with_shape_ops(graph: Graph) -> Graph | Mismatch:
+    """Replace opaque shape ops by the graph's own. Other opaque ops stay, unless their attributes are dynamic."""
     if not all(x.is_tensor for x in graph.inputs):
-        raise Unsupported("an input that is a tuple")
+        return Mismatch("an input that is a tuple")
     if all(x.is_static for x in graph.inputs) or not any(isinstance(x, ops.Opaque) for x in graph.nodes):
         return graph
     with sizes.tracking():
-        return graph.rewrite(_Reader(graph))
+        return graph.try_rewrite(_Reader(graph))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ..compat import Expr, Function, Module, Target, TvmObject, tvm
 from ..errors import QuantizationError
-from ..ir import Array, Graph, Node
+from ..ir import Array, Graph, Mismatch, Node
 from ..ir.ops import Opaque
 from ..ir.types import Type
 
@@ -119,16 +119,12 @@ class Dialect(ABC):
         """The node for `build(*expressions)`, a call of one op that may have no canonical form."""
 
     @abstractmethod
-    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type:
-        """On operands with open dimensions. Each that doesn't follow from those is a new symbol.
-
-        Raises Unsupported if TVM can't tell."""
+    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type | Mismatch:
+        """Ask TVM for the node's type on dynamic operands. A dimension that they don't determine is a new symbol."""
 
     @abstractmethod
-    def lower(self, node: Opaque, graph: Graph, target: Target) -> Node:
-        """Have TVM lower an opaque node one step: to simpler ops, or to calls of its kernels.
-
-        Raises Unsupported if the op needs TVM's virtual machine."""
+    def lower(self, node: Opaque, graph: Graph, target: Target) -> Node | Mismatch:
+        """Have TVM lower an opaque node to simpler ops or to kernel calls. A mismatch needs its virtual machine."""
 
     @abstractmethod
     def virtual_machine(self, mod: Module, target: Target) -> Callable[[Sequence[Array]], list[Array]]:

@@ -14,9 +14,8 @@ from ..aliases import Untyped
 from ..compat import Expr, TvmObject, tvm
 from ..data.arrays import to_numpy
 from ..errors import QuantizationError
-from ..ir import Graph, Node, Symbol, TensorType, TupleType, dims, ops
+from ..ir import Graph, Node, Symbol, TensorType, TupleType, dims, ops, traits
 from ..ir.graph import Origin, Structure, unflatten
-from ..ir.traits import selects_elements
 from ..ir.types import Type
 
 # Tuples exist only while reading: the graph refers to their fields directly.
@@ -90,7 +89,7 @@ def with_known_bounds(type_: Type, op: str, inputs: Sequence[Node]) -> Type:
     """The type of an opaque op's result, with a bound on each dimension that depends on data, if one is known."""
     if isinstance(type_, TupleType):
         return TupleType(tuple(with_known_bounds(field, op, inputs) for field in type_.fields))
-    if type_ is None or not (selects_elements(op) and inputs[0].is_tensor):
+    if type_ is None or not (op in traits.SELECTING and inputs[0].is_tensor):
         return type_
     most = dims.upper_bound(dims.product(inputs[0].shape))
     shape = (

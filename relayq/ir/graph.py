@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 from ..compat import Module
 from . import printer
+from .mismatch import Mismatch
 from .node import Node
 
 T = TypeVar("T")
@@ -89,9 +90,21 @@ class Graph:
         replacing: Mapping[Node, Node] | None = None,
     ) -> Graph:
         """Replace each op, inputs first, by `visit(old node, new inputs)`. `keep` and all that it needs stay."""
+        return cast(Graph, self.try_rewrite(visit, keep, replacing))
+
+    def try_rewrite(
+        self,
+        visit: Callable[[Node, list[Node]], Node | Mismatch],
+        keep: Iterable[Node] = (),
+        replacing: Mapping[Node, Node] | None = None,
+    ) -> Graph | Mismatch:
+        """Rewrite as `rewrite` does, but stop at the first mismatch that `visit` returns, and return that."""
         new = {**{node: node for node in keep}, **(replacing or {})}
         for node in topological(self.outputs, stop=new.__contains__):
-            new[node] = node if node.is_leaf else visit(node, [new[source] for source in node.inputs])
+            result = node if node.is_leaf else visit(node, [new[source] for source in node.inputs])
+            if isinstance(result, Mismatch):
+                return result
+            new[node] = result
         return self.with_outputs(new[output] for output in self.outputs)
 
     def with_replacements(self, replacements: Mapping[Node, Node]) -> Graph:

@@ -169,10 +169,6 @@ def const(
     return Constant((), declared=declared, fetch=functools.partial(np.asarray, array), name=name)
 
 
-class UnsupportedForm(ValueError):
-    """An op's record doesn't cover these operands or attributes. A call that is being read then stays opaque."""
-
-
 OPS: dict[str, type[Op]] = {}  # by Relay's name
 
 
@@ -196,6 +192,11 @@ class Op(Node):
         """Those with no default."""
         own = dataclasses.fields(cls)[len(dataclasses.fields(Node)) :]
         return [x.name for x in own if x.default is dataclasses.MISSING]
+
+    @classmethod
+    def accepts(cls, inputs: Sequence[Node], attrs: Mapping[str, object]) -> bool:
+        """Return whether this record covers a dialect's call. One that it doesn't cover stays opaque."""
+        return True
 
     @classmethod
     def of(cls, *inputs: Node) -> Node:

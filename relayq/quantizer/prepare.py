@@ -11,7 +11,7 @@ from ..compiler.jit import Probe
 from ..dialects.canonical import Call, canonicalize
 from ..dialects.reading import packed
 from ..errors import QuantizationError
-from ..ir import Graph, Node, ops
+from ..ir import Graph, Node, ops, traits
 from ..ir.ops import is_layer
 from ..ir.passes import layout, simplify
 from ..ir.passes.manager import Pass, run_passes
@@ -19,13 +19,14 @@ from ..ir.types import BYTE_DTYPES
 from . import float16
 
 # Opaque nodes that are not plain functions of their inputs.
-_NOT_FOLDED = ("call", "function", "globalvar", "let", "ref", "random", "quantize")
+_EXPRESSIONS = {"call", "function", "globalvar", "let", "refcreate", "refread", "refwrite"}
+_NOT_FOLDED = traits.EXTERNAL_CALLS | traits.RANDOM | traits.QUANTIZED | _EXPRESSIONS
 
 
 def refuse_quantized(graph: Graph) -> None:
     for node in graph.nodes:
         multiplies_bytes = is_layer(node) and any(x.is_tensor and x.dtype in BYTE_DTYPES for x in node.inputs)
-        if multiplies_bytes or node.op_name.startswith("qnn.") or node.op_name.endswith("quantize"):
+        if multiplies_bytes or node.op_name in traits.QUANTIZED:
             raise QuantizationError(
                 f"The module is already quantized: it has {node.op_name} on 8-bit data. "
                 "Pass it to `relayq.build` as it is, or quantize the float model."
@@ -36,8 +37,8 @@ def _fold_opaque_constants(graph: Graph) -> Graph:
     """Canonical ops fold as they are read. Weights that pass through other ops need TVM to run those."""
     constant: set[Node] = set()
     for node in graph.nodes:
-        is_pure = not (isinstance(node, ops.Opaque) and (node.is_impure or node.is_symbolic)) and not any(
-            word in node.op_name.replace("call_tir", "") for word in _NOT_FOLDED
+        is_pure = not (
+            isinstance(node, ops.Opaque) and (node.is_impure or node.is_symbolic or node.op_name in _NOT_FOLDED)
         )
         if node.is_const or (
             not isinstance(node, ops.Var) and is_pure and node.is_static and constant.issuperset(node.inputs)

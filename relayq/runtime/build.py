@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..compat import Tensor
 from ..data.arrays import on_host
 from ..errors import QuantizationError
-from ..ir import Graph
+from ..ir import Graph, Mismatch
 from ..ir.checks.codes import Check, raise_for
 from .device import Device
 from .executables import Executable
@@ -52,11 +52,10 @@ class Build:
             )
         return self.device.start(self._code) if isinstance(self._code, Program) else self._code.start()
 
-    def checked(self, shapes: Shapes) -> Build:
-        """Raises for input shapes that its open dimensions can't take."""
-        if self.program:
-            self.program.sizes_for(shapes)
-        return self
+    def mismatch(self, shapes: Shapes) -> Mismatch | None:
+        """Say why these input shapes need a build of their own, if they do. Raise if the model can't take them."""
+        sizes = self.program and self.program.sizes_for.match(shapes)
+        return sizes if isinstance(sizes, Mismatch) else None
 
     def results(self, outputs: list[Tensor], may_refuse: bool = True) -> list[Tensor]:
         """The model's own, of an executable's `outputs`. Raises if the run's status says that they are wrong."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..compat import Tensor
 from ..errors import QuantizationError
-from ..ir import Dim, Node, Symbol, dims
+from ..ir import Dim, Mismatch, Node, Symbol, dims
 from ..ir.shapes.formulas import Formulas
 from ..ir.shapes.requirements import Requirement
 
@@ -63,10 +63,6 @@ class Sizes:
         return sum(self.macs) + self.arena + sum(map(math.prod, self.inputs))
 
 
-class NeedsOwnCode(Exception):
-    """The graph may take these shapes, but the program doesn't. The message is a noun phrase."""
-
-
 class Sizer:
     def __init__(
         self,
@@ -81,29 +77,34 @@ class Sizer:
         self._checked = Formulas(dim for x in requirements for dim in (x.left, x.right))
         self._sizes = Formulas([*(dim for x in outputs for dim in x.shape), arena, *macs])
 
-    def _refusal(self, unmet: Requirement, shapes: Shapes, left: int, right: int) -> Exception:
-        inputs = self._inputs
+    def _unmet(self, unmet: Requirement, shapes: Shapes, left: int, right: int) -> Mismatch:
         symbols = {*dims.symbols(unmet.left), *dims.symbols(unmet.right)}
-        cause = _described(inputs, shapes, map(symbol_places(inputs).__getitem__, symbols))
+        cause = _described(self._inputs, shapes, map(symbol_places(self._inputs).__getitem__, symbols))
         if unmet.may_be_met_otherwise(left, right):
-            return NeedsOwnCode(f"a request in which {cause}")
+            return Mismatch(f"a request in which {cause}")
         need = f"a size of {left} where there is {right}" if unmet.is_order else f"{left} and {right} to be one size"
-        return QuantizationError(
+        raise QuantizationError(
             f"The model can't take this request: {cause}, so at {unmet.node!r} it needs {need}. "
             "Resize or pad the input."
         )
 
-    def _check(self, shapes: Shapes, symbols: Mapping[Symbol, int]) -> None:
-        sides = self._checked(symbols)
-        for requirement, left, right in zip(self._requirements, sides[::2], sides[1::2], strict=True):
-            if not requirement.holds(left, right):
-                raise self._refusal(requirement, shapes, left, right)
-
     def __call__(self, shapes: Shapes) -> Sizes:
-        """`shapes` have the ranks and the fixed dimensions of the program's inputs."""
+        """Return the sizes for shapes that the caller knows the program to take."""
+        if isinstance(sizes := self.match(shapes), Mismatch):
+            raise QuantizationError(f"The model's code can't serve {sizes.reason}. Build it for those shapes.")
+        return sizes
+
+    def match(self, shapes: Shapes) -> Sizes | Mismatch:
+        """Return the sizes, or a mismatch if only code compiled for these shapes can take them. Raise if none can.
+
+        `shapes` must have the ranks and the static dimensions of the program's inputs.
+        """
         if (last := self._last) and last.inputs == shapes:
             return last
-        self._check(shapes, symbols := bind(self._inputs, shapes))
+        sides = self._checked(symbols := bind(self._inputs, shapes))
+        for requirement, left, right in zip(self._requirements, sides[::2], sides[1::2], strict=True):
+            if not requirement.holds(left, right):
+                return self._unmet(requirement, shapes, left, right)
         values = iter(self._sizes(symbols))
         outputs = tuple(tuple(next(values) for _ in x.shape) for x in self._outputs)
         self._last = sizes = Sizes(shapes, outputs, next(values), tuple(values))

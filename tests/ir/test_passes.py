@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.compiler.passes.attention import fuse_attention
 from relayq.ir import Graph, Symbol, ops
 from relayq.ir.passes.manager import Pass, run_passes
 from relayq.ir.quantization import PerAxis, Quantization
@@ -67,3 +68,15 @@ def test_one_switch_dumps_every_pass(mod, tmp_path, monkeypatch):
     order = ["prepare-start", "prepare-fold_scales", "quantize-realize", "compile-decompose", "compile-channels_last"]
     assert [label for label in dumps if label in order] == order
     assert ["relayq.quantize" in dumps[label] for label in order] == [False, False, True, True, False]
+
+
+def test_the_dump_says_why_attention_is_not_fused(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELAYQ_DUMP", str(tmp_path))
+    query, key, value = inputs = [ops.var(name, (2, 8, 8)) for name in "qkv"]
+    weights = ops.softmax(ops.matmul(query, key), -1).named("weights")
+    graph = Graph.of(inputs, [ops.matmul(weights, value), weights])
+    assert fuse_attention(graph, lambda node: True) is graph
+    [dump] = tmp_path.glob("*-mismatches.txt")
+    assert dump.read_text() == (
+        "The attention at 'weights' is not fused: it has attention weights that something else reads.\n"
+    )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...compat import PrimFunc, tir
 from ...compat.code import Code
-from ...ir import Graph, dims, ops
+from ...ir import Graph, Mismatch, dims, ops
 from ...ir.dims import ceil_div
 from ...ir.passes.manager import Pass
 from ..codegen.entry import CallSite, Entry, Functions, Listener, tvm_call_site
@@ -94,7 +94,9 @@ def _call_of(writer: Writer) -> CallSite:
     return CallSite(arguments, lambda b, values: b.call_kernel(name, list(map(tir.as_index, values))))
 
 
-def write_graph(graph: Graph, machine: Machine, prefix: str, on_kernel: Listener | None = None) -> tuple[Entry, Code]:
+def write_graph(
+    graph: Graph, machine: Machine, prefix: str, on_kernel: Listener | None = None
+) -> tuple[Entry, Code] | Mismatch:
     batch = workers = 1
     if split := _sample_for_each_thread(graph, machine):
         graph, batch = split
@@ -106,7 +108,9 @@ def write_graph(graph: Graph, machine: Machine, prefix: str, on_kernel: Listener
     needs = Needs(
         machine.target, machine.lanes, machine.integer.data_dtype, ANCHORED.has, cores=cores, own_passes=[tables]
     )
-    plan = group_rows(plan_for(graph, replace(needs, borrows_weights=machine.compiles_quickly)))
+    if isinstance(planned := plan_for(graph, replace(needs, borrows_weights=machine.compiles_quickly)), Mismatch):
+        return planned
+    plan = group_rows(planned)
     in_tiles = {id(inner) for x in plan.calls if isinstance(x, Loop) and x.is_tiled for inner in x.calls}
     alone = replace(machine, threads=1, is_elastic=False)
     kernels, unlowered = Functions(f"{prefix}_kernel", on_kernel), Functions(f"{prefix}_op")

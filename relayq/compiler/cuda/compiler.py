@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ...compat import gpu, tir
 from ...compat.code import Code
 from ...errors import QuantizationError
-from ...ir import Dim, Graph, dims, ops
+from ...ir import Dim, Graph, Mismatch, dims, ops
 from ...ir.shapes.requirements import Requirement
 from ..codegen.entry import CallSite, Entry, Functions, tvm_call_site
 from ..pipeline import Needs, plan_for
@@ -56,12 +56,15 @@ def _single_steps(plan: Plan) -> Iterator[KernelCall]:
     return itertools.chain.from_iterable(step.calls if isinstance(step, Loop) else [step] for step in plan.calls)
 
 
+def plan_on(graph: Graph, device: Gpu) -> Plan | Mismatch:
+    return plan_for(graph, Needs(device.host, WARP_CHANNELS, "int8", ANCHORED.has, Dp4a.depth, tests_borders=True))
+
+
 class Kernels:
     """A graph's, with the `launches` of each step of its `plan` that runs on the GPU."""
 
-    def __init__(self, graph: Graph, device: Gpu, prefix: str) -> None:
-        needs = Needs(device.host, WARP_CHANNELS, "int8", ANCHORED.has, Dp4a.depth, tests_borders=True)
-        self.plan, self.device = _within_limits(group_rows(plan_for(graph, needs), _LONGEST_ROW)), device
+    def __init__(self, plan: Plan, device: Gpu, prefix: str) -> None:
+        self.plan, self.device = _within_limits(group_rows(plan, _LONGEST_ROW)), device
         self._functions, self._definitions = Functions(f"{prefix}_kernel"), set[str]()
         self._counters = View.whole(ops.var("", (COUNTERS,), "int32"))
         on_gpu: list[KernelCall] = [step for step in _single_steps(self.plan) if not isinstance(step, CallPrimFunc)]
@@ -110,9 +113,11 @@ def _launching(launches: Sequence[Launch]) -> CallSite:
     return CallSite([x for launch in launches for x in (*launch.arguments, launch.blocks)], write)
 
 
-def write_graph(graph: Graph, device: Gpu, prefix: str) -> tuple[Entry, Code]:
+def write_graph(graph: Graph, device: Gpu, prefix: str) -> tuple[Entry, Code] | Mismatch:
     require_compiler()
-    kernels, unlowered = Kernels(graph, device, prefix), Functions(f"{prefix}_op")
+    if isinstance(plan := plan_on(graph, device), Mismatch):
+        return plan
+    kernels, unlowered = Kernels(plan, device, prefix), Functions(f"{prefix}_op")
 
     def call(step: KernelCall) -> CallSite:
         if not isinstance(step, CallPrimFunc):

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from ...compat import Module, PrimFunc
 from ...compat.code import Code
 from ...dialects.dynamic_ops import with_shape_ops
-from ...errors import Unsupported, warn_once
+from ...errors import warn_once
 from ...formats import graph_json
 from ...formats.quantized import recover_types
-from ...ir import Graph, Node, TensorType, TupleType, ops
+from ...ir import Graph, Mismatch, Node, TensorType, TupleType, ops
+from ...ir.passes.manager import explain
 from ..backend import Backend
 from .regions import replace_regions
 
@@ -58,8 +59,8 @@ class Lowering(ABC):
         self.operators: dict[str, Operator] = {}
 
     @abstractmethod
-    def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
-        """The dialect's call, as a tuple of its results. Raises Unsupported if their shapes can't be stated."""
+    def call(self, operator: Operator, operands: Sequence[Node]) -> Node | Mismatch:
+        """Return the dialect's call of `operator`, as a tuple, if the dialect can state its results' shapes."""
 
     def link(self, mod: Module) -> Module:
         """`mod`, with whatever TVM needs beside the calls to find the operators."""
@@ -68,22 +69,20 @@ class Lowering(ABC):
     def with_operators(self, graph: Graph) -> Graph:
         return replace_regions(recover_types(graph), self._results)
 
-    def _as_one_operator(self, graph: Graph, may_refuse_shapes: bool) -> Graph | None:
-        """For a graph with open inputs, if all its shapes follow from theirs."""
-        if all(x.is_static for x in graph.inputs) or not any(isinstance(x, ops.Layer) for x in graph.nodes):
-            return None
-        try:
-            region = with_shape_ops(recover_types(graph))
-            if (operator := self._operator(region)).is_general or may_refuse_shapes:
-                return graph.with_outputs(self._results(region, graph.inputs))
-        except Unsupported:
-            return None
-        del self.operators[operator.symbol]
-        return None
+    def _as_one_operator(self, graph: Graph, may_refuse_shapes: bool) -> Graph | Mismatch:
+        """Lower a graph with dynamic inputs whole, which needs all its shapes to follow from theirs."""
+        if isinstance(region := with_shape_ops(recover_types(graph)), Mismatch):
+            return region
+        results = self._results(region, graph.inputs, may_refuse_shapes)
+        return results if isinstance(results, Mismatch) else graph.with_outputs(results)
 
     def of_graph(self, graph: Graph, may_refuse_shapes: bool = True) -> Graph:
-        """For TVM's own build. With `may_refuse_shapes`, open dimensions that broadcast must be equal at run time."""
-        lowered = self._as_one_operator(graph, may_refuse_shapes) or self.with_operators(graph)
+        """Lower a graph for TVM's build. With `may_refuse_shapes`, dynamic dimensions that broadcast must be equal."""
+        if any(isinstance(x, ops.Layer) for x in graph.nodes) and not all(x.is_static for x in graph.inputs):
+            if not isinstance(whole := self._as_one_operator(graph, may_refuse_shapes), Mismatch):
+                return whole
+            explain("The function is not lowered as one operator", whole)
+        lowered = self.with_operators(graph)
         if left := [node for node in lowered.nodes if isinstance(node, ops.Layer) and not node.is_float]:
             warn_once(
                 f"Layers such as {left[0].name or left[0].op!r} have shapes that are known only at run time, so they "
@@ -92,19 +91,25 @@ class Lowering(ABC):
             )
         return lowered
 
-    def _write(self, region: Graph, symbol: str) -> Operator:
-        entry, code = self.backend.write(region, symbol)
+    def _write(self, region: Graph, symbol: str) -> Operator | Mismatch:
+        if isinstance(written := self.backend.write(region, symbol), Mismatch):
+            return written
+        entry, code = written
         outputs = (TensorType(x.shape, x.dtype) for x in (region.outputs if entry.batch > 1 else entry.plan.outputs))
         arena = [TensorType((entry.arena_size,), "uint8")] if isinstance(entry.arena_size, int) else []
         function = entry.as_operator(code.device is not None)
         is_general = all(x.is_certain and x.relation in ("equal", "at most") for x in entry.plan.requirements)
         return Operator(symbol, function, code, ops.const(entry.constants), (*outputs, *arena), is_general)
 
-    def _operator(self, region: Graph) -> Operator:
-        if (symbol := _symbol(region, self.backend)) not in self.operators:
-            self.operators[symbol] = self._write(region, symbol)
-        return self.operators[symbol]
-
-    def _results(self, region: Graph, operands: Sequence[Node]) -> list[Node]:
-        call = self.call(operator := self._operator(region), [*operands, operator.constants])
+    def _results(
+        self, region: Graph, operands: Sequence[Node], may_refuse_shapes: bool = True
+    ) -> list[Node] | Mismatch:
+        symbol = _symbol(region, self.backend)
+        if isinstance(operator := self.operators.get(symbol) or self._write(region, symbol), Mismatch):
+            return operator
+        if not (operator.is_general or may_refuse_shapes):
+            return Mismatch("dynamic dimensions that may broadcast")
+        if isinstance(call := self.call(operator, [*operands, operator.constants]), Mismatch):
+            return call
+        self.operators[symbol] = operator
         return [ops.get_item(call, index) for index in range(len(region.outputs))]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ...ir import Graph, Node, ops
+from ...ir import Graph, Mismatch, Node, ops
+from ...ir.passes.manager import explain
 from ..passes.decompose import lacks_kernels
 
 # Below this, a region without a layer is likely to compute a shape, and isn't worth a call.
@@ -62,12 +63,15 @@ def layers_left(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if ops.is_layer(node) and node not in taken]
 
 
-def replace_regions(graph: Graph, make_call: Callable[[Graph, Sequence[Node]], Sequence[Node]]) -> Graph:
+def replace_regions(graph: Graph, make_call: Callable[[Graph, Sequence[Node]], Sequence[Node] | Mismatch]) -> Graph:
     """`make_call(region, operands)` gives the nodes that stand for the outputs of a region's own graph."""
     results: dict[Node, Node] = {}
     for region in _regions(graph):
         sources, outputs = region.sources, region.results(graph)
         inputs = {x: ops.var(f"input{number}", x.shape, x.dtype) for number, x in enumerate(sources)}
         own = Graph.of(list(inputs.values()), outputs).rewrite(ops.rebuild, replacing=inputs)
-        results.update(zip(outputs, make_call(own, sources), strict=True))
+        if isinstance(call := make_call(own, sources), Mismatch):
+            explain(f"The region that ends in {outputs[-1].name!r} keeps TVM's kernels", call)
+        else:
+            results.update(zip(outputs, call, strict=True))
     return graph.with_replacements(results)

@@ -13,9 +13,8 @@ from ...dialects import dialect
 from ...dialects.interface import LOWERED_FOR
 from ...dialects.relax.reader import dimensions
 from ...dialects.relax.writer import MARK
-from ...errors import Unsupported
 from ...formats import metadata
-from ...ir import Node, Symbol, dims, ops
+from ...ir import Mismatch, Node, Symbol, dims, ops
 from ...ir.types import symbols_of
 from .modules import lowered_graphs, with_graphs
 from .operators import Lowering, Operator
@@ -23,11 +22,11 @@ from .targets import backend_as_tvm_reads, check_platform, is_lowered_unasked
 
 
 class DialectLowering(Lowering):
-    def call(self, operator: Operator, operands: Sequence[Node]) -> Node:
+    def call(self, operator: Operator, operands: Sequence[Node]) -> Node | Mismatch:
         stated = (zip(x.shape, dimensions(x.dialect_type), strict=False) for x in operands if isinstance(x, ops.Var))
         symbols = {dim: variable for pairs in stated for dim, variable in pairs if isinstance(dim, Symbol)}
         if not symbols_of(operator.type) <= symbols.keys():
-            raise Unsupported("an input that doesn't name its open dimensions")
+            return Mismatch("an input that doesn't name its open dimensions")
         results = [relax.TensorType([dims.to_tvm(dim, symbols) for dim in x.shape], x.dtype) for x in operator.results]
 
         # With exec_mode="compiled", only a function that is a value is looked for in the external modules.

@@ -8,9 +8,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from ...ir import Array, Dim, Graph, Node, Shape, TensorType, dims, ops
+from ...ir import Array, Dim, Graph, Mismatch, Node, Shape, TensorType, dims, ops
 from ...ir.graph import topological
 from ...ir.passes.groups import GroupedDense
+from ...ir.passes.manager import explain
 from ...ir.reference import evaluate_nodes
 from ...ir.types import BYTE_DTYPES, Type
 from ..fusion import MAX_INLINED
@@ -60,15 +61,6 @@ class Attention(ops.Op):
         weights /= weights.sum(-1, keepdims=True)
         is_zero = {"nan": np.isnan(weights), "masked": (scores == -np.inf).all(-1, keepdims=True), None: False}
         return np.where(is_zero[self.zero_rows], 0, weights) @ value
-
-
-class _NoMatch(Exception):
-    pass
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise _NoMatch
 
 
 def _padded(shape: Shape, rank: int) -> Shape:
@@ -156,14 +148,18 @@ def _unrepeated(x: Node) -> Node:
     return ops.reshape(source, (*source.shape[:-3], *source.shape[-2:])) if repeats and keeps_others else x
 
 
-def _by_head(x: Node, product: Node, shape: Shape) -> Node:
-    """The second operand of `product`, with an axis for each of the scores', which have `shape`."""
+def _by_head(x: Node, product: Node, shape: Shape) -> Node | None:
+    """Give `x`, the second operand of `product`, the leading axes of the scores, which have `shape`.
+
+    Return None if its heads can't be matched to those of the queries.
+    """
     x, heads = ops.broadcast_to(x, product.shape[:-2] + x.shape[-2:]), shape[:-2]
     if not dims.are_equal(product.shape[-2], shape[-2]):
         # The product has a group's queries as the rows of one matrix.
         group = dims.exact_quotient(product.shape[-2], shape[-2])
-        _require(bool(heads) and isinstance(group, int) and isinstance(heads[-1], int) and heads[-1] % group == 0)
-        heads = (*heads[:-1], heads[-1] // dims.estimate(group or 1))
+        if not (heads and isinstance(group, int) and isinstance(heads[-1], int) and heads[-1] % group == 0):
+            return None
+        heads = (*heads[:-1], heads[-1] // group)
     if isinstance(x, ops.Transpose) and x.axes == (*range(x.rank - 2), x.rank - 1, x.rank - 2):
         return _unrepeated(ops.swap_last_axes(ops.reshape(x.inputs[0], heads + x.inputs[0].shape[-2:])))
     return _unrepeated(ops.reshape(x, heads + x.shape[-2:]))
@@ -196,11 +192,12 @@ def _unguarded(weights: Node) -> tuple[Node, Guard]:
     return weights, None
 
 
-def _with_other_heads(x: Node, other: Node) -> Node:
-    """Keys or values with as many heads as the other has, if that has more."""
+def _with_other_heads(x: Node, other: Node) -> Node | None:
+    """Repeat the heads of keys or values until they are as many as the `other`'s. Return None if they can't be."""
     if x.rank < 3 or x.shape[-3] == other.shape[-3] or x.dims[-3] > other.dims[-3]:
         return x
-    _require(other.dims[-3] % x.dims[-3] == 0)
+    if other.dims[-3] % x.dims[-3]:
+        return None
     *outer, heads, rows, columns = x.shape
     single = ops.reshape(x, (*outer, heads, 1, rows, columns))
     repeated = ops.broadcast_to(single, (*outer, heads, other.dims[-3] // x.dims[-3], rows, columns))
@@ -217,25 +214,35 @@ def _from_bytes(graph: Graph) -> set[Node]:
     return found
 
 
-def _attention(graph: Graph, mix: ops.BatchMatmul, from_bytes: set[Node]) -> Node:
-    softmax, guard = _unguarded(_before_reshapes(mix.inputs[0]))
-    _require(isinstance(softmax, ops.Softmax) and softmax.axis == softmax.rank - 1 > 0 and mix.dtype == "float32")
-    between = topological([mix.inputs[0]], stop=lambda node: node is softmax.inputs[0] or node.is_const)
-    _require(not any(x in graph.outputs or not {mix, *between}.issuperset(graph.users[x]) for x in between))
+def _attention(
+    graph: Graph, mix: ops.BatchMatmul, softmax: ops.Softmax, guard: Guard, from_bytes: set[Node]
+) -> Node | Mismatch:
+    """Match the attention that ends in `mix`, the product of `softmax` and the values."""
     shape = softmax.shape
-    _require(mix.inputs[0].shape == (*mix.shape[:-1], shape[-1]))
+    if not softmax.axis == softmax.rank - 1 > 0 or mix.inputs[0].shape != (*mix.shape[:-1], shape[-1]):
+        return Mismatch("a softmax that is not over the keys")
+    if any(x.dtype != "float32" for x in (mix, *mix.inputs)):
+        return Mismatch("weights or values that are not float32")
+    between = topological([mix.inputs[0]], stop=lambda node: node is softmax.inputs[0] or node.is_const)
+    if any(x in graph.outputs or not {mix, *between}.issuperset(graph.users[x]) for x in between):
+        return Mismatch("attention weights that something else reads")
     scores = _Scores(graph, shape)
     result, product = scores.of(softmax.inputs[0], shape), scores.product
-    if product is None or scores.raw is None or any(x.dtype != "float32" for x in mix.inputs):
-        raise _NoMatch
+    if product is None or scores.raw is None or product.shape[-1] != shape[-1]:
+        return Mismatch("scores that are not an elementwise function of one matmul")
     depth, dtypes = product.inputs[0].shape[-1], {x.dtype for x in product.inputs}
     is_of_bytes = product.dtype == "int32" and dtypes <= BYTE_DTYPES and dims.estimate(depth) <= _DEEPEST_BYTES
-    _require(is_of_bytes or {product.dtype, *dtypes} == {"float32"})
-    _require(isinstance(depth, int) and isinstance(mix.shape[-1], int) and product.shape[-1] == shape[-1])
+    if not is_of_bytes and {product.dtype, *dtypes} != {"float32"}:
+        return Mismatch(f"queries and keys of {' and '.join(sorted(dtypes))}, with a head size of {depth}")
+    if not (isinstance(depth, int) and isinstance(mix.shape[-1], int)):
+        return Mismatch("a dynamic head size")
     query = ops.reshape(ops.broadcast_to(product.inputs[0], (*product.shape[:-1], depth)), (*shape[:-1], depth))
-    key, value = _by_head(product.inputs[1], product, shape), _by_head(mix.inputs[1], mix, shape)
+    keys, values = _by_head(product.inputs[1], product, shape), _by_head(mix.inputs[1], mix, shape)
+    key, value = (_with_other_heads(keys, values), _with_other_heads(values, keys)) if keys and values else (None, None)
+    if not (key and value):
+        return Mismatch("numbers of heads that don't divide each other")
     fused = Attention(
-        (query, _with_other_heads(key, value), _with_other_heads(value, key), *scores.operands),
+        (query, key, value, *scores.operands),
         scores=Graph.of([scores.raw, *scores.operands.values()], [result]),
         zero_rows=guard,
         follows_bytes=not from_bytes.isdisjoint((*product.inputs, mix.inputs[1])),
@@ -262,11 +269,16 @@ def fuse_attention(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
     replacements: dict[Node, Node] = {}
     from_bytes = _from_bytes(graph)
     for node in (x for x in graph.nodes if isinstance(x, ops.BatchMatmul)):
-        try:
-            if has_kernel(_before_reshapes(fused := _attention(graph, node, from_bytes))):
-                replacements[node] = fused
-        except _NoMatch:
+        softmax, guard = _unguarded(_before_reshapes(node.inputs[0]))
+        if not isinstance(softmax, ops.Softmax):
             continue
+        fused = _attention(graph, node, softmax, guard, from_bytes)
+        if isinstance(fused, Node) and not has_kernel(_before_reshapes(fused)):
+            fused = Mismatch("a form that this target has no kernel for")
+        if isinstance(fused, Mismatch):
+            explain(f"The attention at {softmax.name or node.name!r} is not fused", fused)
+        else:
+            replacements[node] = fused
     for maximum in (x for x in graph.nodes if isinstance(x, ops.Max)):
         if flattened := _maximum_over_queries(graph, maximum):
             replacements[maximum] = flattened

@@ -10,45 +10,44 @@ import numpy as np
 
 from ...compat import Target
 from ...dialects import dialect
-from ...errors import Unsupported
-from ...ir import Graph, Node, Symbol, dims, ops
+from ...ir import Graph, Mismatch, Node, Symbol, dims, ops
 from ...ir.ops import lowest
 from ...ir.types import symbols_of
-from .empty import is_always_empty
+from .empty import is_always_empty, pad_products
 from .padding import Bordered, SpareChannels
 
 # A reduction of this many elements to a few is split in two, so that threads can share the first part.
 _LONG_REDUCTION = 1 << 15
 
 
-def lacks_kernels(node: Node, known: Set[Symbol] = frozenset()) -> str:
-    """What about `node`'s type no kernel can take, in words; empty if nothing. The inputs give the `known` symbols."""
+def lacks_kernels(node: Node, known: Set[Symbol] = frozenset()) -> Mismatch | None:
+    """Say why no kernel can take `node`'s type, if none can. The graph's inputs define the `known` symbols."""
     if not symbols_of(node.type) <= known:
-        return f"{node.op_name}, whose shape is known only at run time"
+        return Mismatch(f"{node.op_name}, whose shape is known only at run time")
     if node.is_tensor and node.dtype == "bfloat16":
-        return "a tensor of bfloat16"
+        return Mismatch("a tensor of bfloat16")
     is_filler = isinstance(node, ops.BroadcastTo) and node.inputs[0].is_const
     if not (node.is_leaf or is_filler) and any(map(is_always_empty, (node, *node.inputs))):
-        return f"{node.op_name} of an empty tensor"
-    return "an input that is a tuple" if isinstance(node, ops.Var) and not node.is_tensor else ""
+        return Mismatch(f"{node.op_name} of an empty tensor")
+    return Mismatch("an input that is a tuple") if isinstance(node, ops.Var) and not node.is_tensor else None
 
 
-def require_kernels(graph: Graph) -> None:
+def lower_opaque(graph: Graph, target: Target) -> Graph | Mismatch:
+    """Have TVM supply the kernels of the ops that the graph doesn't know, if every node can have a kernel."""
     known = symbols_of(ops.Tuple(graph.inputs).type)
-    for cause in filter(None, (lacks_kernels(node, known) for node in graph.nodes)):
-        raise Unsupported(cause)
+    if mismatch := next(filter(None, (lacks_kernels(node, known) for node in graph.nodes)), None):
+        return mismatch
 
-
-def lower_opaque(graph: Graph, target: Target) -> Graph:
-    """Have TVM supply the kernels of the ops that the graph doesn't know."""
-
-    def visit(node: Node, inputs: list[Node]) -> Node:
+    def visit(node: Node, inputs: list[Node]) -> Node | Mismatch:
         new = ops.rebuild(node, inputs)
         if not isinstance(new, ops.Opaque):
             return new
-        return Graph.of((), [dialect.lower(new, graph, target)]).rewrite(visit, keep=inputs).outputs[0]
+        if isinstance(lowered := dialect.lower(new, graph, target), Mismatch):
+            return lowered
+        parts = Graph.of((), [lowered]).try_rewrite(visit, keep=inputs)
+        return parts if isinstance(parts, Mismatch) else parts.outputs[0]
 
-    return graph.rewrite(visit)
+    return pad_products(graph).try_rewrite(visit)
 
 
 def widen_float16(graph: Graph) -> Graph:

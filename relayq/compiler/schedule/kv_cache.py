@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ...errors import Unsupported
-from ...ir import Graph, Node, Symbol, ops
+from ...ir import Graph, Mismatch, Node, Symbol, ops
 from ...ir.types import Type
 from ..views import View, contiguous_strides
 
@@ -25,14 +24,21 @@ class InPlace(Node, op="in_place"):
         return self.inputs[0].type
 
     def views(self, graph: Graph) -> dict[Node, View]:
-        (present, room), past = self.inputs, graph.inputs[self.past]
-        extends = isinstance(present, ops.Concatenate) and (present.axis, present.inputs[0]) == (self.axis, past)
-        if not (extends and graph.has_one_use(past) and present.inputs.count(past) == 1):
-            raise Unsupported(f"an output for {past.name!r} that is not just that input with more appended")
+        room, past = self.inputs[1], graph.inputs[self.past]
         strides = contiguous_strides((*self.shape[: self.axis], *room.shape, *self.shape[self.axis + 1 :]))
         # The input may be empty, and then has no address to rely on.
         view = replace(View.whole(self, len(graph.inputs) + graph.outputs.index(self)), strides=strides)
         return {past: replace(view, shape=past.shape), self: view}
+
+
+def cache_mismatch(graph: Graph) -> Mismatch | None:
+    """Say why a KV cache of the graph can't grow in place, if one can't."""
+    for cache in (x for x in graph.outputs if isinstance(x, InPlace)):
+        present, past = cache.inputs[0], graph.inputs[cache.past]
+        extends = isinstance(present, ops.Concatenate) and (present.axis, present.inputs[0]) == (cache.axis, past)
+        if not (extends and graph.has_one_use(past) and present.inputs.count(past) == 1):
+            return Mismatch(f"an output for {past.name!r} that is not just that input with more appended")
+    return None
 
 
 def with_caches(graph: Graph, caches: Mapping[int, tuple[int, int]]) -> Graph:

@@ -8,8 +8,7 @@ from typing import Any
 from tvm import relax
 
 from ...compat import TVM_LOCK, own_pass_context, structural_equal, tensor, tvm
-from ...errors import Unsupported
-from ...ir import Array, Graph, Node, TupleType, dims
+from ...ir import Array, Graph, Mismatch, Node, TupleType, dims, traits
 from ...ir.ops import Opaque, PrimFuncCall, Tuple, Var
 from ...ir.types import Type, symbols_of
 from ..interface import LOWER_PASS, Dialect, flatten_results
@@ -25,9 +24,8 @@ def _whole(value: Value) -> Node:
     return value if isinstance(value, Node) else _whole(value[0]).inputs[0]
 
 
-def _require_op(node: Opaque) -> None:
-    if node.op_name in NOT_OPS or node.is_impure:
-        raise Unsupported("a Relax function call or side effect")
+def _not_an_op(node: Opaque) -> Mismatch | None:
+    return Mismatch("a Relax function call or side effect") if node.op_name in NOT_OPS or node.is_impure else None
 
 
 def _all_but(mod: Any, name: str) -> dict[Any, Any]:
@@ -117,14 +115,16 @@ class RelaxDialect(Dialect):
     def call(self, build: Callable[..., Any], inputs: Sequence[Node]) -> Node:
         return _whole(self._read_traced(*self._trace(build, inputs)))
 
-    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type:
-        _require_op(node)
-        if node.op_name.startswith("call_"):
-            raise Unsupported("a call of a kernel that states its own shapes")
+    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type | Mismatch:
+        if mismatch := _not_an_op(node):
+            return mismatch
+        if node.op_name in traits.TIR_CALLS | traits.EXTERNAL_CALLS:
+            return Mismatch("a call of a kernel that states its own shapes")
         return self.call(lambda *args: node.write(args), inputs).type
 
-    def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
-        _require_op(node)
+    def lower(self, node: Opaque, graph: Graph, target: Any) -> Node | Mismatch:
+        if mismatch := _not_an_op(node):
+            return mismatch
         module = graph.origin and graph.origin.module
         mod, passed = self._trace(lambda *args: writer.expression(node, args), node.inputs, module)
         with own_pass_context(), target:
@@ -136,16 +136,17 @@ class RelaxDialect(Dialect):
                 mod = lowering()(mod)
         value, known = self._read_traced(mod, passed), symbols_of(Tuple(node.inputs).type)
 
-        def to_prim_func(old: Node, inputs: list[Node]) -> Node:
+        def to_prim_func(old: Node, inputs: list[Node]) -> Node | Mismatch:
             if not isinstance(old, Opaque):
                 return old.with_inputs(inputs)
             call = old.expression
             if old.op_name != "call_tir" or len(call.args) > 2 or not symbols_of(old.type) <= known:
-                raise Unsupported(f"{node.op_name}, which TVM doesn't lower to kernels of known shapes")
+                return Mismatch(f"{node.op_name}, which TVM doesn't lower to kernels of known shapes")
             return PrimFuncCall(tuple(inputs), function=mod[call.args[0]], declared=old.type, name=old.name)
 
-        fields = Graph.of((), flatten(value)).rewrite(to_prim_func, keep=passed).outputs
-        return Tuple(fields) if isinstance(node.type, TupleType) else fields[0]
+        if isinstance(lowered := Graph.of((), flatten(value)).try_rewrite(to_prim_func, keep=passed), Mismatch):
+            return lowered
+        return Tuple(lowered.outputs) if isinstance(node.type, TupleType) else lowered.outputs[0]
 
     def virtual_machine(self, mod: Any, target: Any) -> Callable[[Sequence[Array]], list[Array]]:
         with tvm.transform.PassContext(disabled_pass=[LOWER_PASS]):

@@ -9,8 +9,7 @@ from tvm import relay
 from tvm.relay.backend import te_compiler
 
 from ...compat import own_pass_context, tensor, tvm
-from ...errors import Unsupported
-from ...ir import Array, Dim, Graph, Node, TensorType, TupleType, dims
+from ...ir import Array, Dim, Graph, Mismatch, Node, TensorType, TupleType, dims, traits
 from ...ir.ops import Opaque, PrimFuncCall
 from ...ir.types import Type
 from ..interface import LOWER_PASS, Dialect, Refiner, flatten_results
@@ -21,9 +20,8 @@ from .functions import typed
 _NOT_OPS = ("call", "let", "function", "globalvar", "match", "if", "constructor", "refcreate", "refread", "refwrite")
 
 
-def _require_op(node: Opaque) -> None:
-    if node.op_name in _NOT_OPS:
-        raise Unsupported(f"a Relay {node.op_name} expression")
+def _not_an_op(node: Opaque) -> Mismatch | None:
+    return Mismatch(f"a Relay {node.op_name} expression") if node.op_name in _NOT_OPS else None
 
 
 def _with_sizes(type_: Any, sizes: dict[Any, Dim]) -> Type:
@@ -134,25 +132,25 @@ class RelayDialect(Dialect):
         value = self._traced(build, inputs)
         return value if isinstance(value, Node) else flatten(value)[0].inputs[0]
 
-    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type:
-        _require_op(node)
+    def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type | Mismatch:
+        if mismatch := _not_an_op(node):
+            return mismatch
         # Unlike Any, a variable keeps its identity through Relay's type relations.
         sizes = dims.variables_for(x.shape for x in inputs)
         variables = [relay.var("x", shape=[sizes.get(dim, dim) for dim in x.shape], dtype=x.dtype) for x in inputs]
         try:
             inferred = relay.transform.InferTypeLocal(node.write(variables))
         except tvm.error.TVMError:
-            raise Unsupported(f"{node.op_name}, which needs fixed shapes") from None
+            return Mismatch(f"{node.op_name}, which needs fixed shapes")
         return _with_sizes(inferred, {variable: dim for dim, variable in sizes.items()})
 
-    def lower(self, node: Opaque, graph: Graph, target: Any) -> Node:
-        _require_op(node)
+    def lower(self, node: Opaque, graph: Graph, target: Any) -> Node | Mismatch:
+        if mismatch := _not_an_op(node):
+            return mismatch
         # Ops that Relay fuses may read a scalar argument while they compile, and those that it doesn't can't take one.
         # QNN's read their scales.
         fuses = relay.op.get(node.op_name).get_attr("TOpPattern") != relay.op.OpPattern.OPAQUE
-        inlined = {
-            x for x in node.inputs if x.is_const and ((fuses and x.rank == 0) or node.op_name.startswith("qnn."))
-        }
+        inlined = {x for x in node.inputs if x.is_const and ((fuses and x.rank == 0) or node.op_name in traits.QNN)}
         passed = [x for x in dict.fromkeys(node.inputs) if x not in inlined]
         variables = {x: writer.variable(x, f"input{index}") for index, x in enumerate(passed)}
         args = [variables[x] if x in variables else writer.expression(x, []) for x in node.inputs]

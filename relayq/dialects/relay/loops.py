@@ -12,7 +12,7 @@ from typing import Any
 from tvm import relay
 
 from ...compat import tvm
-from ...ir import Graph, Node, TupleType, ops
+from ...ir import Graph, Node, TupleType, ops, traits
 from . import functions, reader, writer
 
 
@@ -36,7 +36,7 @@ def _source(expr: Any, mod: Any) -> Any:
 
 def _has_layers(expr: Any, mod: Any) -> bool:
     called = (mod[name] for name in functions.reached(mod, functions.callees(expr)))
-    return any(ops.is_named_as_a_layer(op.name) for x in (expr, *called) for op in functions.parts(x, tvm.ir.Op))
+    return any(op.name in traits.LAYERS for x in (expr, *called) for op in functions.parts(x, tvm.ir.Op))
 
 
 def _body(results: Sequence[Any], constants: Mapping[Any, Any]) -> tuple[Any, list[Any]]:

@@ -11,7 +11,7 @@ import numpy as np
 from tvm import relay
 
 from ...compat import own_pass_context, tvm
-from ...ir import Graph, Node, Symbol, TensorType, TupleType, ops
+from ...ir import Graph, Node, Symbol, TensorType, TupleType, ops, traits
 from ...ir.graph import Origin, unflatten
 from ...ir.types import BYTE_DTYPES, Type, is_static
 from ..canonical import Call, canonicalize
@@ -171,7 +171,7 @@ class Reader:
 
     def _with_static_type(self, call: Any, args: list[Value]) -> Value | None:
         """Reading folds the shapes that a model computes, so it may know a type that Relay's inference didn't."""
-        nodes, is_dynamic = flatten(args), call.op.name.startswith("dyn.")
+        nodes, is_dynamic = flatten(args), call.op.name in traits.DYNAMIC
         if is_static(read_type(call.checked_type)) or not all(x.is_tensor and x.is_static for x in nodes):
             return None
         # A dynamic op takes its data, if it has any, and then what the static one has as attributes.

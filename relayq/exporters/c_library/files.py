@@ -15,8 +15,8 @@ from ...compiler.backend import Backend
 from ...compiler.codegen.entry import Entry
 from ...compiler.codegen.linking import Parts
 from ...dialects.dynamic_ops import with_shape_ops
-from ...errors import QuantizationError, Unsupported
-from ...ir import Graph, Node
+from ...errors import QuantizationError
+from ...ir import Graph, Mismatch, Node
 from ...ir.checks.status import with_status
 from ...runtime.device import Device
 from ...runtime.host import SYSTEM
@@ -52,14 +52,15 @@ def _compiler(device: Device) -> libraries.Linker:
 
 
 def _written(graph: Graph, backend: Backend) -> tuple[Entry, Code]:
-    try:
-        return backend.write(with_status(with_shape_ops(graph)))
-    except Unsupported as cause:
+    converted = with_shape_ops(graph)
+    written = converted if isinstance(converted, Mismatch) else backend.write(with_status(converted))
+    if isinstance(written, Mismatch):
         is_open = not all(x.is_static for x in graph.inputs)
         raise QuantizationError(
-            f"A C library can't hold this model: it has {cause}, and so needs TVM as it runs. "
+            f"A C library can't hold this model: it has {written.reason}, and so needs TVM as it runs. "
             f"{'Fix the shapes of its inputs, or cut' if is_open else 'Cut'} that part off, and do it in your own code."
-        ) from None
+        )
+    return written
 
 
 def _refuse_tvms_runtime(objects: Sequence[Path]) -> None:

@@ -106,7 +106,7 @@ _SIMPLE: dict[str, Converter] = {
     "Concat concat": lambda call: ops.concatenate(call.args, call.get("dim", 1)),
     "broadcast_to broadcast_like broadcast_axis broadcast_axes": lambda call: ops.broadcast_to(call.data, call.shape),
     "slice_like": lambda call: ops.strided_slice(call.data, [*map(range, call.shape)]),
-    "zeros_like ones_like": lambda call: ops.const(np.full(call.shape, "ones" in call.op), call.data.dtype),
+    "zeros_like ones_like": lambda call: ops.const(np.full(call.shape, call.op == "ones_like"), call.data.dtype),
     "_zeros _ones _full": lambda call: ops.const(
         np.full(call.shape, call.get("value", call.op == "_ones")), call.get("dtype", "float32")
     ),

@@ -15,6 +15,7 @@ from ...formats import onnx_metadata, output_names
 from ...ir import Dim, Graph, Node, Symbol, ops
 from ...ir.shapes import sizes
 from . import files
+from .converters.quantized import STATIC_OPS
 from .expansion import all_nodes
 from .reader import Reader, Refusal
 from .registry import Quantized, Value
@@ -89,7 +90,7 @@ def _outputs(port: ValueInfoProto, value: Value) -> list[Node]:
 
 def _has_grids(model: ModelProto) -> bool:
     nodes = all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
-    return any(node.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")) for node in nodes)
+    return any(node.op_type in STATIC_OPS for node in nodes)
 
 
 def _read(model: ModelProto, reader: Reader, shapes: Shapes) -> Module:

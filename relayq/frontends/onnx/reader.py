@@ -30,7 +30,7 @@ _WITHOUT_EFFECT = {
     "stash_type",
     "precision",
 }
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _DEEPEST_CALL = 64
 
 
@@ -162,7 +162,7 @@ class Reader:
         schema = schemas.find(node.op_type, opset, domain)
         if (domain, node.op_type) in CONVERTERS:
             results = self._convert(node, name, opset, inputs, schemas.defaults(schema))
-        elif node.op_type.startswith(_RANDOM):
+        elif node.op_type in _RANDOM:
             raise ValueError("relayq draws no random numbers. Make the noise an input of the model")
         elif schema and (body := schemas.function_body(schema, node, opset, inputs)):
             try:

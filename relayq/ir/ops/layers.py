@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .. import traits
 from ..dims import Dim, broadcast, product, require_equal
 from ..node import Interval, Node, Op, interval_product
 from ..quantization import PerAxis, PerGroup, PerTensor, Quantization
@@ -16,9 +17,6 @@ from ..types import BYTE_DTYPES, Array, TensorType, Type
 from .movement import reshape, swap_last_axes
 from .reductions import sum_bounds
 from .windows import Window, window_attrs
-
-# What marks the name of such an op in either dialect, whether or not it has a record.
-LAYER_WORDS = ("conv", "dense", "matmul", "einsum")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -147,13 +145,9 @@ class BatchMatmul(Layer, op="nn.batch_matmul"):
         return False
 
 
-def is_named_as_a_layer(op: str) -> bool:
-    return any(word in op for word in LAYER_WORDS)
-
-
 def is_layer(node: Node) -> bool:
-    """Whether or not it has a record."""
-    return not node.is_leaf and is_named_as_a_layer(node.op_name)
+    """Return whether the node is a convolution or a matrix product, even one that is opaque."""
+    return isinstance(node, Layer) or node.op_name in traits.LAYERS
 
 
 def is_depthwise(node: Node) -> bool:

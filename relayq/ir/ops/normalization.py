@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..dims import require_equal
-from ..node import Composite, Interval, Node, UnsupportedForm
+from ..node import Composite, Interval, Node
 from ..types import Array, TensorType, Type
 from .elementwise import Exp, Rsqrt, add, divide, multiply, subtract
 from .reductions import Max, Mean, Sum, reduce, variance
@@ -75,11 +75,10 @@ class RmsNorm(Normalization, op="nn.rms_norm"):
     axes: tuple[int, ...]
     epsilon: float
 
-    def infer_type(self) -> Type:
-        data, weight = self.inputs
-        if [axis % data.rank for axis in self.axes] != [data.rank - 1] or weight.dtype != data.dtype:
-            raise UnsupportedForm("nn.rms_norm takes the last axis alone, and one dtype")
-        return super().infer_type()
+    @classmethod
+    def accepts(cls, inputs: Sequence[Node], attrs: Mapping[str, object]) -> bool:
+        data, weight = inputs
+        return attrs["axes"] in ((-1,), (data.rank - 1,)) and weight.dtype == data.dtype
 
     def reference(self, args: Sequence[Array]) -> Array:
         x, weight = args

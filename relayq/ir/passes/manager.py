@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...errors import VerificationError
 from ..graph import Graph
+from ..mismatch import Mismatch
 from ..node import Node
 from ..verify import faults
 
@@ -27,6 +28,14 @@ def _dump(graph: Graph, label: str) -> None:
     if folder := os.environ.get("RELAYQ_DUMP"):
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, f"{os.getpid()}-{next(_dumps):04}-{label}.txt").write_text(f"{graph}\n", "utf-8")
+
+
+def explain(outcome: str, mismatch: Mismatch) -> None:
+    """With RELAYQ_DUMP=FOLDER, add a line to PID-all-mismatches.txt that says why an optimization was not made."""
+    if folder := os.environ.get("RELAYQ_DUMP"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with Path(folder, f"{os.getpid()}-all-mismatches.txt").open("a", encoding="utf-8") as file:
+            file.write(f"{outcome}: it has {mismatch.reason}.\n")
 
 
 def run_passes(stage: str, passes: Sequence[Pass], graph: Graph) -> Graph:

@@ -9,14 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...errors import QuantizationError
-from ...ir import Array, Graph, Node
+from ...ir import Array, Graph, Node, traits
 from ...ir.ops import is_layer
-from ...ir.traits import is_discrete
 from ..branches import BranchProbe
 from ..calibration.collect import Taps
 from ..calibration.dataset import Feed
 
 _IN_CACHE = 1 << 15  # elements
+NO_SIGNAL = (
+    "The float model gives only NaN or infinities on this data, so accuracy can't be measured. "
+    "Check its weights, and how the data is preprocessed."
+)
 
 
 @dataclass
@@ -55,16 +58,9 @@ class Noise:
         return 10 * math.log10(self.signal / self.error)
 
 
-class NoSignal(QuantizationError):
-    """There is nothing to compare with."""
-
-
 def worst_db(noises: Sequence[Noise]) -> float:
     if any(noise.skipped for noise in noises) and not any(noise.compared for noise in noises):
-        raise NoSignal(
-            "The float model gives only NaN or infinities on this data, so accuracy can't be measured. "
-            "Check its weights, and how the data is preprocessed."
-        )
+        raise QuantizationError(NO_SIGNAL)
     return min((noise.db for noise in noises), default=math.inf)
 
 
@@ -75,7 +71,7 @@ def smooth_outputs(graph: Graph) -> list[Node]:
     for node in graph.nodes:
         if is_layer(node) or not learned.isdisjoint(node.inputs):
             learned.add(node)
-            jumps = is_discrete(node) or (node.is_tensor and not node.is_float)
+            jumps = node.op_name in traits.DISCRETE or (node.is_tensor and not node.is_float)
             if jumps or not discrete.isdisjoint(node.inputs):
                 discrete.add(node)
     smooth = [node for node in graph.nodes if node in learned and node not in discrete and node.is_float]
@@ -90,6 +86,11 @@ class Reference:
     feeds: Sequence[Feed]
     expected: Sequence[Sequence[Array | None]]  # the values of `tensors` for each feed
     taps: Taps | None = None  # the program that gave them, if it also gives every layer's input
+
+    @property
+    def is_all_nonfinite(self) -> bool:
+        arrays = [x for values in self.expected for x in values if x is not None and x.size]
+        return bool(arrays) and not any(np.isfinite(x).any() for x in arrays)
 
     def db(self, results: Iterable[Sequence[Array | None]]) -> float:
         """Of the worst tensor, given the values of `tensors` for each feed."""

@@ -12,8 +12,7 @@ from ...compiler.jit import Probe
 from ...config import current_qconfig
 from ...data.arrays import fits
 from ...errors import QuantizationError
-from ...ir import Array, Graph, Node, ops
-from ...ir.traits import is_discrete
+from ...ir import Array, Graph, Node, ops, traits
 from . import geometry
 from .dataset import Feed
 
@@ -25,8 +24,7 @@ _HIGHEST_INTEGER = 15
 _NUDGE = 1e-5
 _TOLERANCE, _NEGLIGIBLE = 2e-3, 1e-6
 # Ops whose results are no plain function of their inputs, or that may never return on made-up ones.
-_UNREPEATABLE = ("random", "multinomial", "function", "globalvar")
-_INDEXING = ("gather", "scatter", "take", "index", "call_tir")
+_UNREPEATABLE = traits.DISCRETE | traits.RANDOM | {"function", "globalvar"}
 
 Summary = list[float] | None
 
@@ -128,15 +126,14 @@ def _repeatable(graph: Graph) -> set[Node]:
     is_static = all(x.is_static for x in graph.inputs)
     found: set[Node] = set()
     for node in graph.nodes:
-        is_erratic = is_discrete(node) or any(word in node.op_name for word in _UNREPEATABLE)
-        if not is_erratic and (node.is_static or not is_static) and found.issuperset(node.inputs):
+        if node.op_name not in _UNREPEATABLE and (node.is_static or not is_static) and found.issuperset(node.inputs):
             found.add(node)
     return found
 
 
 def _highest_safe_integer(graph: Graph) -> int:
     """TVM's kernels don't check indices, and each column of them may have a limit of its own."""
-    indexing = (x for x in graph.nodes if isinstance(x, ops.Opaque) and any(word in x.op_name for word in _INDEXING))
+    indexing = (x for x in graph.nodes if isinstance(x, ops.Opaque) and x.op_name in traits.INDEXING)
     operands = (x for node in indexing for x in node.inputs)
     return 1 if any(x.is_tensor and not x.is_float and not x.is_const for x in operands) else _HIGHEST_INTEGER
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....ir import Graph, Node, ops
+from ....ir import Graph, Mismatch, Node, ops
 from ....ir.dims import ceil_div
 from ....ir.graph import topological
+from ....ir.passes.manager import explain
 from ...fusion import fuse
 from ..dynamic_shapes.loops import Repeat
 from .loop import Body, in_bands
-from .rows import NotByRows, row_count
+from .rows import row_count
 
 # Of a core's cache: its part of a tensor that is too large for it, the weights of a run, and the largest band.
 _LARGE_SHARE, _WEIGHTS_SHARE, _BAND_SHARE = 0.5, 0.6, 0.4
@@ -46,7 +47,7 @@ class _Runs:
             for source in node.inputs:
                 self.last_reader[source] = max(self.last_reader.get(source, -1), reader)
 
-    def body(self, first: int, last: int) -> Body:
+    def body(self, first: int, last: int) -> Body | Mismatch:
         def is_earlier(node: Node) -> bool:
             return node.is_leaf or not isinstance(node, ops.Op) or self.numbers.get(node, first) < first
 
@@ -79,14 +80,12 @@ class _Runs:
         best = min(fitting, key=cost, default=None)
         return best if best and cost(best) * cores.count <= _MOST_WASTE * sum(sizes(extent)) else None
 
-    def _tried(self, run: range) -> tuple[Body, int] | None:
+    def _tried(self, run: range) -> tuple[Body, int] | Mismatch:
         if run.start < 0 or run.stop > len(self.order) or len(run) > _LONGEST_RUN:
-            return None
-        try:
-            body = self.body(run[0], run[-1])
-        except NotByRows:
-            return None
-        return (body, size) if (size := self.band_size(body)) else None
+            return Mismatch("a reader that is too far away, or outside the model")
+        if isinstance(body := self.body(run[0], run[-1]), Mismatch):
+            return body
+        return (body, size) if (size := self.band_size(body)) else Mismatch("no tile size that saves time")
 
     def _is_light(self, number: int) -> bool:
         return not isinstance(self.kernels[self.order[number]].anchor, ops.Layer | ops.Window)
@@ -107,13 +106,16 @@ class _Runs:
             first, last = self.numbers[node], self.last_reader[node]
             touched = [run for run in runs if run.start <= last and first < run.stop]
             run = range(min([first, *(x.start for x in touched)]), max([last + 1, *(x.stop for x in touched)]))
-            if run not in runs and self._tried(run):
+            if run in runs:
+                continue
+            if isinstance(tried := self._tried(run), Mismatch):
+                explain(f"The result of {self.kernels[node].name!r} is not tiled", tried)
+            else:
                 runs = [*(other for other in runs if other not in touched), run]
         runs, taken = sorted(runs, key=lambda run: run.start), 0
         for run, following in zip(runs, [*(x.start for x in runs[1:]), len(self.order)], strict=False):
-            run, choice = next(
-                (x, found) for x in self._longer(run, range(taken, following)) if (found := self._tried(x))
-            )
+            candidates = ((x, self._tried(x)) for x in self._longer(run, range(taken, following)))
+            run, choice = next((x, found) for x, found in candidates if not isinstance(found, Mismatch))
             taken = run.stop
             yield choice
 

@@ -2,38 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ....ir import Dim, Node, Symbol, dims, ops
+from ....ir import Dim, Mismatch, Node, Symbol, dims, ops
 from ....ir.dims import ceil_div
 from .nodes import AllBands, Band, Stored
-from .rows import NotByRows, Rows, operand_rows, row_axis, row_count
+from .rows import Rows, operand_rows, row_axis, row_count
 
 
 @dataclass(frozen=True)
 class Body:
     rows: dict[Node, Rows]  # that a turn computes of each member, which are in their order
+    operands: dict[Node, list[Rows | None]]  # the rows that each member reads of its operands
     results: Sequence[Node]  # the members that other nodes read
 
     @staticmethod
-    def of(members: Sequence[Node], results: Sequence[Node]) -> Body:
-        """Raises NotByRows if a member would be needed whole, or in two ways."""
-        rows: dict[Node, Rows | None] = dict.fromkeys(results, Rows())
+    def of(members: Sequence[Node], results: Sequence[Node]) -> Body | Mismatch:
+        """Work back from the results to the rows that a tile needs of each member."""
         if len(set(map(row_count, results))) != 1:
-            raise NotByRows
-        inside: Collection[Node] = set(members)
-        own = {}
+            return Mismatch("results that differ in their number of rows")
+        rows: dict[Node, Rows | None] = dict.fromkeys(results, Rows())
+        inside, own, operands = set(members), {}, {}
         for node in reversed(members):
             if (needed := rows.get(node)) is None:
-                raise NotByRows
-            own[node] = needed
-            for source, wanted in zip(node.inputs, operand_rows(node, needed), strict=True):
+                return Mismatch(f"{node.op_name}, whose result is needed whole")
+            if isinstance(read := operand_rows(node, needed), Mismatch):
+                return read
+            own[node], operands[node] = needed, read
+            for source, wanted in zip(node.inputs, read, strict=True):
                 if source in inside and rows.setdefault(source, wanted) != wanted:
-                    raise NotByRows
-        return Body(dict(reversed(own.items())), results)
+                    return Mismatch(f"{source.op_name}, whose readers need different rows")
+        return Body(dict(reversed(own.items())), operands, results)
 
     @property
     def extent(self) -> int:
@@ -63,7 +65,7 @@ class _Turn:
         return x if rows is None else self.bands[x, rows]
 
     def _computed(self, node: Node, rows: Rows) -> Node:
-        wanted, axis = operand_rows(node, rows), row_axis(node)
+        wanted, axis = self.body.operands[node], row_axis(node)
         inputs = [self.of(*pair) for pair in zip(node.inputs, wanted, strict=True)]
         if isinstance(node, ops.Reshape):
             return ops.reshape(

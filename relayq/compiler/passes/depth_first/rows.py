@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ....ir import Node, ops
+from ....ir import Mismatch, Node, ops
 
 
 class Rows(NamedTuple):
@@ -15,10 +15,6 @@ class Rows(NamedTuple):
     extra: int = 0
 
 
-class NotByRows(Exception):
-    pass
-
-
 def row_axis(node: Node) -> int:
     return next((axis for axis, extent in enumerate(node.dims) if extent > 1), 0)
 
@@ -27,10 +23,10 @@ def row_count(node: Node) -> int:
     return node.dims[row_axis(node)] if node.rank else 1
 
 
-def operand_rows(node: Node, rows: Rows) -> list[Rows | None]:
+def operand_rows(node: Node, rows: Rows) -> list[Rows | None] | Mismatch:
     """None for an operand that is needed whole."""
     if not all(x.is_tensor and x.is_static for x in (node, *node.inputs)) or row_count(node) == 1:
-        raise NotByRows
+        return Mismatch(f"{node.op_name} on a dynamic shape or a single row")
     axis, (data, *others) = row_axis(node), node.inputs
     whole, has_same_rows = [None] * len(others), row_count(data) == row_count(node)
     match node:
@@ -49,4 +45,4 @@ def operand_rows(node: Node, rows: Rows) -> list[Rows | None]:
         case ops.Window() if axis == 1 and not any(node.padding):
             stride, span = node.strides[0], node.spans[0]
             return [Rows(rows.scale * stride, rows.offset * stride, (rows.extra - 1) * stride + span), *whole]
-    raise NotByRows
+    return Mismatch(f"{node.op_name}, whose rows can't be computed apart")

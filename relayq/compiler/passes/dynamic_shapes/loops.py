@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from ....dialects import dialect
 from ....dialects.dynamic_ops import with_shape_ops
-from ....errors import Unsupported
 from ....formats.quantized import recover_types
-from ....ir import Dim, Graph, Node, Symbol, TensorType, TupleType, dims, ops
+from ....ir import Dim, Graph, Mismatch, Node, Symbol, TensorType, TupleType, dims, ops
 from ....ir.types import Type
 
-NOT_COUNTED = "a loop whose turns can't be counted from its shapes"
+NOT_COUNTED = Mismatch("a loop whose iterations can't be counted from its shapes")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,12 +50,14 @@ class CountedLoop:
     items: dict[int, Node]  # for each part of the state that only collects them
 
     @staticmethod
-    def of(call: ops.LoopCall, graph: Graph) -> CountedLoop:
+    def of(call: ops.LoopCall, graph: Graph) -> CountedLoop | Mismatch:
         assert graph.origin
         body = with_shape_ops(recover_types(dialect.read(graph.origin.module, None, call.body)))
+        if isinstance(body, Mismatch):
+            return body
         (goes_on, following, *_), number = body.outputs, body.inputs[1]
         if not (isinstance(goes_on, ops.Less) and _is_next(goes_on.inputs[0], number) and _is_next(following, number)):
-            raise Unsupported(NOT_COUNTED)
+            return NOT_COUNTED
         pairs = enumerate(zip(body.inputs, body.outputs, strict=False))
         items = {n: new.inputs[1] for n, (old, new) in pairs if _only_grows(body, old, new)}
         return CountedLoop(body, goes_on.inputs[1], items)
@@ -73,10 +74,12 @@ def _only_grows(body: Graph, old: Node, new: Node) -> bool:
     return appends and body.users[old] == [new] and body.has_one_use(new)
 
 
-def repeated(carried: Sequence[Carried], following: Sequence[Node], items: Sequence[Node], count: Dim) -> list[Node]:
+def repeated(
+    carried: Sequence[Carried], following: Sequence[Node], items: Sequence[Node], count: Dim
+) -> list[Node] | Mismatch:
     """The last state, and each stack as a vector."""
     if any(isinstance(new, Carried) and new is not old for old, new in zip(carried, following, strict=True)):
-        raise Unsupported("a loop that swaps parts of its state")
+        return Mismatch("a loop that swaps parts of its state")
     loop = Repeat((*carried, *following, *items), turn=carried[0].turn, count=count, kept=len(carried))
     results = [ops.get_item(loop, index) for index in range(len(carried) + len(items))]
     return [*results[: len(carried)], *(ops.reshape(x, [dims.product(x.shape)]) for x in results[len(carried) :])]

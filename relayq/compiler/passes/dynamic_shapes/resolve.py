@@ -11,18 +11,16 @@ import numpy as np
 
 from ....dialects import dialect
 from ....dialects.dynamic_ops import with_shape_ops
-from ....errors import Unsupported
-from ....ir import Dim, Graph, Node, Shape, Symbol, TupleType, dims, ops
+from ....ir import Dim, Graph, Mismatch, Node, Shape, Symbol, TupleType, dims, ops, traits
 from ....ir.shapes.requirements import Relation, Requirement
-from ....ir.traits import broadcasts
 from ....ir.types import symbols_of
 from .constraints import Constraints
 from .loops import NOT_COUNTED, Carried, CountedLoop, repeated
 from .values import Values
 
 
-def _unknown_shape(node: Node) -> Unsupported:
-    return Unsupported(f"{node.op_name.removeprefix('relayq.')}, whose shape is known only at run time")
+def _unknown_shape(node: Node) -> Mismatch:
+    return Mismatch(f"{node.op_name.removeprefix('relayq.')}, whose shape is known only at run time")
 
 
 class _Resolver:
@@ -57,9 +55,9 @@ class _Resolver:
                 )
         return inputs
 
-    def _sized(self, node: ops.DynamicShapeOp, data: Node) -> Node:
+    def _sized(self, node: ops.DynamicShapeOp, data: Node) -> Node | Mismatch:
         if (shape := self.values.integers(node.inputs[-1])) is None:
-            raise _unknown_shape(node)
+            return _unknown_shape(node)
         for dim in shape:
             self.sizes.require(0, "at most", dim, node)
         if isinstance(node, ops.Arange):
@@ -106,55 +104,65 @@ class _Resolver:
             self.sizes.require(least * dims.combine("min", lookups, 1), "at most", length, node)
         return node.with_inputs([data, indices])
 
-    def _opaque(self, node: ops.Opaque, inputs: list[Node]) -> Node:
+    def _opaque(self, node: ops.Opaque, inputs: list[Node]) -> Node | Mismatch:
         if node.is_static and all(x.is_static for x in inputs):
             return node.with_inputs(inputs)
-        new = replace(node, inputs=tuple(inputs), declared=dialect.result_type(node, inputs))
+        if isinstance(declared := dialect.result_type(node, inputs), Mismatch):
+            return declared
+        new = replace(node, inputs=tuple(inputs), declared=declared)
         if not symbols_of(new.type) <= self.symbols:
-            raise _unknown_shape(node)
+            return _unknown_shape(node)
         best = ops.get_item(new, 0) if isinstance(new.type, TupleType) else new
         for length, available in zip(best.shape, inputs[0].shape, strict=True) if node.op_name == "topk" else ():
             self.sizes.require(length, "at most", available, node)
         return new
 
-    def _count(self, node: Node, loop: CountedLoop, operands: dict[Node, Node]) -> Dim:
+    def _count(self, node: Node, loop: CountedLoop, operands: dict[Node, Node]) -> Dim | Mismatch:
         limit = loop.body.with_outputs([loop.limit])
-        limit.rewrite(self._visit, replacing=operands)
+        if isinstance(visited := limit.try_rewrite(self._visit, replacing=operands), Mismatch):
+            return visited
         known = [self.values.integers(x) for x in (loop.limit, *node.inputs[:2])]
         match known:
             case [[count], [starts], [0]] if dims.are_equal(starts, dims.one_if_less(0, count)):
                 return dims.combine("max", count, 0)
-        raise Unsupported(NOT_COUNTED)
+        return NOT_COUNTED
 
-    def _loop(self, node: ops.LoopCall, inputs: list[Node]) -> Node:
+    def _loop(self, node: ops.LoopCall, inputs: list[Node]) -> Node | Mismatch:
         if self._turns != 1:
-            raise Unsupported("a loop within a loop")
-        loop, turn = CountedLoop.of(node, self.graph), Symbol()
-        body, size = loop.body, len(loop.body.outputs)
+            return Mismatch("a loop within a loop")
+        if isinstance(loop := CountedLoop.of(node, self.graph), Mismatch):
+            return loop
+        body, size, turn = loop.body, len(loop.body.outputs), Symbol()
         carried = {n: Carried((inputs[n],), turn=turn, position=n) for n in range(1, size) if n not in loop.items}
         operands = {x: carried.get(n, inputs[n]) for n, x in enumerate(body.inputs)}
         for inner, outer in zip(body.inputs[size:], node.inputs[size:], strict=False):
             if self.values.integers(outer):
                 self.values[inner] = self.values[outer]
-        self._turns = count = self._count(node, loop, operands)
+        if isinstance(count := self._count(node, loop, operands), Mismatch):
+            return count
+        self._turns = count
         wanted = body.with_outputs([*(body.outputs[n] for n in carried), *loop.items.values()])
-        results, self._turns = list(wanted.rewrite(self._visit, replacing=operands).outputs), 1
+        if isinstance(resolved := wanted.try_rewrite(self._visit, replacing=operands), Mismatch):
+            return resolved
+        results, self._turns = list(resolved.outputs), 1
         for place, (n, old) in enumerate(carried.items()):
             for before, after in zip(old.shape, results[place].shape, strict=True):
                 ends = self.sizes.latest(before), self.sizes.latest(after)
                 if not (dims.are_equal(*ends) or all(isinstance(dim, Symbol) for dim in ends)):
-                    raise Unsupported("a loop whose state changes its shape")
+                    return Mismatch("a loop whose state changes its shape")
                 self.sizes.common(before, after, "equal", node)
             results[place] = ops.broadcast_to(results[place], old.shape)
             if not old.rank and (same := self.values.integers(body.outputs[n])):
                 self._after_loops[node, n] = same[0]
         self._after_loops[node, 1] = count
         finished = repeated(list(carried.values()), results[: len(carried)], results[len(carried) :], count)
+        if isinstance(finished, Mismatch):
+            return finished
         last = dict(zip((*carried, *loop.items), finished, strict=True))
         last.update((n, ops.concatenate([inputs[n], last[n]], 0)) for n in loop.items)
         return ops.Tuple((ops.const(False), *(last[n] for n in range(1, size))))
 
-    def _rebuilt(self, node: Node, inputs: list[Node]) -> Node:
+    def _rebuilt(self, node: Node, inputs: list[Node]) -> Node | Mismatch:
         match node:
             case ops.ShapeOf():
                 self.values[node] = np.array(inputs[0].shape, object)
@@ -179,14 +187,16 @@ class _Resolver:
                 if (chosen := self.values.integers(node.inputs[0])) in ([0], [1]):
                     return inputs[1 if chosen == [1] else 2]
                 if not all(map(dims.are_equal, *(map(self.sizes.latest, x.shape) for x in inputs[1:]))):
-                    raise Unsupported("an if whose branches differ in shape")
+                    return Mismatch("an if whose branches differ in shape")
                 return node.with_inputs([*inputs[:2], ops.broadcast_to(inputs[2], inputs[1].shape)])
             case ops.LoopCall():
                 return self._loop(node, inputs)
             case ops.TupleGetItem() if (node.inputs[0], node.index) in self._after_loops:
                 self.values[node] = np.array(self._after_loops[node.inputs[0], node.index], object)
             case ops.Opaque():
-                return self._opaque(node, self._matched(node, inputs) if broadcasts(node) else inputs)
+                return self._opaque(
+                    node, self._matched(node, inputs) if node.op_name in traits.BROADCASTING else inputs
+                )
         new = node.with_inputs(self._matched(node, inputs) if isinstance(node, ops.Op) else inputs)
         if isinstance(new, ops.Window):
             self._require_room(new)
@@ -202,11 +212,13 @@ class _Resolver:
             if not isinstance(count, int):
                 self.sizes.require(dims.combine("min", length, 1), "at most", count, window)
 
-    def _visit(self, node: Node, inputs: list[Node]) -> Node:
+    def _visit(self, node: Node, inputs: list[Node]) -> Node | Mismatch:
         try:
             new = self._rebuilt(node, inputs)
         except ValueError as error:
-            raise Unsupported(f"{node.name or node.op_name!r}, where for some shapes {error}") from None
+            return Mismatch(f"{node.name or node.op_name!r}, where for some shapes {error}")
+        if isinstance(new, Mismatch):
+            return new
         if new.is_const:
             self.values[node] = self.values[new]
         if not new.is_tensor or new.is_const:
@@ -217,22 +229,25 @@ class _Resolver:
         parts = [ops.count(entry, 1) for entry in entries]
         return ops.cast(ops.reshape(ops.concatenate(parts, 0), new.shape), new.dtype)
 
-    def run(self) -> Graph:
+    def run(self) -> Graph | Mismatch:
         inputs = {x: ops.var(x.name, tuple(map(self.sizes.latest, x.shape)), x.dtype) for x in self.graph.inputs}
-        return replace(self.graph.rewrite(self._visit, replacing=inputs), inputs=tuple(inputs.values()))
+        graph = self.graph.try_rewrite(self._visit, replacing=inputs)
+        return graph if isinstance(graph, Mismatch) else replace(graph, inputs=tuple(inputs.values()))
 
 
-def resolve(graph: Graph) -> tuple[Graph, tuple[Requirement, ...]]:
-    """Raises Unsupported, naming the cause, if a shape doesn't follow from the inputs' shapes alone."""
+def resolve(graph: Graph) -> tuple[Graph, tuple[Requirement, ...]] | Mismatch:
+    """Return the resolved graph and its requirements, unless a shape doesn't follow from the inputs' shapes."""
     if all(x.is_static for x in graph.inputs):
         return graph, ()
-    graph, found = with_shape_ops(graph), Constraints()
-    stated = {dim for x in graph.inputs for dim in x.shape}
+    if isinstance(converted := with_shape_ops(graph), Mismatch):
+        return converted
+    found, stated = Constraints(), {dim for x in graph.inputs for dim in x.shape}
     if not all(symbol in stated for dim in stated for symbol in dims.symbols(dim)):
-        raise Unsupported("a dimension that no input states by itself")
+        return Mismatch("a dimension that no input states by itself")
     while True:
         known, found.requirements = len(found.equations), []
-        resolved = _Resolver(graph, found).run()
+        if isinstance(resolved := _Resolver(converted, found).run(), Mismatch):
+            return resolved
         if len(found.equations) == known:
             break
     needed = tuple(dict.fromkeys([*found.for_equations, *found.requirements]))

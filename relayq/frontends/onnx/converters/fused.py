@@ -70,7 +70,10 @@ def _embed_layer_norm(call: Call) -> tuple[Tensor, ...]:
         return dequantize(call, x, call[position + 6], call[position + 11])
 
     *tables, gamma, beta = map(weights, range(2, 7))
-    x, mask = _embedded(call, tables, None if call.op.startswith("Q") else call.optional(8)), call.optional(7)
+    x, mask = (
+        _embedded(call, tables, None if call.op == "QEmbedLayerNormalization" else call.optional(8)),
+        call.optional(7),
+    )
     call.get("mask_index_type", None)
     lengths = (
         full(x.shape[:1], 0, "int32") if mask is None else mask.equals(1).astype("int32").reduce(ops.Sum, [1], False)

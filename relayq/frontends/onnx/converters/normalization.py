@@ -65,7 +65,7 @@ def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, ax
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, axis: int = -1) -> Tensor:
-    if _fits_a_row(x, axis, weight) and x.rank > 1:
+    if _fits_a_row(x, axis, weight) and x.rank > 1 and weight.dtype == x.dtype:
         return of(ops.RmsNorm((x.node, weight.node), axes=(x.rank - 1,), epsilon=epsilon).folded())
     return x * ((x * x).reduce(ops.Mean, range(x.axis(axis), x.rank)) + epsilon).apply(ops.Rsqrt) * weight
 

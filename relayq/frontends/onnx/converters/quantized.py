@@ -23,6 +23,12 @@ from .products import gemm
 from .windows import average_pool, conv
 
 _MOVING = ("Flatten", "Gather", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+# The ops that show a model to be statically quantized.
+STATIC_OPS = (
+    *("QuantizeLinear", "QGemm", "QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul", "QLinearConcat"),
+    *("QLinearWhere", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax"),
+    *("QLinearAveragePool", "QLinearGlobalAveragePool"),
+)
 _PACKED_LIMITS = {"int4": (-8, 7), "uint4": (0, 15)}
 
 
@@ -148,13 +154,13 @@ def _gemm(call: Call) -> Tensor:
 
 @converts("QLinearAdd QLinearMul", Runs.INT8, MICROSOFT)
 def _binary(call: Call) -> Tensor:
-    return _result(call, BINARY[call.op.removeprefix("QLinear")](_operand(call, 0), _operand(call, 3)), 6)
+    return _result(call, BINARY["Add" if call.op == "QLinearAdd" else "Mul"](_operand(call, 0), _operand(call, 3)), 6)
 
 
 def _pool(call: Call, x: Tensor) -> Tensor:
     channels = -1 if call.get("channels_last", 0) else 1
     x = x.move_axis(channels, 1)
-    pooled = x.reduce(ops.Mean, range(2, x.rank)) if "Global" in call.op else average_pool(call, x)
+    pooled = x.reduce(ops.Mean, range(2, x.rank)) if call.op == "QLinearGlobalAveragePool" else average_pool(call, x)
     return pooled.move_axis(1, channels)
 
 

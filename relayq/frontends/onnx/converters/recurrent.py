@@ -111,7 +111,7 @@ def _one_direction(
     call: Call, x: Tensor, initial: Sequence[Tensor | None], direction: int, is_backward: bool
 ) -> list[Tensor]:
     """Every step's output, and the last state."""
-    kind, lengths = call.op.removeprefix("DynamicQuantize"), call.optional(4)
+    kind, lengths = "LSTM" if call.op == "DynamicQuantizeLSTM" else call.op, call.optional(4)
     name, steps = call.part("backward" if is_backward else "forward"), x.shape[0]
     if lengths is not None and lengths.is_const and lengths.value.tolist() == [steps] * lengths.node.size:
         lengths = None
@@ -136,7 +136,7 @@ def _one_direction(
 def _recurrent(call: Call) -> tuple[Tensor, ...]:
     call.read |= {"hidden_size", "output_sequence"}
     batch_first = call.get("layout", 0)
-    x, *initial = (call.optional(position) for position in (0, 5, 6)[: 3 if "LSTM" in call.op else 2])
+    x, *initial = (call.optional(position) for position in (0, 5, 6)[: 2 if call.op in ("GRU", "RNN") else 3])
     x, initial = (
         call[0].move_axis(batch_first, 0),
         [None if y is None else y.move_axis(batch_first, 0) for y in initial],
