@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .data.deep_images import DeepImage
 from .data.images import IMAGENET_MEAN, IMAGENET_STD, USUAL_CROP, Preprocessing, open_image
 from .errors import QuantizationError, require
 from .ir import Array
@@ -59,9 +58,7 @@ def class_names() -> list[str]:
 
 
 def _photo(name: str) -> Image:
-    photo = open_image(Path(require("skimage", "scikit-image").__file__).parent / "data" / name)
-    assert not isinstance(photo, DeepImage)
-    return photo
+    return open_image(Path(require("skimage", "scikit-image").__file__).parent / "data" / name)
 
 
 def calibration_photos() -> list[Array]:

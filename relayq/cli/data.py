@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ..aliases import Json
 from ..data import images
-from ..data.deep_images import DeepImage
 from ..errors import QuantizationError, RelayqWarning
 from ..ir import Node
 from ..quantizer.calibration.dataset import feeds
@@ -58,7 +57,7 @@ class Data:
         self._damaged: set[Path] = set()
         self._counts: dict[Path, int] = dict.fromkeys(photos, 1)
 
-    def _image(self, path: Path) -> Image | DeepImage | None:
+    def _image(self, path: Path) -> Image | None:
         try:
             return images.open_image(path)
         except (QuantizationError, OSError) as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,6 @@ import numpy as np
 
 from ..aliases import Json
 from ..data import images
-from ..data.deep_images import DeepImage
 from ..data.images import Preprocessing
 from ..errors import QuantizationError, RelayqWarning
 from ..ir import Array, Node
@@ -86,27 +86,41 @@ class ImageInput:
 
     def __init__(self, inputs: Sequence[Node], args: argparse.Namespace, stored: Json) -> None:
         self.preprocessing = _preprocessing(inputs, args, stored)
-        self._variable, self._has_scale_flag = inputs[0], args.scale is not None
+        self._variable = x = inputs[0]
+        # The usual scale is meant for 8 bits, so without another a deep image is brought to their range.
+        has_own_scale = args.scale is not None or self.preprocessing.scale != _usual_scale(x)
+        self._keeps_own_units = has_own_scale or x.dtype in ("int16", "uint16")
 
-    def _keeps_own_units(self, image: DeepImage) -> bool:
-        """The usual scale is meant for 8 bits, so a deeper image is brought to their range first."""
-        if self._variable.dtype in ("int16", "uint16") or self.preprocessing.scale != _usual_scale(self._variable):
-            return True
-        return self._has_scale_flag and image.peak <= 255
-
-    def __call__(self, image: Image | DeepImage, path: Path) -> Array:
-        scale = self.preprocessing.scale
-        if not isinstance(image, DeepImage):
-            if scale > _LARGEST_8_BIT_SCALE:
-                _warn(f"Some images have 8 bits, so --scale {scale:g} leaves them dark. They need --scale 255.")
-            return self.preprocessing(image)
-        if not self._keeps_own_units(image):
-            image = image.in_8_bit_range(path, _usual_scale(self._variable))
-        elif self._variable.is_float and scale <= _LARGEST_8_BIT_SCALE and image.peak > 255:
-            _warn(
-                f"Some images have values above 255, which --scale {scale:g} divides as they are. "
-                f"For a 16-bit image to act as an 8-bit one, give --scale {scale * 257:g}."
+    def _for_deep_image(self, image: Image, path: Path) -> Preprocessing:
+        """Without --scale, white is 65535 for integers and 1 for floats."""
+        pixels, scale, white = np.asarray(image), self.preprocessing.scale, 1 if image.mode == "F" else 65535
+        low, high = pixels.min(), pixels.max()
+        if self._keeps_own_units:
+            if self._variable.is_float and scale <= _LARGEST_8_BIT_SCALE and high > 255:
+                _warn(
+                    f"Some images have values above 255, which --scale {scale:g} divides as they are. "
+                    f"For a 16-bit image to act as an 8-bit one, give --scale {scale * 257:g}."
+                )
+            return self.preprocessing
+        advice = f"If white is another value, give --scale in those units, such as {4095 * scale / 255:g} for 12 bits."
+        if low < 0 or high > white:
+            raise QuantizationError(
+                f"{path} has more than 8 bits, and its values, {low:g} to {high:g}, are outside 0 to {white}. {advice}"
             )
-        values = self.preprocessing(image)
-        # Resizing leaves fractions in a deep image.
-        return np.rint(values) if isinstance(image, DeepImage) and not self._variable.is_float else values
+        if white > 1 and high <= white / 4:
+            _warn(f"Some 16-bit images are dark, since white is taken to be {white}. {advice}")
+        return replace(self.preprocessing, scale=scale * white / 255)
+
+    def __call__(self, image: Image, path: Path) -> Array:
+        if images.is_deep(image):
+            values = self._for_deep_image(image, path)(image)
+            # Resizing leaves fractions in a deep image.
+            return values if self._variable.is_float else np.rint(values)
+        if self._keeps_own_units and image.info.get(images.TRUNCATED):
+            raise QuantizationError(
+                f"{path} has 16-bit colour, of which only the top 8 bits are read, so it can't serve --scale or a "
+                "16-bit input. Convert it to 8 bits, or give the model's inputs as a .npy file."
+            )
+        if (scale := self.preprocessing.scale) > _LARGEST_8_BIT_SCALE:
+            _warn(f"Some images have 8 bits, so --scale {scale:g} leaves them dark. They need --scale 255.")
+        return self.preprocessing(image)

@@ -13,10 +13,9 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
+from ..aliases import Untyped
 from ..errors import QuantizationError, RelayqWarning, require
 from ..ir import Array
-from . import deep_images
-from .deep_images import DeepImage
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,6 +23,9 @@ if TYPE_CHECKING:
 SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"})
 USUAL_CROP = 0.875
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# A key of `Image.info`, which is true if the file has 16-bit colour, of which Pillow reads the top 8 bits.
+TRUNCATED = "relayq.truncated"
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR = 258, 262, 284
 
 
 def find_files(folder: Path) -> list[Path]:
@@ -39,33 +41,60 @@ def find_files(folder: Path) -> list[Path]:
     return found
 
 
-def _read(path: Path, file: IO[bytes]) -> Image | DeepImage:
+def is_deep(image: Image) -> bool:
+    """Return whether the image holds grey values of more than 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _file_bits(image: Untyped) -> int:
+    if image.format == "TIFF":
+        return max(image.tag_v2.get(_TIFF_BITS, (1,)))
+    decoder_args = image.tile[0][3] if image.format in ("PNG", "PPM") else ""
+    if isinstance(decoder_args, tuple) and image.format == "PPM":
+        return int(decoder_args[1]).bit_length()
+    return 16 if ";16" in decoder_args else 8
+
+
+def _is_misread(image: Untyped) -> bool:
+    """Pillow ignores a deep TIFF's inversion and planes, and other depths don't end where their dtype does."""
+    bits, tags = _file_bits(image), getattr(image, "tag_v2", {})
+    has_planes = tags.get(_TIFF_PLANAR) == 2 and not is_deep(image)
+    return bits > 8 and (bits not in (16, 32) or tags.get(_TIFF_PHOTOMETRIC) == 0 or has_planes)
+
+
+def _read(path: Path, file: IO[bytes]) -> Image:
     pil = require("PIL.Image", "pillow")
-    try:
-        image = pil.open(file)
-    except pil.UnidentifiedImageError:
-        if path.suffix.lower().startswith(".tif"):
-            return deep_images.read_tiff(path)
-        raise
+    image = pil.open(file)
     # A camera's JPEG may hold a preview too.
     if image.format != "MPO" and getattr(image, "is_animated", False):
         warnings.warn(f"{path} has several frames, and only the first is read.", RelayqWarning, stacklevel=1)
-    if deep := deep_images.read(image, file, path):
-        return deep
-    image = require("PIL.ImageOps", "pillow").exif_transpose(image)
-    return pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    if _is_misread(image):
+        raise QuantizationError(
+            f"{path} has 9 to 15 bits, or is a TIFF of more than 8 that is inverted or planar, which Pillow misreads. "
+            "Convert it to a 16-bit PNG, or give the model's inputs as a .npy file."
+        )
+    has_more_bits, image = _file_bits(image) > 8, require("PIL.ImageOps", "pillow").exif_transpose(image)
+    if is_deep(image):
+        if not np.isfinite(np.asarray(image)).all():
+            raise QuantizationError(f"{path} holds NaN or infinity.")
+        return image
+    image = pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    image.info[TRUNCATED] = has_more_bits
+    return image
 
 
-def open_image(path: Path) -> Image | DeepImage:
-    """Upright, and with white behind what is transparent. Pillow's RGB for 8 bits, and a DeepImage for more."""
+def open_image(path: Path) -> Image:
+    """Read an image upright: as it is if it `is_deep`, and else as 8-bit RGB, with white behind what is transparent."""
     too_large = require("PIL.Image", "pillow").DecompressionBombError
     with path.open("rb") as file:
         try:
             return _read(path, file)
-        except QuantizationError as error:
-            raise QuantizationError(f"{path} {error}") from None
+        except QuantizationError:
+            raise
         except (OSError, ValueError, SyntaxError, LookupError, struct.error, zlib.error, too_large):
-            raise QuantizationError(f"{path} is not an image, or is damaged or cut short.") from None
+            is_tiff = path.suffix.lower() in (".tif", ".tiff")
+            hint = " If it holds doubles or float colour, give the model's inputs as a .npy file." * is_tiff
+            raise QuantizationError(f"{path} is not an image, or is damaged or cut short.{hint}") from None
 
 
 @dataclass(frozen=True)
@@ -88,17 +117,18 @@ class Preprocessing:
         layout = "NHWC" if self.channels_last else "NCHW"
         return f"{colours}, {fit}, (pixel / {self.scale:g} - mean {mean}) / std {std}, {layout}"
 
-    def __call__(self, image: Image | DeepImage) -> Array:
+    def __call__(self, image: Image) -> Array:
         """A batch of one."""
         width, height = image.size
         zoom = self.crop * min(width / self.width, height / self.height)
         kept = (self.width * zoom, self.height * zoom) if self.crop else image.size
         left, top = (max(whole - part, 0) / 2 for whole, part in zip(image.size, kept, strict=True))
         size, box = (self.width, self.height), (left, top, width - left, height - top)
-        if isinstance(image, DeepImage):
-            pixels = image.resized(size, box, self.channels)
+        bilinear = require("PIL.Image").Resampling.BILINEAR
+        if is_deep(image):
+            pixels = np.dstack([np.asarray(image.convert("F").resize(size, bilinear, box))] * self.channels)
         else:
-            image = image.resize(size, require("PIL.Image").Resampling.BILINEAR, box)
+            image = image.resize(size, bilinear, box)
             pixels = np.atleast_3d(np.asarray(image.convert("L") if self.channels == 1 else image))
         pixels = pixels[..., :: -1 if self.bgr else 1]
         values = ((pixels / self.scale - np.array(self.mean)) / np.array(self.std)).astype("float32")

@@ -80,6 +80,7 @@ def test_file_names_beside_the_inputs(names):
 
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (20, 30, 3))
+GREY = PHOTO[..., 0]
 
 
 def photo(array, *flags, **options):
@@ -88,41 +89,45 @@ def photo(array, *flags, **options):
     return feed["x"].astype("float32")
 
 
-@pytest.mark.parametrize("pixels", [PHOTO, PHOTO[..., 0]], ids=["rgb", "grey"])
 @pytest.mark.parametrize(("dtype", "step"), [("float32", 0.02), ("uint8", 1)])
-def test_a_full_range_gives_the_8_bit_result(pixels, dtype, step):
-    expected = photo(pixels.astype("uint8"), dtype=dtype)
-    for same in (np.uint16(pixels * 257), np.uint16(pixels << 8), np.float32(pixels / 255), np.float32(pixels)):
-        np.testing.assert_array_equal(photo(same, dtype=dtype), expected)
-    np.testing.assert_allclose(photo(np.uint16(pixels * 257 + (pixels < 99)), dtype=dtype), expected, atol=step)
+def test_white_is_the_top_of_the_dtype(dtype, step):
+    for pixels, same in (
+        (PHOTO, np.uint16(PHOTO * 257)),
+        (GREY, np.uint16(GREY * 257)),
+        (GREY, np.float32(GREY / 255)),
+    ):
+        np.testing.assert_allclose(photo(same, dtype=dtype), photo(pixels.astype("uint8"), dtype=dtype), atol=step)
 
 
 def test_scale_is_in_the_images_own_units():
-    expected, twelve = photo(PHOTO.astype("uint8")), np.uint16(np.rint(PHOTO * 4095 / 255))
+    expected, twelve = photo(GREY.astype("uint8")), np.uint16(np.rint(GREY * 4095 / 255))
     with warnings.catch_warnings():
         warnings.simplefilter("error", relayq.RelayqWarning)
         results = [
             photo(twelve, "--scale", "4095"),
             photo(twelve, stored={"scale": 4095}),
-            photo(np.uint16(PHOTO), "--scale", "255"),
-            photo(np.uint16(PHOTO * 257), "--scale", "255"),
-            photo(np.float32(PHOTO / 255), "--scale", "1"),
+            photo(np.uint16(GREY), "--scale", "255"),
+            photo(np.float32(GREY), "--scale", "255"),
+            photo(np.float32(GREY / 255), "--scale", "1"),
         ]
     np.testing.assert_allclose(results, [expected] * 5, atol=0.02)
 
 
-def test_a_stated_white_or_a_widened_dark_image_needs_no_scale():
-    Path("a.pgm").write_bytes(b"P5 2 2 1023\n" + np.full(4, 93, ">u2").tobytes())
-    [feed] = fed(data("a.pgm", x=(1, 1, 2, 2)))
-    np.testing.assert_allclose(feed["x"], 93 / 1023, 1e-6)
-    np.testing.assert_array_equal(photo(np.uint16(PHOTO // 16 * 257)), photo(np.uint8(PHOTO // 16)))
+def test_a_dark_16_bit_image_stays_dark_with_a_warning():
+    with pytest.warns(relayq.RelayqWarning, match="dark.*4095 for 12 bits"):
+        dark = photo(np.uint16(GREY // 16 * 257))
+    np.testing.assert_allclose(dark, photo(np.uint8(GREY // 16)), atol=0.02)
 
 
-@pytest.mark.parametrize(
-    "pixels", [np.uint16(PHOTO * 16), np.uint16(PHOTO), np.float32(PHOTO / 50), np.float32(PHOTO - 128)]
-)
-def test_an_unknown_white_is_an_error_even_in_a_folder(pixels):
-    tifffile.imwrite("photos/deep.tif", pixels, photometric="rgb")
+@pytest.mark.parametrize(("flags", "dtype"), [(["--scale", "4095"], "float32"), ([], "uint16")])
+def test_16_bit_colour_is_refused_in_its_own_units(flags, dtype):
+    with pytest.raises(relayq.QuantizationError, match="only the top 8 bits"):
+        photo(np.uint16(PHOTO * 16), *flags, dtype=dtype)
+
+
+@pytest.mark.parametrize("pixels", [np.float32(GREY), np.float32(GREY / 255 - 0.5), np.int32(GREY << 9)])
+def test_values_beyond_white_are_an_error_even_in_a_folder(pixels):
+    tifffile.imwrite("photos/deep.tif", pixels, photometric="minisblack")
     Path("photos/broken.jpg").unlink()
     with pytest.raises(relayq.QuantizationError, match=r"deep\.tif has more than 8 bits.*--scale"):
         fed(data("photos", x=(1, 3, 8, 8)))
@@ -133,6 +138,6 @@ def test_a_scale_that_suits_another_depth():
     with pytest.warns(relayq.RelayqWarning, match="8 bits, so --scale 4095 leaves them dark"):
         fed(data("a.png", "--scale", "4095", x=(1, 3, 8, 8)))
     with pytest.warns(relayq.RelayqWarning, match="give --scale 257"):
-        photo(np.uint16(PHOTO * 257), "--scale", "1")
+        photo(np.uint16(GREY * 257), "--scale", "1")
     with pytest.raises(relayq.QuantizationError, match="add --scale 1"):
         data("a.png", "--mean", "123.7,116.3,103.5", x=(1, 3, 8, 8))

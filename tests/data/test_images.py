@@ -7,7 +7,7 @@ import tifffile
 from PIL import Image
 
 import relayq
-from relayq.data.images import Preprocessing, open_image
+from relayq.data.images import TRUNCATED, Preprocessing, open_image
 
 
 def pixels(path):
@@ -62,22 +62,27 @@ def tiff(array, **options):
 
 DEEP_FILES = {
     "grey.png": (GREY, lambda path: write_png(path, GREY)),
-    "grey with alpha.png": (GREY, lambda path: write_png(path, opaque(GREY))),
-    "rgb.png": (DEEP, lambda path: write_png(path, DEEP)),
-    "rgba.png": (DEEP, lambda path: write_png(path, opaque(DEEP))),
     "grey.tif": (GREY, tiff(GREY[..., 0], byteorder=">")),
     "signed.tif": (GREY - 99.0, tiff(GREY[..., 0].astype("int16") - 99)),
-    "rgb.tif": (DEEP, tiff(DEEP, rowsperstrip=2)),
-    "big-endian.tif": (DEEP, tiff(DEEP, byteorder=">")),
-    "compressed.tif": (DEEP, tiff(DEEP, byteorder=">", compression="zlib", predictor=True)),
-    "planar.tif": (DEEP, tiff(DEEP.transpose(2, 0, 1), planarconfig="separate")),
-    "turned.tif": (np.rot90(DEEP, -1), tiff(DEEP, extratags=[(274, "H", 1, 6)])),
+    "turned.tif": (np.rot90(GREY, -1), tiff(GREY[..., 0], extratags=[(274, "H", 1, 6)])),
     "float.tif": (GREY / 4096, tiff(GREY[..., 0] / np.float32(4096))),
-    "double.tif": (GREY / 4096, tiff(GREY[..., 0] / 4096)),
-    "float rgb.tif": (DEEP / 4096, tiff(DEEP / np.float32(4096))),
     "grey.pgm": (GREY, lambda path: path.write_bytes(b"P5 5 6 65535\n" + GREY.astype(">u2").tobytes())),
-    "rgb.ppm": (DEEP, lambda path: path.write_bytes(b"P6 5 6 4095\n" + DEEP.astype(">u2").tobytes())),
-    "text.pgm": (GREY, lambda path: path.write_text("P2 5 6 4095\n" + " ".join(map(str, GREY.ravel())))),
+}
+COLOUR_FILES = {
+    "rgb.png": lambda path: write_png(path, DEEP * 16),
+    "rgba.png": lambda path: write_png(path, opaque(DEEP * 16)),
+    "rgb.tif": tiff(DEEP * 16, rowsperstrip=2),
+    "compressed.tif": tiff(DEEP * 16, byteorder=">", compression="zlib", predictor=True),
+    "rgb.ppm": lambda path: path.write_bytes(b"P6 5 6 65535\n" + (DEEP * 16).astype(">u2").tobytes()),
+}
+REFUSED_FILES = {
+    "planar.tif": ("planar", tiff(DEEP.transpose(2, 0, 1), planarconfig="separate")),
+    "inverted.tif": ("inverted", lambda path: tifffile.imwrite(path, GREY[..., 0], photometric="miniswhite")),
+    "double.tif": ("doubles", tiff(GREY[..., 0] / 4096)),
+    "float rgb.tif": ("float colour", tiff(DEEP / np.float32(4096))),
+    "nan.tif": ("NaN", tiff(np.float32([[0, np.nan]]))),
+    "rgb.ppm": ("9 to 15 bits", lambda path: path.write_bytes(b"P6 5 6 4095\n" + DEEP.astype(">u2").tobytes())),
+    "text.pgm": ("9 to 15 bits", lambda path: path.write_text("P2 5 6 4095\n" + " ".join(map(str, GREY.ravel())))),
 }
 
 
@@ -93,10 +98,25 @@ def test_more_than_8_bits_are_kept(name, tmp_path):
         open_image(path)
 
 
-def test_deep_colour_becomes_grey_and_transparency_white(tmp_path):
-    write_png(tmp_path / "a.png", np.uint16([[[1000, 2000, 3000, 65535], [1, 2, 3, 0]]]))
-    result = Preprocessing(1, 2, 1, True, 0, 1, [0], [1], False)(open_image(tmp_path / "a.png"))
-    np.testing.assert_allclose(result.ravel(), [299 + 2 * 587 + 3 * 114, 65535])
+@pytest.mark.parametrize("name", COLOUR_FILES)
+def test_deep_colour_is_read_in_8_bits_and_marked(name, tmp_path):
+    COLOUR_FILES[name](path := tmp_path / name)
+    np.testing.assert_allclose(image := open_image(path), DEEP / 16, atol=1.5)
+    assert image.info[TRUNCATED]
+
+
+@pytest.mark.parametrize("name", REFUSED_FILES)
+def test_what_would_be_misread_is_refused_by_its_cause(name, tmp_path):
+    cause, write = REFUSED_FILES[name]
+    write(path := tmp_path / name)
+    with pytest.raises(relayq.QuantizationError, match=f"{name} .*{cause}"):
+        open_image(path)
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("1", "ppm"), ("L", "pgm"), ("RGB", "ppm"), ("1", "tif"), ("P", "png")])
+def test_8_bits_or_fewer_are_not_marked(mode, suffix, tmp_path):
+    Image.new("RGB", (2, 2), "white").convert(mode).save(path := tmp_path / f"a.{suffix}")
+    assert pixels(path).min() == 255 and not open_image(path).info[TRUNCATED]
 
 
 def test_further_frames_are_not_lost_in_silence(tmp_path):
