@@ -42,8 +42,50 @@ def few_rows():
     )
 
 
+def _int16_input(net, *shape):
+    """Both of its bytes come from int8 inputs, which often have their extremes, so that it has those of int16."""
+    high, low = (ops.cast(net.input(*shape, dtype="int8"), "int32") for _ in range(2))
+    return ops.cast(ops.add(ops.add(ops.multiply(high, 256), low), 128), "int16")
+
+
+def _beyond_int32(net, rows):
+    weights = ops.const(net.rng.integers(-128, -100, (5, rows.shape[1])), "int8")
+    return ops.dense(ops.binary(ops.Maximum, rows, 20000), weights, "int64")
+
+
+def int16_layers():
+    """Data is fetched in vectors, words and single elements. The last results are beyond int32."""
+    net = IntegerNet()
+    wide, odd, rows = (_int16_input(net, *shape) for shape in [(2, 80, 5, 6), (1, 6, 4, 7), (37, 1001)])
+
+    def conv(x, channels, *taps, groups=1, dtype="int64", **window):
+        weights = net.weights(channels, x.shape[1] // groups, *taps)
+        return ops.conv(ops.pad_spatial(x, (1, 2, 1, 0), -30001), weights, groups=groups, dtype=dtype, **window)
+
+    return net.module(
+        conv(wide, 40, 3, 3),
+        conv(wide, 80, 3, 3, groups=80, strides=[1, 2]),
+        conv(odd, 9, 2, 3, dtype="int32"),
+        conv(odd, 66, 3, 3, groups=2, dtype="int32"),
+        ops.dense(rows, net.weights(50, 1001), "int64"),
+        _beyond_int32(net, rows),
+    )
+
+
+def int16_few_rows():
+    """The last has weights so large and so many that even the accumulators of its low bytes need int64."""
+    net = IntegerNet()
+    one, three, longest = (_int16_input(net, *shape) for shape in [(1, 4808), (3, 19), (1, 66000)])
+    return net.module(
+        ops.dense(one, net.weights(9, 4808), "int64"),
+        _beyond_int32(net, one),
+        ops.dense(three, net.weights(33, 19), "int32"),
+        ops.dense(ops.clip(longest, -1, -1), ops.const(np.full((1, 66000), -128), "int8"), "int64"),
+    )
+
+
 def by_rows():
-    """Teams of a few lanes, of a warp and of a block, and a single row."""
+    """A row goes to a sub-warp, a warp or a block, and one case has a single row."""
     net = IntegerNet()
 
     def steps(x, dtype):
@@ -65,4 +107,10 @@ def open_rows():
     return open_cases.Case(*open_cases.module_of(layers))
 
 
-CASES = {"borders": borders, "few rows": few_rows, "by rows": by_rows}
+CASES = {
+    "borders": borders,
+    "few rows": few_rows,
+    "by rows": by_rows,
+    "int16": int16_layers,
+    "int16, few rows": int16_few_rows,
+}

@@ -1,5 +1,7 @@
 """The CUDA kernels' results, on a GPU or on the emulator."""
 
+import zipfile
+
 import numpy as np
 import pytest
 
@@ -30,7 +32,7 @@ def test_bit_for_bit(cuda, name):
 
 
 def force(monkeypatch, block, splits):
-    monkeypatch.setattr(tiling.Problem, "choices", lambda self: [tiling.Tiling(block, min(splits, self.steps))])
+    monkeypatch.setattr(tiling.Problem, "choices", lambda self: [tiling.Tiling(block, min(splits, self.iterations))])
 
 
 @pytest.mark.parametrize(("block", "splits"), [*zip(tiling.BLOCKS, [2, 1, 3, 1, 4, 16], strict=True)], ids=str)
@@ -49,6 +51,40 @@ def test_cases_of_its_own(cuda, name):
     # Of two paddings with different values, the inner one is stored.
     assert steps.count(("pad", "int8")) == (name == "borders")
     assert name != "by rows" or [op for op, _ in steps] == ["rows"] * 4
+
+
+@pytest.mark.parametrize(("block", "splits"), [(tiling.BLOCKS[2], 1), (tiling.BLOCKS[3], 3)], ids=str)
+def test_int16_in_large_blocks(cuda, block, splits, monkeypatch):
+    force(monkeypatch, block, splits)
+    mod, feed, expected = with_results(gpu_cases.int16_layers())
+    assert expected[-1].max() < -(2**31)
+    nets.assert_same(expected, nets.built(mod, cuda).run(feed))
+
+
+@pytest.mark.parametrize(("cuda", "batch"), [(75, 3), (80, Symbol("batch"))], indirect=["cuda"], ids=str)
+def test_a_model_with_16_bit_activations(cuda, batch):
+    net = nets.Net()
+    x = net.conv(nets.relu(net.conv(nets.relu(net.conv(net.input(batch, 3, 5, 5), 96)), 96, groups=96)), 32)
+    mod = net.module(net.dense(ops.reshape(x, (-1, 32 * 5 * 5)), 10))
+    model = nets.built(qmod := nets.quantized(mod, nbit_input=16, dtype_input="int16"), cuda)
+    assert "relayq_dp4a_unsigned" in model.source()
+    assert ("relayq_mma_unsigned" in model.source()) == ("ldmatrix" in model.source())
+    for [feed] in (nets.samples(mod, 1, symbol=rows) for rows in (2, 7)):
+        nets.assert_same(nets.in_numpy(qmod)(feed), model.run(feed))
+
+
+@once
+def test_saved_weights_are_held_once_at_their_own_width(cuda, tmp_path):
+    net = nets.Net()
+    mod = net.module(net.dense(x := net.input(2, 1008), 256, "plain"), net.dense(x, 256, "grouped"))
+    qmod = nets.quantized(mod, False, nbit_weight=5, layer_options={"grouped": {"weight_group_size": 16}})
+    (model := nets.built(qmod, cuda)).save(path := tmp_path / "model.rq")
+    stored = sum(zipfile.ZipFile(path).getinfo(name).file_size for name in ("constants.npy", "tensors.bin"))
+    # Half of the weights also have a float32 scale for each 16.
+    assert 8 * stored / (2 * 256 * 1008) < 7
+    [feed] = nets.samples(mod, 1)
+    nets.assert_same(model.run(feed), relayq.load(path).run(feed))
+    assert nets.worst_db(model.run, relayq.load(path, "llvm").run, [feed]) > 110
 
 
 @once

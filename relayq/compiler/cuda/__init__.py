@@ -1,1 +1,1 @@
-"""The CUDA back end."""
+"""The CUDA back end writes a graph's kernels, and the host code that launches them."""

@@ -24,13 +24,13 @@ from .matmul.warps import WARP_CHANNELS, Dp4a
 from .writer import ANCHORED, COUNTERS, Writer
 
 _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_copy, elementwise.write_fill)
-_MOST_BYTES = 2**31 - 1  # kernels index with 32 bits
-_LONGEST_ROW = 1 << 14  # beyond which one block would take too long over its elementwise steps
+_MOST_BYTES = 2**31 - 1  # Kernels index with 32 bits.
+_LONGEST_ROW = 1 << 14  # Beyond this, one block would take too long over a row's elementwise ops.
 
 
 @dataclass(frozen=True)
 class Launch:
-    """It is left out where it has no blocks."""
+    """One launch of a kernel, which the host leaves out if it has no blocks."""
 
     name: str
     arguments: Sequence[View | Dim]
@@ -39,6 +39,7 @@ class Launch:
 
 
 def _within_limits(plan: Plan) -> Plan:
+    """Refuses a static tensor that is too large to index, and adds a requirement for each dynamic one."""
     sizes = dict.fromkeys(view.storage.size for view in plan.views.values())
     if (largest := max((size for size in sizes if isinstance(size, int)), default=0)) > _MOST_BYTES:
         raise QuantizationError(
@@ -52,8 +53,8 @@ def _within_limits(plan: Plan) -> Plan:
     return replace(plan, requirements=(*plan.requirements, *limits))
 
 
-def _single_steps(plan: Plan) -> Iterator[KernelCall]:
-    return itertools.chain.from_iterable(step.calls if isinstance(step, Loop) else [step] for step in plan.calls)
+def _single_calls(plan: Plan) -> Iterator[KernelCall]:
+    return itertools.chain.from_iterable(call.calls if isinstance(call, Loop) else [call] for call in plan.calls)
 
 
 def plan_on(graph: Graph, device: Gpu) -> Plan | Mismatch:
@@ -61,19 +62,19 @@ def plan_on(graph: Graph, device: Gpu) -> Plan | Mismatch:
 
 
 class Kernels:
-    """A graph's, with the `launches` of each step of its `plan` that runs on the GPU."""
+    """Writes a plan's kernels, and keeps the `launches` of each of its calls that runs on the GPU."""
 
     def __init__(self, plan: Plan, device: Gpu, prefix: str) -> None:
         self.plan, self.device = _within_limits(group_rows(plan, _LONGEST_ROW)), device
         self._functions, self._definitions = Functions(f"{prefix}_kernel"), set[str]()
         self._counters = View.whole(ops.var("", (COUNTERS,), "int32"))
-        on_gpu: list[KernelCall] = [step for step in _single_steps(self.plan) if not isinstance(step, CallPrimFunc)]
-        self.launches = {step: self._write(step) for step in on_gpu}
+        on_gpu: list[KernelCall] = [call for call in _single_calls(self.plan) if not isinstance(call, CallPrimFunc)]
+        self.launches = {call: self._write(call) for call in on_gpu}
         if any(self._counters in launch.arguments for launches in self.launches.values() for launch in launches):
             self._clear_counters_first()
 
     def _clear_counters_first(self) -> None:
-        """In a few more blocks of the kernel that rounds the input, where a model starts with such a one."""
+        """Zeroes the split-K counters. If the first kernel is elementwise, a few more of its blocks do that."""
         first = self.plan.calls[0]
         if not (isinstance(first, Compute) and not first.kernel.anchor):
             self.plan = replace(self.plan, calls=[first := Fill(0, (self._counters,)), *self.plan.calls])
@@ -91,12 +92,12 @@ class Kernels:
         function = writer.b.device_kernel(blocks if isinstance(blocks, int) else _MOST_BYTES, writer.threads)
         return Launch(self._functions.add(function), writer.arguments, blocks, writer.threads)
 
-    def _write(self, step: KernelCall) -> list[Launch]:
+    def _write(self, call: KernelCall) -> list[Launch]:
         writer = self.writer()
-        if isinstance(step, RowGroup):
-            rows.write_rows(writer, step.kernels)
+        if isinstance(call, RowGroup):
+            rows.write_rows(writer, call.kernels)
         else:
-            _KERNELS.write(writer, step)
+            _KERNELS.write(writer, call)
         return list(map(self.add, (writer, *writer.alternatives)))
 
     def code(self, unlowered: Functions | None = None) -> Code:
@@ -119,10 +120,10 @@ def write_graph(graph: Graph, device: Gpu, prefix: str) -> tuple[Entry, Code] | 
         return plan
     kernels, unlowered = Kernels(plan, device, prefix), Functions(f"{prefix}_op")
 
-    def call(step: KernelCall) -> CallSite:
-        if not isinstance(step, CallPrimFunc):
-            return _launching(kernels.launches[step])
-        name, inputs = unlowered.add(step.node.function), len(step.node.inputs)
-        return tvm_call_site(step, lambda b, tensors: gpu.call_on_host(b, name, tensors, inputs))
+    def call_site(call: KernelCall) -> CallSite:
+        if not isinstance(call, CallPrimFunc):
+            return _launching(kernels.launches[call])
+        name, inputs = unlowered.add(call.node.function), len(call.node.inputs)
+        return tvm_call_site(call, lambda b, tensors: gpu.call_on_host(b, name, tensors, inputs))
 
-    return Entry(kernels.plan, call), kernels.code(unlowered)
+    return Entry(kernels.plan, call_site), kernels.code(unlowered)

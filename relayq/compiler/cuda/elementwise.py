@@ -1,4 +1,4 @@
-"""Kernels that visit each element once: elementwise expressions, gathers, copies and fills."""
+"""Writes kernels that visit each element once: elementwise expressions, gathers, copies and fills."""
 
 from __future__ import annotations
 

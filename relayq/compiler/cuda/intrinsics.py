@@ -1,4 +1,4 @@
-"""The instructions that TIR lacks, each as a call of a function in CUDA C."""
+"""Writes the instructions that TIR lacks, each as a call of a function in CUDA C."""
 
 from __future__ import annotations
 
@@ -11,12 +11,10 @@ from ...compat.tir import Expr
 _INLINE = "static __device__ __forceinline__"
 _WHOLE_WARP = 0xFFFFFFFF
 
-_MMA = f"""
-{_INLINE} void relayq_mma(int* upper, int* lower, int a0, int a1, int a2, int a3, int b0, int b1) {{
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
-      "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
-      : "+r"(upper[0]), "+r"(upper[1]), "+r"(lower[0]), "+r"(lower[1])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+_DP4A_UNSIGNED = f"""
+{_INLINE} int relayq_dp4a_unsigned(int data, int weights, int total) {{
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(data), "r"(weights));
+  return total;
 }}
 """
 
@@ -60,20 +58,50 @@ _BETWEEN_BLOCKS = f"""
 """
 
 
+def _mma_definition(name: str, data_type: str) -> str:
+    return f"""
+{_INLINE} void {name}(int* upper, int* lower, int a0, int a1, int a2, int a3, int b0, int b1) {{
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.{data_type}.s8.s32 "
+      "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+      : "+r"(upper[0]), "+r"(upper[1]), "+r"(lower[0]), "+r"(lower[1])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}}
+"""
+
+
 def _do(b: KernelBuilder, definition: str, name: str, *operands: Expr) -> None:
     b.definitions.add(definition)
     b.emit(tir.tir.Evaluate(tir.tir.call_extern("void", name, *operands)))
 
 
 def libdevice(b: KernelBuilder, name: str, *operands: Expr) -> Expr:
-    """A float32 function, by the name for which fast math puts no rough one in its place."""
+    """Calls a float32 function by its name in libdevice, which fast math doesn't replace with an approximation."""
     b.definitions.add(f'extern "C" __device__ float __nv_{name}({", ".join(["float"] * len(operands))});\n')
     return tir.tir.call_pure_extern("float32", f"__nv_{name}", *operands)
 
 
-def mma(b: KernelBuilder, upper: Expr, lower: Expr, data: Sequence[Expr], weights: Sequence[Expr]) -> None:
-    """16 rows by 8 channels by 32 bytes. `upper` and `lower` point to a lane's two sums in each half of the rows."""
-    _do(b, _MMA, "relayq_mma", upper, lower, *data, *weights)
+def permute_bytes(b: KernelBuilder, low: Expr, high: Expr, picks: int) -> Expr:
+    """Returns four of the eight bytes of two words. Each hexadecimal digit of `picks` chooses one."""
+    return b.let(tir.tir.call_pure_extern("int32", "__byte_perm", low, high, picks))
+
+
+def dp4a(b: KernelBuilder, total: Expr, data: Expr, weights: Expr, is_unsigned: bool = False) -> Expr:
+    """Returns `total` plus a dot product of four bytes. The weights are signed, even if the data `is_unsigned`."""
+    if not is_unsigned:
+        return tir.tir.call_pure_extern("int32", "__dp4a", data, weights, total)
+    b.definitions.add(_DP4A_UNSIGNED)
+    return tir.tir.call_pure_extern("int32", "relayq_dp4a_unsigned", data, weights, total)
+
+
+def mma(
+    b: KernelBuilder, upper: Expr, lower: Expr, data: Sequence[Expr], weights: Sequence[Expr], is_unsigned: bool
+) -> None:
+    """Multiplies 16 rows by 8 channels by 32 bytes. The weights are signed, even if the data `is_unsigned`.
+
+    `upper` and `lower` point to a lane's two accumulators in each half of the rows.
+    """
+    name, data_type = ("relayq_mma_unsigned", "u8") if is_unsigned else ("relayq_mma", "s8")
+    _do(b, _mma_definition(name, data_type), name, upper, lower, *data, *weights)
 
 
 def load_matrices(b: KernelBuilder, words: Expr, row: Expr) -> None:
@@ -82,7 +110,7 @@ def load_matrices(b: KernelBuilder, words: Expr, row: Expr) -> None:
 
 
 def copy_async(b: KernelBuilder, shared: Expr, source: Expr, size: int) -> None:
-    """4, 8 or 16 bytes."""
+    """Starts a copy of 4, 8 or 16 bytes from global to shared memory."""
     _do(b, _COPY_ASYNC, f"relayq_copy_async<{size}>", shared, source)
 
 
@@ -92,21 +120,22 @@ def commit_copies(b: KernelBuilder) -> None:
 
 
 def wait_for_copies(b: KernelBuilder, pending: int) -> None:
-    """For all but the last `pending` groups."""
+    """Waits for all of this thread's groups of copies but the last `pending`."""
     _do(b, _COPY_ASYNC, f"relayq_wait_for_copies<{pending}>")
 
 
 def publish(b: KernelBuilder, target: Expr, registers: Expr) -> None:
-    """16 bytes, for the block that `is_last` to `collect`."""
+    """Stores 16 bytes, for the block that `is_last` to `collect`."""
     _do(b, _BETWEEN_BLOCKS, "relayq_publish", target, registers)
 
 
 def collect(b: KernelBuilder, registers: Expr, source: Expr) -> None:
+    """Loads 16 bytes that another block has published."""
     _do(b, _BETWEEN_BLOCKS, "relayq_collect", registers, source)
 
 
 def is_last(b: KernelBuilder, counter: Expr, count: Expr) -> Expr:
-    """Nonzero in the last of `count` blocks to get here. All of a block's threads must."""
+    """Returns nonzero in the last of `count` blocks to get here. All of a block's threads must get here."""
     b.definitions.add(_BETWEEN_BLOCKS)
     return b.let(tir.tir.call_extern("int32", "relayq_is_last", counter, count))
 
@@ -116,17 +145,17 @@ def _shuffled(b: KernelBuilder, name: str, value: Expr, *operands: int) -> Expr:
 
 
 def from_partner(b: KernelBuilder, value: Expr, flip: int) -> Expr:
-    """The value of the lane whose number differs in the bits of `flip`. The whole warp must get here."""
+    """Returns the value of the lane whose number differs in the bits of `flip`. The whole warp must get here."""
     return _shuffled(b, "__shfl_xor_sync", value, flip)
 
 
-def from_member(b: KernelBuilder, value: Expr, member: int, team: int) -> Expr:
-    """Likewise, that of one in each `team` of neighbouring lanes."""
-    return _shuffled(b, "__shfl_sync", value, member, team)
+def from_lane(b: KernelBuilder, value: Expr, lane: int, subwarp: int) -> Expr:
+    """Returns the value of one lane in each sub-warp of `subwarp` lanes. The whole warp must get here."""
+    return _shuffled(b, "__shfl_sync", value, lane, subwarp)
 
 
-def team_sum(b: KernelBuilder, value: Expr, team: int, summed: int = 1) -> Expr:
-    """For each of its lanes. Those in each run of `summed` lanes stay apart."""
-    for level in range(summed.bit_length() - 1, team.bit_length() - 1):
+def subwarp_sum(b: KernelBuilder, value: Expr, subwarp: int, stride: int = 1) -> Expr:
+    """Returns, in each lane, the sum over the lanes of its sub-warp that are a multiple of `stride` away."""
+    for level in range(stride.bit_length() - 1, subwarp.bit_length() - 1):
         value = b.let(value + from_partner(b, value, 1 << level))
     return value

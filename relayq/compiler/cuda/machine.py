@@ -1,4 +1,4 @@
-"""What the kernels need to know about the GPU that they are written for."""
+"""Describes the GPU that kernels are written for."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Gpu:
     target: Target
     host: Target  # the CPU's target, for launches and for ops that TVM lowers
     capability: int  # 80 for sm_80
-    processors: int
+    processors: int  # streaming multiprocessors
 
     @property
     def copies_async(self) -> bool:
@@ -27,6 +27,7 @@ class Gpu:
 
 
 def require_compiler() -> None:
+    """Raises an error that names what is missing, unless TVM can generate CUDA and a compiler is at hand."""
     if not gpu.can_generate_cuda():
         raise QuantizationError(
             "This TVM can't generate CUDA. Build it with USE_CUDA=ON, or use apache-tvm, which can."

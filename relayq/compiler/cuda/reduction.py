@@ -1,4 +1,4 @@
-"""Sums, maxima and minima of an elementwise expression: a team of threads for each result."""
+"""Writes sums, maxima and minima of an elementwise expression, with a group of threads for each result."""
 
 from __future__ import annotations
 
@@ -16,25 +16,25 @@ from .writer import ANCHORED, THREADS, USUAL_SIZE, WARP, Space, Writer, at_most,
 _THREADS_PER_PROCESSOR = 1024
 
 
-def _team_size(writer: Writer, count: Dim, length: Dim, along_rows: bool) -> int:
-    """Enough to fill the GPU, and to let a warp read neighbouring elements."""
+def _group_size(writer: Writer, count: Dim, length: Dim, along_rows: bool) -> int:
+    """Returns enough threads for each result to fill the GPU, and to let a warp read neighbouring elements."""
     results, runs = (max(dims.estimate(x, USUAL_SIZE), 1) for x in (count, length))
     wanted = max(writer.device.processors * _THREADS_PER_PROCESSOR // results, WARP if along_rows else 1)
     most = THREADS if along_rows or results < WARP else THREADS // WARP
     return 1 << (min(wanted, runs, most).bit_length() - 1)
 
 
-def _across_team(
-    writer: Writer, combine: Callable[[Expr, Expr], Expr], total: Buffer, member: Expr, team: int, neighbour: int
+def _across_group(
+    writer: Writer, combine: Callable[[Expr, Expr], Expr], total: Buffer, rank: Expr, group: int, neighbour: int
 ) -> None:
-    """Leaves the team's result in its first member's `total`. Members are `neighbour` threads apart."""
+    """Leaves the group's result in the `total` of its first thread. Its threads are `neighbour` threads apart."""
     b = writer.b
-    partial = b.local(tir.element_dtype(tir.load(total, 0)), THREADS, "shared") if team > 1 else None
-    for half in (team >> level for level in range(1, team.bit_length())):
-        with b.when(tir.tir.And(half <= member, member < 2 * half)):
+    partial = b.local(tir.element_dtype(tir.load(total, 0)), THREADS, "shared") if group > 1 else None
+    for half in (group >> level for level in range(1, group.bit_length())):
+        with b.when(tir.tir.And(half <= rank, rank < 2 * half)):
             b.store(partial, b.thread, tir.load(total, 0))
         b.barrier()
-        with b.when(member < half):
+        with b.when(rank < half):
             b.store(total, 0, combine(tir.load(partial, b.thread + half * neighbour), tir.load(total, 0)))
 
 
@@ -48,28 +48,28 @@ def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None
     count, along_rows = run_length(reduced[-1], 4), reduced[-1] != 1
     reduced[-1] //= count
     results, runs = dims.product(kept), dims.product(reduced)
-    team = _team_size(writer, results, runs, along_rows)
-    teams = THREADS // team
-    writer.blocks = ceil_div(results, teams)
+    group = _group_size(writer, results, runs, along_rows)
+    groups = THREADS // group
+    writer.blocks = ceil_div(results, groups)
 
     if along_rows:
-        (own_team, member), neighbour = writer.unravel(b.thread, [teams, team]), 1
+        (own_group, rank), neighbour = writer.unravel(b.thread, [groups, group]), 1
     else:
-        (member, own_team), neighbour = writer.unravel(b.thread, [team, teams]), teams
-    # Teams past the end repeat the last result, since every thread must reach the barriers.
-    result = b.let(b.block * teams + own_team)
+        (rank, own_group), neighbour = writer.unravel(b.thread, [group, groups]), groups
+    # Groups past the end repeat the last result, since every thread must reach the barriers.
+    result = b.let(b.block * groups + own_group)
     at = writer.unravel(b.let(at_most(result, writer.size(results) - 1)), kept)
     total = b.local(node.dtype, 1)
     b.store(total, 0, tir.constant(ops.identity(node.op, node.dtype), node.dtype))
-    with writer.loops([ceil_div(runs, team)]) as [turn]:
-        position = b.let(turn * team + member)
-        with writer.below(position, runs, team):
-            *steps, last = writer.unravel(position, reduced)
-            start = [corner + step for corner, step in zip(at, [*steps, last * count], strict=True)]
+    with writer.loops([ceil_div(runs, group)]) as [turn]:
+        position = b.let(turn * group + rank)
+        with writer.below(position, runs, group):
+            *offsets, last = writer.unravel(position, reduced)
+            start = [corner + offset for corner, offset in zip(at, [*offsets, last * count], strict=True)]
             run = space.evaluate(kernel, source, start, count)
             with b.loop(count, "unrolled") as lane:
                 b.store(total, 0, combine(run(lane), tir.load(total, 0)))
 
-    _across_team(writer, combine, total, member, team, neighbour)
-    with b.when(result < writer.size(results)), writer.below(member, 1, team):
+    _across_group(writer, combine, total, rank, group, neighbour)
+    with b.when(result < writer.size(results)), writer.below(rank, 1, group):
         space.finish(kernel, at, 1, lambda lane: tir.load(total, 0))

@@ -1,7 +1,7 @@
-"""Steps that treat each row apart, such as those of a norm and the quantize after it, in one kernel.
+"""Writes ops that treat each row apart, such as those of a norm and the quantize after it, as one kernel.
 
-A team of threads takes a row. Each thread has the same elements in every step, and all compute what the row has one
-of. So a thread reads back only what it stored itself, and needs no barrier for that.
+A group of threads takes a row. Each thread has the same elements in every op, and all compute the row's reductions.
+So a thread reads back only what it stored itself, and needs no barrier for that.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from . import intrinsics
 from .writer import ANCHORED, THREADS, WARP, Run, Space, Writer, at_most, int32, run_length
 
 
-class _Team:
-    """Those past the end repeat the last row, since every thread must reach the shuffles."""
+class _ThreadGroup:
+    """The threads of one row. Groups past the end repeat the last row, since all must reach the shuffles."""
 
     def __init__(self, writer: Writer, rows: Dim, longest: int) -> None:
         self.writer, self.size = writer, min(1 << (ceil_div(longest, 4) - 1).bit_length(), THREADS)
-        writer.blocks = ceil_div(rows, teams := THREADS // self.size)
-        own, self._member = writer.unravel(writer.b.thread, [teams, self.size])
-        self._row = writer.b.let(at_most(writer.b.block * teams + own, writer.size(rows) - 1))
+        writer.blocks = ceil_div(rows, groups := THREADS // self.size)
+        own, self._rank = writer.unravel(writer.b.thread, [groups, self.size])
+        self._row = writer.b.let(at_most(writer.b.block * groups + own, writer.size(rows) - 1))
 
     def at(self, space: Space, element: Expr) -> list[Expr]:
         return [*self.writer.unravel(self._row, space.extents[:-1]), element]
@@ -41,12 +41,12 @@ class _Team:
             return
         count = run_length(length, 4)
         with writer.loops([ceil_div(length, self.size * count)]) as [turn]:
-            start = writer.b.let(int32((turn * self.size + self._member) * count))
+            start = writer.b.let(int32((turn * self.size + self._rank) * count))
             with writer.below(start, length, self.size * count):
                 yield self.at(space, start), count
 
     def _across(self, combine: Callable[[Expr, Expr], Expr], total: Buffer) -> None:
-        """In place, since TVM's analyzer would spell out a chain of bound maxima, in exponential time."""
+        """Reduces in place, since TVM's analyzer would expand a chain of bound maxima, in exponential time."""
         b, warps = self.writer.b, self.size // WARP
         for level in range(min(self.size, WARP).bit_length() - 1):
             b.store(total, 0, combine(own := tir.load(total, 0), intrinsics.from_partner(b, own, 1 << level)))
@@ -61,7 +61,7 @@ class _Team:
             b.store(total, 0, combine(tir.load(total, 0), tir.load(partial, first + other)))
 
     def reduced(self, op: str, dtype: str, space: Space, run_at: Callable[[list[Expr], int], Run]) -> Expr:
-        """For every thread."""
+        """Reduces the row, and returns the result in every thread of the group."""
         b, total = self.writer.b, self.writer.filled(dtype, 1, ops.identity(op, dtype))
         with self.own_runs(space) as (at, count):
             run = run_at(at, count)
@@ -72,41 +72,41 @@ class _Team:
         return b.let(tir.load(total, 0))
 
 
-def _rms_norm(team: _Team, kernel: Kernel, node: ops.RmsNorm) -> None:
-    writer, (data, weight) = team.writer, (team.writer.views[x] for x in node.inputs)
+def _rms_norm(group: _ThreadGroup, kernel: Kernel, node: ops.RmsNorm) -> None:
+    writer, (data, weight) = group.writer, (group.writer.views[x] for x in node.inputs)
     space = Space(writer, node.shape, epilogue_views(writer, kernel) | {"data": data, "weight": weight}, separate=1)
 
     def squares(at: list[Expr], count: int) -> Run:
         x = space.load("data", at, count)
         return lambda lane: x(lane) * x(lane)
 
-    total = team.reduced("sum", node.dtype, space, squares)
+    total = group.reduced("sum", node.dtype, space, squares)
     mean = total / tir.cast(int32(writer.size(node.shape[-1])), node.dtype) + tir.like(node.epsilon, total)
     factor = writer.b.let(tir.like(1, total) / tir.tir.sqrt(mean))
-    with team.own_runs(space) as (at, count):
+    with group.own_runs(space) as (at, count):
         x, scale = space.load("data", at, count), space.load("weight", at, count)
         space.finish(kernel, at, count, lambda lane: x(lane) * factor * scale(lane))
 
 
-def _reduction(team: _Team, kernel: Kernel, node: ops.Reduction) -> None:
-    writer, [source] = team.writer, node.inputs
+def _reduction(group: _ThreadGroup, kernel: Kernel, node: ops.Reduction) -> None:
+    writer, [source] = group.writer, node.inputs
     views = epilogue_views(writer, kernel) | {x: writer.views[x] for x in kernel.operands(source)}
     space = Space(writer, source.shape, views, separate=1)
-    total = team.reduced(node.op, node.dtype, space, lambda at, count: space.evaluate(kernel, source, at, count))
-    space.finish(kernel, team.at(space, 0), 1, lambda lane: total)
+    total = group.reduced(node.op, node.dtype, space, lambda at, count: space.evaluate(kernel, source, at, count))
+    space.finish(kernel, group.at(space, 0), 1, lambda lane: total)
 
 
 def write_rows(writer: Writer, kernels: Sequence[Kernel]) -> None:
     longest = max(1, *(dims.estimate(row_space(kernel)[-1]) for kernel in kernels))
-    team = _Team(writer, dims.product(row_space(kernels[0])[:-1]), longest)
+    group = _ThreadGroup(writer, dims.product(row_space(kernels[0])[:-1]), longest)
     for kernel in kernels:
         if isinstance(kernel.anchor, ops.RmsNorm):
-            _rms_norm(team, kernel, kernel.anchor)
+            _rms_norm(group, kernel, kernel.anchor)
         elif isinstance(kernel.anchor, ops.Reduction):
-            _reduction(team, kernel, kernel.anchor)
+            _reduction(group, kernel, kernel.anchor)
         else:
             space = Space(writer, kernel.result.shape, epilogue_views(writer, kernel), separate=1)
-            with team.own_runs(space) as (at, count):
+            with group.own_runs(space) as (at, count):
                 space.finish(kernel, at, count)
 
 

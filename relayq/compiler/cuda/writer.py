@@ -1,4 +1,4 @@
-"""The state of one CUDA kernel while it is written. A thread works on a short run of neighbouring elements."""
+"""Holds the state of one CUDA kernel while it is written. A thread works on a short run of neighbouring elements."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from .machine import Gpu
 THREADS, WARP = 256, 32
 VECTOR_BYTES = 16
 COUNTERS = 1024
-USUAL_SIZE = 64  # of an open dimension
-# The elements of a run, by their lane.
+USUAL_SIZE = 64  # that the cost models assume for a dynamic dimension
+# This gives an element of a thread's run, by its position in the run.
 Run = Callable[[Expr], Expr]
 
 # These round as IEEE 754 says even under fast math, and nvcc never fuses them into a multiply-add.
@@ -33,7 +33,8 @@ _EXACT = {"multiply": "__fmul_rn", "divide": "__fdiv_rn", "sqrt": "__fsqrt_rn"}
 _LIBRARY = {"exp": "exp", "log": "log", "erf": "erf", "tanh": "tanh", "power": "pow"}
 
 
-def _spell(b: gpu.KernelBuilder, node: Node, args: list[Expr]) -> Expr | None:
+def _lower_for_cuda(b: gpu.KernelBuilder, node: Node, args: list[Expr]) -> Expr | None:
+    """Returns None for an elementwise op that is lowered as on any other device."""
     if node.dtype == "float32" and node.op in _EXACT:
         return tir.tir.call_pure_extern("float32", _EXACT[node.op], *args)
     if node.op not in _LIBRARY:
@@ -44,13 +45,13 @@ def _spell(b: gpu.KernelBuilder, node: Node, args: list[Expr]) -> Expr | None:
 
 
 def widest_access(dtype: str, *multiples: Dim) -> int:
-    """The most elements that one aligned instruction moves, if they start at any sum of `multiples`."""
-    has_vectors = dtype in ("int8", "uint8", "int32", "float32")
+    """Returns the most elements that one aligned instruction moves, if they start at any sum of `multiples`."""
+    has_vectors = dtype in ("int8", "uint8", "int16", "int32", "float32")
     return math.gcd(VECTOR_BYTES // np.dtype(dtype).itemsize, *map(dims.known_factor, multiples)) if has_vectors else 1
 
 
 def aligned(position: Expr, width: int) -> Expr:
-    """`position`, in a form that shows TVM that it is a multiple of `width`."""
+    """Returns `position` in a form that shows TVM that it is a multiple of `width`."""
     return position if width == 1 or isinstance(position, int) else (position >> (width.bit_length() - 1)) * width
 
 
@@ -69,10 +70,13 @@ def at_most(position: Expr | int, limit: Expr | int) -> Expr:
 
 
 def run_length(extent: Dim, longest: int) -> int:
+    """Returns the longest run that is known to divide both `extent` and `longest`."""
     return math.gcd(dims.known_factor(extent), longest)
 
 
 class Writer(KernelWriter):
+    """Writes one kernel, and keeps the `blocks` and `threads` of its launch."""
+
     b: gpu.KernelBuilder
 
     def __init__(self, device: Gpu, views: Mapping[Node, View], counters: View) -> None:
@@ -85,7 +89,7 @@ class Writer(KernelWriter):
         self.alternatives: list[Writer] = []
 
     def either(self, condition: Dim) -> list[tuple[Writer, bool]]:
-        """A kernel for each value that `condition`, 1 or 0, may have. The host launches the one that applies."""
+        """Returns a writer for each value, 1 or 0, that `condition` may have. The host launches the right one."""
         if isinstance(condition, int):
             return [(self, bool(condition))]
         self.alternatives.append(other := Writer(self.device, self.views, self.counters))
@@ -97,12 +101,13 @@ class Writer(KernelWriter):
             self.b.store(registers, slot, value)
 
     def filled(self, dtype: str, count: int, value: float = 0) -> Buffer:
+        """Returns `count` new registers, each of which holds `value`."""
         self.fill(registers := self.b.local(dtype, count), count, tir.constant(value, dtype))
         return registers
 
     @contextlib.contextmanager
     def grid(self, extents: Sequence[Dim]) -> Iterator[list[Expr]]:
-        """A thread for each point, in blocks that follow those of any earlier grid."""
+        """Yields a point of `extents` for each thread, in blocks that follow those of any earlier grid."""
         b, count = self.b, dims.product(extents)
         position = b.let((b.block - self.size(self.blocks)) * THREADS + b.thread)
         self.blocks += ceil_div(count, THREADS)
@@ -110,10 +115,11 @@ class Writer(KernelWriter):
             yield self.unravel(position, extents)
 
     def below(self, position: Expr, limit: Dim, step: int) -> contextlib.AbstractContextManager[None]:
-        """A guard, if one is needed for positions that come `step` at a time."""
+        """Opens a bounds check, if one is needed for positions that come `step` at a time."""
         return contextlib.nullcontext() if is_multiple(limit, step) else self.b.when(position < self.size(limit))
 
     def copy(self, target: Buffer, to: Expr, source: Buffer, start: Expr, count: int, width: int) -> None:
+        """Copies `count` elements, in aligned vectors of `width`."""
         with self.b.loop(count // width, "unrolled") as piece:
             value = tir.load(source, aligned(start + piece * width, width), width)
             self.b.store(target, aligned(to + piece * width, width), value)
@@ -123,7 +129,7 @@ ANCHORED = AnchorKernels[Writer]()
 
 
 class Space(IndexSpace):
-    """A run has `count` elements along the last axis, and starts at a multiple of that."""
+    """Loads and stores runs. A run has `count` elements along the last axis, and starts at a multiple of that."""
 
     writer: Writer
 
@@ -132,7 +138,7 @@ class Space(IndexSpace):
         return widest_access(stored_dtype(view.dtype), count, view.offset, *outer, *shifts) if last == 1 else 1
 
     def load(self, key: ViewKey, at: Sequence[Expr], count: int, shift: Expr = 0, shifts: Sequence[Dim] = ()) -> Run:
-        """`shift` is a sum of multiples of `shifts`."""
+        """Loads the run at `at`, moved by `shift`, which must be a sum of multiples of `shifts`."""
         b, dtype, step = self.writer.b, self.views[key].dtype, self.writer.size(self.strides[key][-1])
         source, start = self.buffer(key), b.let(self.offset(key, at) + shift)
         if (width := self._width(key, count, shifts)) > 1:
@@ -156,19 +162,19 @@ class Space(IndexSpace):
             self.writer.copy(target, start, first_stop, 0, count, width)
 
     def evaluate(self, kernel: Kernel, root: Node, at: Sequence[Expr], count: int, anchor: Run | None = None) -> Run:
-        """The elementwise expression of `root`, given the values of the kernel's anchor."""
+        """Returns the elementwise expression of `root`, given the values of the kernel's anchor."""
         runs = {node: self.load(node, at, count) for node in kernel.operands(root)}
         runs.update({kernel.anchor: anchor} if kernel.anchor and anchor else {})
-        spell = functools.partial(_spell, self.writer.b)
-        return lambda lane: evaluate(self.writer.b, kernel, root, lambda node: runs[node](lane), spell)
+        lower = functools.partial(_lower_for_cuda, self.writer.b)
+        return lambda lane: evaluate(self.writer.b, kernel, root, lambda node: runs[node](lane), lower)
 
     def finish(self, kernel: Kernel, at: Sequence[Expr], count: int, anchor: Run | None = None) -> None:
-        """Run the kernel's epilogue, and store its result."""
+        """Runs the kernel's epilogue, and stores its result."""
         self.store(kernel.result, at, count, self.evaluate(kernel, kernel.result, at, count, anchor))
 
     @contextlib.contextmanager
     def runs(self, longest: int = 4) -> Iterator[tuple[list[Expr], int]]:
-        """A thread for each run of the whole space."""
+        """Gives each run of the whole space to a thread, and yields its start and its length."""
         count = run_length(self.extents[-1], longest)
         with self.writer.grid([*self.extents[:-1], self.extents[-1] // count]) as (*at, run):
             yield [*at, run * count], count

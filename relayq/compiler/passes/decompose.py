@@ -210,10 +210,10 @@ def merge_small_groups(graph: Graph, lanes: int) -> Graph:
 
 
 def pad_channels(graph: Graph, multiple: int) -> Graph:
-    """Add input channels with zero weights to 8-bit convolutions, until each position starts on a whole word."""
+    """Add input channels with zero weights to integer convolutions, until each position starts on a whole word."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        if isinstance(node, ops.Conv) and node.multiplies_bytes and node.groups == 1:
+        if isinstance(node, ops.Conv) and (node.multiplies_bytes or node.multiplies_int16) and node.groups == 1:
             widths = tuple((0, -node.inputs[0].dims[1] % multiple if axis == 1 else 0) for axis in range(node.rank))
             if any(widths[1]):
                 inputs = [SpareChannels((inputs[0],), pad_width=widths, pad_value=0), ops.pad(inputs[1], widths)]

@@ -19,7 +19,7 @@ from relayq.compiler.cuda.matmul import tiling
 from relayq.dialects import dialect
 from relayq.dialects.specialize import specialize
 from relayq.formats.quantized import read_typed
-from relayq.ir import Symbol
+from relayq.ir import Symbol, ops
 from tests import edge_values, nets, rms_norms
 from tests.kernel_cases import case
 from tests.tvm_scripts import Script
@@ -50,10 +50,35 @@ def test_int8_instructions_without_spills(arch, instruction):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
 @pytest.mark.parametrize("block", tiling.BLOCKS, ids=str)
 def test_each_tiling_without_spills(arch, block, monkeypatch):
-    monkeypatch.setattr(tiling.Problem, "choices", lambda self: [tiling.Tiling(block, min(2, self.steps))])
+    monkeypatch.setattr(tiling.Problem, "choices", lambda self: [tiling.Tiling(block, min(2, self.iterations))])
     facts = inspect_source(relayq.build(case("fused epilogues")[0], f"cuda -arch={arch}").source(), arch)
     assert ({"mma", "ldmatrix", "cp.async"} <= facts.instructions) == (arch != "sm_75")
     assert facts.local_bytes == 0
+
+
+@generates
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
+def test_int16_in_the_largest_block_without_spills(arch, monkeypatch):
+    choices = tiling.Problem.choices
+
+    def largest(problem):
+        return [max(choices(problem), key=lambda x: (x.block.tiles, x.block.rows, x.splits == 2))]
+
+    monkeypatch.setattr(tiling.Problem, "choices", largest)
+    net = nets.Net()
+    x = net.conv(nets.relu(net.conv(net.input(1, 128, 9, 9), 128)), 128, groups=128)
+    qmod = nets.quantized(net.module(net.dense(ops.reshape(x, (4, -1)))), nbit_input=16, dtype_input="int16")
+    facts = inspect_source(relayq.build(qmod, f"cuda -arch={arch}").source(), arch)
+    assert ({"mma", "ldmatrix", "cp.async"} <= facts.instructions) == (arch != "sm_75")
+    assert (facts.local_bytes, "dp4a" in facts.instructions) == (0, True)
+
+
+@generates
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_every_weight_width_without_spills(arch):
+    facts = inspect_source(relayq.build(case("weight widths")[0], f"cuda -arch={arch}").source(), arch)
+    assert (facts.local_bytes, facts.instructions) == (0, {"dp4a"})
 
 
 @generates

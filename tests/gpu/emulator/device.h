@@ -34,6 +34,8 @@ template <class T, int N> struct alignas(sizeof(T) * N) Vector { T lanes[N]; };
 typedef Vector<char, 2> char2;
 typedef Vector<char, 4> char4;
 typedef Vector<unsigned char, 2> uchar2;
+typedef Vector<short, 2> short2;
+typedef Vector<short, 4> short4;
 typedef Vector<int, 2> int2;
 typedef Vector<int, 4> int4;
 typedef Vector<unsigned, 2> uint2;
@@ -50,6 +52,12 @@ inline float __fsqrt_rn(float a) { return sqrtf(a); }
 inline int __dp4a(int a, int b, int c) {
   for (int i = 0; i < 32; i += 8) c += int8_t(a >> i) * int8_t(b >> i);
   return c;
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(uint8_t((uint64_t(high) << 32 | low) >> 8 * (picks >> 4 * i & 7))) << 8 * i;
+  return result;
 }
 
 // Blocks run one after another.
@@ -79,12 +87,19 @@ inline uint64_t __cvta_generic_to_shared(const void* pointer) { return (const ch
 inline char* generic(unsigned address) { return &shared_window + int(address); }
 
 // Each `asm` becomes a call of the function that is named after its instruction.
-inline void mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(
-    int& d0, int& d1, int& d2, int& d3, int a0, int a1, int a2, int a3, int b0, int b1, int c0, int c1, int c2, int c3) {
-  Fragments own = {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}};
-  emulated_pause(AT_MMA, &own);
-  d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3];
+inline void dp4a_u32_s32(int& d, int a, int b, int c) {
+  for (int i = 0; i < 32; i += 8) c += uint8_t(a >> i) * int8_t(b >> i);
+  d = c;
 }
+
+#define MMA(type, is_unsigned) \
+  inline void mma_sync_aligned_m16n8k32_row_col_s32_##type##_s8_s32( \
+      int& d0, int& d1, int& d2, int& d3, int a0, int a1, int a2, int a3, int b0, int b1, int c0, int c1, int c2, int c3) { \
+    Fragments own = {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}, is_unsigned}; \
+    emulated_pause(AT_MMA, &own); \
+    d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3]; \
+  }
+MMA(s8, false) MMA(u8, true)
 
 inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(int& r0, int& r1, int& r2, int& r3, unsigned row) {
   Matrices own = {(const int*)generic(row)};

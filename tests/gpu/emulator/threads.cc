@@ -58,8 +58,10 @@ void multiply(Thread* warp) {
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 4; ++i) {
       int row = lane / 4 + (i < 2 ? 0 : 8), column = lane % 4 * 2 + i % 2, sum = 0;
-      for (int k = 0; k < 32; ++k) sum += a[row][k] * b[column][k];
-      ((Fragments*)warp[lane].operands)->c[i] += sum;
+      auto own = (Fragments*)warp[lane].operands;
+      if (own->a_is_unsigned) for (int k = 0; k < 32; ++k) sum += uint8_t(a[row][k]) * b[column][k];
+      else for (int k = 0; k < 32; ++k) sum += a[row][k] * b[column][k];
+      own->c[i] = unsigned(own->c[i]) + sum;
     }
   }
 }

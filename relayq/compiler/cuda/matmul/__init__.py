@@ -1,1 +1,1 @@
-"""Convolution, dense and matmul on a GPU."""
+"""These modules write convolution, dense and matmul for a GPU."""

@@ -1,4 +1,4 @@
-"""Fetches pieces of a product's rows from global memory, four words at a time."""
+"""Fetches the rows of a matrix product's operands from global memory, a vector of four words at a time."""
 
 from __future__ import annotations
 
@@ -15,84 +15,101 @@ from ...views import View
 from .. import intrinsics
 from ..padding import Border
 from ..writer import Writer, all_of, int32, widest_access
-from .warps import QUAD, SLAB, MultiplyAdd
+from .warps import TILE_VECTORS, VECTOR_WORDS, MultiplyAdd
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Rows that are never laid out: each is gathered by strides, which is what makes the product implicit."""
+    """An operand whose rows are never laid out. Each is gathered by strides, which makes the product implicit."""
 
     view: View
-    # The offset of a row, and the corner of its window if there is a border.
+    # This gives the offset of a row, and the corner of its window if there is a border.
     origin: Callable[[Expr], Sequence[Expr]]
     row_strides: Sequence[Dim]  # every offset is a sum of their multiples
     extents: Sequence[Dim]  # of the axes that a row walks
     strides: Sequence[Dim]
     border: Border | None = None
+    # A k-iteration reads `tiles` k-tiles of each row, and this matrix stands for number `tile` of them.
+    tiles: int = 1
+    tile: int = 0
 
 
 class Gather:
-    """A thread's part of a few rows. What lies in the border, or past the end of a row, is the border's value or 0."""
+    """Loads a thread's part of `count` rows. Whatever lies outside the data gets the border's value, or 0."""
 
     def __init__(
         self, writer: Writer, matrix: Matrix, micro: MultiplyAdd, count: int, row: Callable[[Expr], Expr]
     ) -> None:
         self.writer, self.matrix, self.micro, self.count = writer, matrix, micro, count
         b, view, (*outer, last) = writer.b, matrix.view, matrix.strides
+        self.depth = micro.depth // matrix.tiles  # the elements in a word
         multiples = (view.offset, matrix.extents[-1], *matrix.row_strides, *outer)
         width = widest_access(view.dtype, *multiples) if last == 1 else 1
-        # Zero if words must be put together from single elements.
-        self.words_per_load = width // micro.depth if micro.depth > 1 or view.dtype == micro.word else 0
+        # This is zero if words must be put together from single elements.
+        self.words_per_load = width // self.depth if self.depth > 1 or view.dtype == micro.word else 0
         self.bytes_per_load = self.words_per_load * np.dtype(micro.word).itemsize
         self.source = writer.buffer(view, micro.word if self.words_per_load else "")
-        self.fill = matrix.border.fill if matrix.border else 0
-        self._filled_word = int(np.full(4, self.fill, "int8").view("int32")[0]) if micro.depth > 1 else self.fill
+        self.fill = self._filled_word = matrix.border.fill if matrix.border else 0
+        if self.depth > 1:
+            self._filled_word = int(np.full(self.depth, self.fill, view.dtype).view("int32")[0])
         self.origins = [b.local("int32", count) for _ in range(1 + len(matrix.border.axes if matrix.border else ()))]
         with b.loop(count, "unrolled") as turn:
             for origins, value in zip(self.origins, matrix.origin(b.let(row(turn))), strict=True):
                 b.store(origins, turn, int32(value))
 
-    def _pieces(self, quad: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr | bool]]:
-        """Opens loops over the loads of that quad of each row. Gives a row, a load, its offset, and whether it is."""
-        writer, b, matrix, depth = self.writer, self.writer.b, self.matrix, self.micro.depth
+    def _loads(self, vector: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr | bool]]:
+        """Opens loops over the loads of that vector of each row.
+
+        It yields the row's number, the load's number, its offset, and the condition that it falls on the data.
+        """
+        writer, b, matrix, depth = self.writer, self.writer.b, self.matrix, self.depth
         length, size = dims.product(matrix.extents), self.words_per_load * depth or 1
-        with b.loop(QUAD * depth // size, "unrolled") as piece:
-            element = b.let(int32(quad * (QUAD * depth) + piece * size))
+        if matrix.tiles > 1:
+            # `vector` counts those of the weights, which have one k-tile in each k-iteration.
+            within = int32(vector) & (TILE_VECTORS - 1)
+            vector = b.let((vector - within) * matrix.tiles + matrix.tile * TILE_VECTORS + within)
+        with b.loop(VECTOR_WORDS * depth // size, "unrolled") as load:
+            element = b.let(int32(vector * (VECTOR_WORDS * depth) + load * size))
             at = writer.unravel(element, matrix.extents)
             offset = b.let(writer.dot(at, matrix.strides))
-            conditions = [] if is_multiple(length, SLAB * depth) else [element < writer.size(length)]
+            conditions = [] if is_multiple(length, self.micro.tile_depth) else [element < writer.size(length)]
             with b.loop(self.count, "unrolled") as turn:
                 origin, *corner = (tir.load(origins, turn) for origins in self.origins)
                 inside = matrix.border.conditions(corner, at) if matrix.border else []
                 position = b.let(origin + offset)
                 start = position >> (depth.bit_length() - 1) if self.words_per_load else position
-                yield turn, piece, start, all_of([*conditions, *inside])
+                yield turn, load, start, all_of([*conditions, *inside])
 
-    def into_registers(self, registers: Buffer, quad: Expr) -> None:
-        """A quad for each row."""
+    def _insert(self, registers: Buffer, first_slot: Expr, number: Expr, element: Expr) -> None:
+        """Puts element `number` of a vector in its word, in place of the fill."""
+        bits = 32 // self.depth
+        change = (tir.cast(element, "int32") ^ int(self.fill)) & ((1 << bits) - 1)
+        slot, shift = first_slot + (number >> (self.depth.bit_length() - 1)), (number & (self.depth - 1)) * bits
+        self.writer.b.store(registers, slot, tir.load(registers, slot) ^ (change << shift))
+
+    def into_registers(self, registers: Buffer, vector: Expr) -> None:
+        """Loads that vector of each row."""
         b, words = self.writer.b, self.words_per_load
-        self.writer.fill(registers, self.count * QUAD, tir.constant(self._filled_word, self.micro.word))
-        for turn, piece, start, is_there in self._pieces(quad):
-            with b.when(is_there):
+        self.writer.fill(registers, self.count * VECTOR_WORDS, tir.constant(self._filled_word, self.micro.word))
+        for turn, load, start, is_inside in self._loads(vector):
+            first_slot = turn * VECTOR_WORDS
+            with b.when(is_inside):
                 if words:
-                    self.writer.copy(registers, turn * QUAD + piece * words, self.source, start, words, words)
-                elif self.micro.depth == 1:
-                    b.store(registers, turn * QUAD + piece, tir.cast(tir.load(self.source, start), self.micro.word))
+                    self.writer.copy(registers, first_slot + load * words, self.source, start, words, words)
+                elif self.depth == 1:
+                    b.store(registers, first_slot + load, tir.cast(tir.load(self.source, start), self.micro.word))
                 else:
-                    change = (tir.cast(tir.load(self.source, start), "int32") ^ int(self.fill)) & 0xFF
-                    slot = turn * QUAD + (piece >> 2)
-                    b.store(registers, slot, tir.load(registers, slot) ^ (change << (piece & 3) * 8))
+                    self._insert(registers, first_slot, load, tir.load(self.source, start))
 
-    def into_shared(self, shared: Buffer, place_of: Callable[[Expr], Expr], quad: Expr) -> None:
-        """Starts the copies, which pass through no register."""
+    def into_shared(self, shared: Buffer, place_of: Callable[[Expr], Expr], vector: Expr) -> None:
+        """Starts asynchronous copies of that vector of each row, which pass through no register."""
         b, words = self.writer.b, self.words_per_load
         filled = self.writer.filled(self.micro.word, words, self._filled_word)
-        for turn, piece, start, is_there in self._pieces(quad):
-            place = b.let(place_of(turn) + piece * words)
-            with b.when(is_there):
-                intrinsics.copy_async(
-                    b, tir.address(shared, place), tir.address(self.source, start), self.bytes_per_load
-                )
-            if is_there is not True:
-                with b.when(tir.tir.Not(is_there)):
+        for turn, load, start, is_inside in self._loads(vector):
+            place = b.let(place_of(turn) + load * words)
+            with b.when(is_inside):
+                target, source = tir.address(shared, place), tir.address(self.source, start)
+                intrinsics.copy_async(b, target, source, self.bytes_per_load)
+            if is_inside is not True:
+                with b.when(tir.tir.Not(is_inside)):
                     self.writer.copy(shared, place, filled, 0, words, words)

@@ -1,4 +1,4 @@
-"""Dense layers in groups: a team of lanes for each output and a few rows. Weights are unpacked in registers."""
+"""Writes dense layers in groups. A sub-warp takes one output of a few rows, and unpacks its weights in registers."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from ...fusion import Kernel
 from ...views import View
 from .. import intrinsics
 from ..writer import ANCHORED, THREADS, WARP, Space, Writer, at_most, int32
-from .matvec import MOST_ROWS
-from .warps import QUAD, Dp4a
+from .matvec import MOST_ROWS, own_row
+from .warps import VECTOR_WORDS, Dp4a
 
 
 class _Product:
@@ -49,22 +49,22 @@ class _Product:
     def _accumulate(self, span: Expr, part: int, starts: list[Expr]) -> Buffer:
         """Multiplies group `part` of the weights' span number `span` by the data's group `starts` in each row."""
         b, writer, kind = self.b, self.writer, self.weight_type
-        span_words, group_quads = self.span * kind.bits // 32, self.size // Dp4a.depth
-        width = math.gcd(span_words, QUAD)
-        # A piece is whole vector loads, and also whole blocks.
+        span_words, group_dots = self.span * kind.bits // 32, self.size // Dp4a.depth
+        width = math.gcd(span_words, VECTOR_WORDS)
+        # A piece is whole vector loads, and also whole blocks. It feeds `piece_dots` four-way dot products.
         piece_words = math.lcm(width, kind.block_words)
-        piece_quads = min(piece_words * 8 // kind.bits, group_quads)
+        piece_dots = min(piece_words * 8 // kind.bits, group_dots)
         accumulators = writer.filled("int32", self.height)
         with b.loop(span_words // piece_words) as piece:
             held, first = b.local("int32", piece_words), b.let(span * span_words + piece * piece_words)
             writer.copy(held, 0, self.weights, first, piece_words, width)
             words = [tir.load(held, word) for word in range(piece_words)]
-            for number in range(piece_quads):
-                block, weight = divmod(part * group_quads + number, kind.block_weights)
-                quad = b.let(kind.extract(words[block * kind.block_words :], weight, int32))
+            for number in range(piece_dots):
+                block, weight = divmod(part * group_dots + number, kind.block_weights)
+                unpacked = b.let(kind.extract(words[block * kind.block_words :], weight, int32))
                 for row, start in enumerate(starts):
-                    data = tir.load(self.data, start * group_quads + piece * piece_quads + number)
-                    b.store(accumulators, row, Dp4a("int32").multiply_add(tir.load(accumulators, row), data, quad))
+                    data = tir.load(self.data, start * group_dots + piece * piece_dots + number)
+                    b.store(accumulators, row, intrinsics.dp4a(b, tir.load(accumulators, row), data, unpacked))
         return accumulators
 
     def _add_span(self, totals: Buffer, output: Expr, span: Expr, rows: list[Expr]) -> None:
@@ -89,26 +89,25 @@ class _Product:
 
     def write(self) -> None:
         b, writer, height = self.b, self.writer, self.height
-        team = min(max(1 << self.spans.bit_length() - 1, MOST_ROWS), WARP)
-        teams, rows = THREADS // team, writer.size(self.rows)
-        counts = [ceil_div(self.rows, height), ceil_div(self.outputs, teams)]
+        subwarp = min(max(1 << self.spans.bit_length() - 1, MOST_ROWS), WARP)
+        subwarps, rows = THREADS // subwarp, writer.size(self.rows)
+        counts = [ceil_div(self.rows, height), ceil_div(self.outputs, subwarps)]
         writer.blocks = dims.product(counts)
-        (strip, block), (own_team, member) = writer.unravel(b.block, counts), writer.unravel(b.thread, [teams, team])
-        # Teams and rows past the end repeat the last, since every lane must reach the shuffles.
-        output, totals = b.let(block * teams + own_team), writer.filled("float32", height)
+        strip, block = writer.unravel(b.block, counts)
+        own_subwarp, lane = writer.unravel(b.thread, [subwarps, subwarp])
+        # Sub-warps and rows past the end repeat the last, since every lane must reach the shuffles.
+        output, totals = b.let(block * subwarps + own_subwarp), writer.filled("float32", height)
         known = [b.let(at_most(strip * height + row, rows - 1)) for row in range(height)]
         with (
-            b.loop(ceil_div(self.spans, team)) as turn,
-            writer.below(span := b.let(turn * team + member), self.spans, team),
+            b.loop(ceil_div(self.spans, subwarp)) as turn,
+            writer.below(span := b.let(turn * subwarp + lane), self.spans, subwarp),
         ):
             self._add_span(totals, b.let(at_most(output, self.outputs - 1)), span, known)
         space = Space(writer, self.node.shape, epilogue_views(writer, self.kernel), separate=1)
-        own = intrinsics.team_sum(b, tir.load(totals, 0), team)
-        for row in range(1, height):
-            own = tir.tir.Select(member < row, own, intrinsics.team_sum(b, tir.load(totals, row), team))
-        row = b.let(strip * height + member)
-        with b.when(tir.tir.And(member < height, row < rows)), writer.below(output, self.outputs, teams):
-            space.finish(self.kernel, [*writer.unravel(row, space.extents[:-1]), output], 1, lambda lane: own)
+        own = own_row(lane, [intrinsics.subwarp_sum(b, tir.load(totals, row), subwarp) for row in range(height)])
+        row = b.let(strip * height + lane)
+        with b.when(tir.tir.And(lane < height, row < rows)), writer.below(output, self.outputs, subwarps):
+            space.finish(self.kernel, [*writer.unravel(row, space.extents[:-1]), output], 1, lambda _: own)
 
 
 @ANCHORED.writes(GroupedDense)

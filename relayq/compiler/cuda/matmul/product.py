@@ -1,7 +1,8 @@
-"""Convolution, dense and matmul as one implicit matrix product: where its rows, its weights and its results are."""
+"""Describes convolution, dense and matmul as one implicit matrix product: where its operands and its results are."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from ....compat.tir import Expr
-from ....ir import Array, Node, dims, ops
+from ....ir import Array, dims, ops
 from ....ir.dims import ceil_div
+from ....runtime.program import Packing
 from ...codegen.loops import epilogue_views
 from ...codegen.operands import Product, batch_and_positions
 from ...fusion import Kernel
@@ -21,25 +23,39 @@ from ..padding import Border
 from ..writer import USUAL_SIZE, Space, Writer, at_most
 from .gather import Matrix
 from .tiling import Problem
-from .warps import SLAB, Dp4a, MultiplyAdd, TensorCores
+from .warps import Dp4a, MultiplyAdd, TensorCores
 
 
-def _micro_kernel(node: Node, device: Gpu) -> MultiplyAdd:
-    if [x.dtype for x in (*node.inputs, node)] != ["int8", "int8", "int32"]:
-        return MultiplyAdd(node.dtype)
-    return TensorCores("int32") if device.capability >= 80 else Dp4a("int32")
+def has_byte_planes(node: ops.Layer) -> bool:
+    """Tells whether the data is int16, and int32 accumulators for its high and its low bytes give the result."""
+    if not node.multiplies_int16:
+        return False
+    if node.dtype == "int32":
+        return True  # The planes then wrap just as the result does.
+    magnitudes = np.abs(node.inputs[1].value, dtype="int16")
+    return 255 * int(magnitudes.reshape(len(magnitudes), -1).sum(1, dtype="int64").max()) < 2**31
 
 
-def _packed(weights: Node, step: int) -> Array:
-    """A row for each output channel, in the order of the data, with zeros up to a whole step."""
-    rows = np.moveaxis(weights.value, 1, -1).reshape(weights.dims[0], -1)
-    return np.pad(rows, [(0, 0), (0, -rows.shape[1] % step)])
+def _arranged(micro: MultiplyAdd, weights: Array) -> Array:
+    """Gives each output channel a row of weights, in the order of the data."""
+    return micro.arrange_weights(np.moveaxis(weights, 1, -1).reshape(len(weights), -1))
+
+
+def _micro_kernel(node: ops.Layer, device: Gpu) -> MultiplyAdd:
+    """Chooses by the operands' types and the GPU's instructions."""
+    for_bytes = TensorCores if device.capability >= 80 else Dp4a
+    if [x.dtype for x in (*node.inputs, node)] == ["int8", "int8", "int32"]:
+        return for_bytes("int32")
+    if has_byte_planes(node):
+        return for_bytes("int32", planes=2)
+    return MultiplyAdd(node.dtype)
 
 
 class Operands:
-    """`group` names one product: its place along each axis of `batch`, and then its group of channels.
+    """Locates the data, the weights and the results of a layer's products.
 
-    Rows and channels past the end repeat the last one. Their sums must not be stored.
+    `group` names one product: its place along each axis of `batch`, and then its group of channels. Rows and channels
+    past the end repeat the last one, and their results must not be stored.
     """
 
     def __init__(self, writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
@@ -48,26 +64,29 @@ class Operands:
         self.product = product = Product.of(node, *(writer.views[source] for source in node.inputs))
         weights, self._weight_walk = product.weights, ([*product.taps, product.length], product.weight_strides)
         if node.has_matrices:
-            rows = View.of_constant(_packed(node.inputs[1], SLAB * micro.depth))
+            arrange = functools.partial(_arranged, micro)
+            rows = View.of_constant(arrange(node.inputs[1].value), Packing(node.inputs[1], arrange))
             weights = replace(rows, shape=rows.shape[:1], strides=rows.strides[:1])
             self._weight_walk = [rows.shape[1]], [1]
         views = {**epilogue_views(writer, kernel), "data": product.data, "weights": weights}
         self.space = Space(writer, node.shape, views, separate=1)
         self.batch, self._positions = batch_and_positions(self.space)
         self.rows, self.channels = dims.product(self._positions), node.shape[-1] // product.groups
-        self.steps = ceil_div(math.prod(product.taps) * product.length, SLAB * micro.depth)
+        self.iterations = ceil_div(math.prod(product.taps) * product.length, micro.tile_depth)
 
     @property
     def problem(self) -> Problem:
-        sizes = self.rows, self.channels, dims.product([*self.batch, self.product.groups]), self.steps
-        rows, channels, repeats, steps = (max(dims.estimate(x, USUAL_SIZE), 1) for x in sizes)
-        return Problem(rows, channels, repeats, steps, self.micro, self.writer.device)
+        sizes = self.rows, self.channels, dims.product([*self.batch, self.product.groups]), self.iterations
+        rows, channels, repeats, iterations = (max(dims.estimate(x, USUAL_SIZE), 1) for x in sizes)
+        return Problem(rows, channels, repeats, iterations, self.micro, self.writer.device)
 
     def at(self, group: Sequence[Expr], row: Expr, channel: Expr) -> list[Expr]:
+        """Returns the coordinates of one result in `space`."""
         position = self.writer.unravel(row, self._positions)
         return [*group[:-1], *position, self.writer.dot(group[-1:], [self.channels]) + channel]
 
-    def data(self, group: Sequence[Expr], first_row: Expr) -> Matrix:
+    def data(self, group: Sequence[Expr], first_row: Expr) -> list[Matrix]:
+        """Returns a matrix for each k-tile of data that a k-iteration reads."""
         writer, space, product, node = self.writer, self.space, self.product, self.node
         group_stride = node.inputs[1].dims[1] if product.groups > 1 else 0
         border = Border(writer, node) if isinstance(node, Bordered) else None
@@ -81,7 +100,8 @@ class Operands:
 
         row_strides = [*space.strides["data"], group_stride, *(border.strides if border else ())]
         walk = [*product.taps, product.length], [*product.data_tap_strides, 1]
-        return Matrix(space.views["data"], origin, row_strides, *walk, border)
+        whole = Matrix(space.views["data"], origin, row_strides, *walk, border, tiles=self.micro.planes)
+        return [replace(whole, tile=tile) for tile in range(whole.tiles)]
 
     def weights(self, group: Sequence[Expr], first_channel: Expr) -> Matrix:
         def origin(row: Expr) -> list[Expr]:

@@ -1,4 +1,4 @@
-"""Brings the slabs of a product's operands into shared memory, a few steps before they are multiplied."""
+"""Brings the k-tiles of a product's operands into shared memory, a few k-iterations before they are multiplied."""
 
 from __future__ import annotations
 
@@ -10,47 +10,52 @@ from ....ir import Dim
 from .. import intrinsics
 from ..writer import Writer, int32, widest_access
 from .gather import Gather, Matrix
-from .warps import QUAD, SLAB, MultiplyAdd, slab_position
+from .warps import TILE_VECTORS, TILE_WORDS, VECTOR_WORDS, MultiplyAdd, swizzled
 
 _LEAST_ASYNC_BYTES = 4
 
 
 class Stage:
-    """One operand's `slots` slabs. Where `cp.async` can't fetch them, they pass through registers."""
+    """Holds `slots` k-tiles of one operand. Where `cp.async` can't fetch them, they pass through registers."""
 
     def __init__(self, writer: Writer, matrix: Matrix, rows: int, slots: int, micro: MultiplyAdd) -> None:
-        self.writer, self.size, self.word = writer, rows * SLAB, micro.word
+        self.writer, self.size, self.word = writer, rows * TILE_WORDS, micro.word
         self.shared = writer.b.local(micro.word, slots * self.size, "shared")
-        self._rows_per_turn = writer.threads // (SLAB // QUAD)
-        self._first_row, self._quad = writer.unravel(writer.b.thread, [self._rows_per_turn, SLAB // QUAD])
+        self._rows_per_turn = writer.threads // TILE_VECTORS
+        self._first_row, self._vector = writer.unravel(writer.b.thread, [self._rows_per_turn, TILE_VECTORS])
         self._gather = Gather(writer, matrix, micro, rows // self._rows_per_turn, self._row)
         self.is_async = writer.device.copies_async and self._gather.bytes_per_load >= _LEAST_ASYNC_BYTES
-        self._registers = None if self.is_async else writer.b.local(micro.word, self._gather.count * QUAD)
+        self._registers = None if self.is_async else writer.b.local(micro.word, self._gather.count * VECTOR_WORDS)
 
     def _row(self, turn: Expr) -> Expr:
         return self._first_row + turn * self._rows_per_turn
 
     def _place(self, slot: Expr, turn: Expr) -> Expr:
-        return slot * self.size + slab_position(self.writer.b.let(self._row(turn)), self._quad)
+        return slot * self.size + swizzled(self.writer.b.let(self._row(turn)), self._vector)
 
-    def start(self, step: Expr, slot: Expr) -> None:
-        quad = step * (SLAB // QUAD) + self._quad
+    def start(self, iteration: Expr, slot: Expr) -> None:
+        """Starts to fetch the k-tile of that k-iteration."""
+        vector = iteration * TILE_VECTORS + self._vector
         if self.is_async:
-            self._gather.into_shared(self.shared, lambda turn: self._place(slot, turn), quad)
+            self._gather.into_shared(self.shared, lambda turn: self._place(slot, turn), vector)
         else:
-            self._gather.into_registers(self._registers, quad)
+            self._gather.into_registers(self._registers, vector)
 
     def finish(self, slot: Expr) -> None:
+        """Stores the k-tile that `start` fetched, if it is waiting in registers."""
         if not self.is_async:
             with self.writer.b.loop(self._gather.count, "unrolled") as turn:
-                place, width = self.writer.b.let(self._place(slot, turn)), widest_access(self.word, QUAD)
-                self.writer.copy(self.shared, place, self._registers, turn * QUAD, QUAD, width)
+                place, width = self.writer.b.let(self._place(slot, turn)), widest_access(self.word, VECTOR_WORDS)
+                self.writer.copy(self.shared, place, self._registers, turn * VECTOR_WORDS, VECTOR_WORDS, width)
 
 
 def pipeline(
     writer: Writer, stages: Sequence[Stage], ahead: int, first: Expr, count: Expr, most: Dim
 ) -> Iterator[Expr]:
-    """Opens the loop over `count` steps from `first`, of which there are at `most`. Gives the slot that is ready."""
+    """Opens the loop over `count` k-iterations from `first`, and yields the slot that is ready.
+
+    `most` is a bound on `count` that is known now.
+    """
     b, is_async = writer.b, any(stage.is_async for stage in stages)
 
     def exists(turn: Expr | int) -> Expr | bool:
@@ -70,7 +75,7 @@ def pipeline(
     with b.loop(count) as turn:
         if is_async:
             intrinsics.wait_for_copies(b, ahead - 1)
-        # Now every warp has this turn's slabs, and is done with the last turn's, which the next fetch replaces.
+        # Now every warp has this turn's k-tiles, and is done with the last turn's, which the next fetch replaces.
         b.barrier()
         later, fetches = turn + ahead, stages if most != ahead else ()
         slot, ready = (b.let(tir.tir.truncmod(int32(x), ahead + 1)) for x in (later, turn))

@@ -1,33 +1,45 @@
-"""One step of a warp's matrix product, for each kind of instruction.
+"""The micro-kernels of a GPU: one k-iteration of a warp's matrix product, for each kind of instruction.
 
-A step takes a slab of `SLAB` words from each of `16 * tiles` rows of data and 32 rows of weights, in shared
-memory. Lane `4 * g + t` holds the sums of rows `g + 8 * i` and of channels `8 * t` to `8 * t + 7`, as `8 * i + c`.
+A k-iteration reads a k-tile of `TILE_WORDS` words from each of `16 * tiles` rows of data and 32 rows of weights, in
+shared memory. Lane `4 * g + t` holds the accumulators of rows `g + 8 * i` and of channels `8 * t + c`, at `8 * i + c`.
+
+No instruction multiplies int16 by int8 on the tensor cores, so such data has two planes: its signed high bytes, and its
+unsigned low bytes. Each plane has int32 accumulators of its own, which the epilogue joins. A k-iteration then reads two
+k-tiles of data for one of weights, and takes the planes apart in registers.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from ....compat import tir
+from ....compat.gpu import KernelBuilder
 from ....compat.tir import Buffer, Expr
+from ....ir import Array
 from .. import intrinsics
 from ..writer import Writer, widest_access
 
-QUAD, SLAB = 4, 16  # in words
+VECTOR_WORDS, TILE_WORDS = 4, 16
+TILE_VECTORS = TILE_WORDS // VECTOR_WORDS
 WARP_CHANNELS, LANE_CHANNELS = 32, 8
+LOW_PLANE = 1
+_HIGH_BYTES, _LOW_BYTES = 0x7531, 0x6420
 
 
-def slab_position(row: Expr, quad: Expr) -> Expr:
-    """Rows order their quads differently, so that neither neighbours nor each eighth row meet in a bank."""
-    return row * SLAB + (quad ^ (((row >> 1) ^ (row >> 3)) & 3)) * QUAD
+def swizzled(row: Expr, vector: Expr) -> Expr:
+    """Returns a vector's place in a k-tile. Neither neighbouring rows nor each eighth one then meet in a bank."""
+    return row * TILE_WORDS + (vector ^ (((row >> 1) ^ (row >> 3)) & 3)) * VECTOR_WORDS
 
 
 @dataclass(frozen=True)
-class Slabs:
-    """Where a lane finds its operands."""
+class SharedTiles:
+    """Tells a lane where the k-tiles of this k-iteration are in shared memory."""
 
-    data: Buffer
+    data: Sequence[Buffer]  # one k-tile, or two of int16
     weights: Buffer
     data_start: Expr
     weights_start: Expr
@@ -35,65 +47,102 @@ class Slabs:
     first_channel: Expr
     lane: Expr
 
-    def of_row(self, writer: Writer, row: Expr, quad: Expr) -> tuple[Buffer, Expr]:
-        return self.data, writer.b.let(self.data_start + slab_position(writer.b.let(self.first_row + row), quad))
+    def data_position(self, b: KernelBuilder, row: Expr, vector: Expr) -> Expr:
+        return b.let(self.data_start + swizzled(b.let(self.first_row + row), vector))
 
-    def of_channel(self, writer: Writer, channel: Expr, quad: Expr) -> tuple[Buffer, Expr]:
-        position = slab_position(writer.b.let(self.first_channel + channel), quad)
-        return self.weights, writer.b.let(self.weights_start + position)
+    def weights_position(self, b: KernelBuilder, channel: Expr, vector: Expr) -> Expr:
+        return b.let(self.weights_start + swizzled(b.let(self.first_channel + channel), vector))
 
 
 @dataclass(frozen=True)
 class MultiplyAdd:
-    """Each lane multiplies for itself, one element to a word."""
+    """The micro-kernel for any dtype. Each lane multiplies for itself, with one element to a word."""
 
-    word: str  # the dtype of shared memory and of the sums
-    depth: ClassVar[int] = 1
-    products_per_cycle: ClassVar[int] = 64  # on one processor
+    word: str  # the dtype of shared memory and of the accumulators
+    planes: int = 1  # 2 for int16 data
+    depth: ClassVar[int] = 1  # the weights in a word
+    products_per_cycle: ClassVar[int] = 64  # on one multiprocessor
 
-    def multiply_add(self, total: Expr, data: Expr, weight: Expr) -> Expr:
+    @property
+    def tile_depth(self) -> int:
+        """The products that one k-iteration adds to each result."""
+        return TILE_WORDS * self.depth
+
+    def arrange_weights(self, rows: Array) -> Array:
+        """Pads (channel, element) weights to whole k-tiles, and puts them in the order that `split` gives the data."""
+        padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % self.tile_depth)])
+        by_tile = padded.reshape(len(rows), -1, self.planes, TILE_WORDS, self.depth // self.planes)
+        return by_tile.swapaxes(2, 3).reshape(padded.shape)
+
+    def split(self, b: KernelBuilder, words: Sequence[Buffer], slot: Expr) -> list[Expr]:
+        """Returns a word of each plane, from the word at `slot` of each k-tile of data."""
+        loaded = [tir.load(x, slot) for x in words]
+        if self.planes == 1:
+            return loaded
+        return [intrinsics.permute_bytes(b, loaded[0], loaded[1], picks) for picks in (_HIGH_BYTES, _LOW_BYTES)]
+
+    def joined(self, accumulators: Sequence[Expr], dtype: str) -> Expr:
+        """Returns one result from its accumulator in each plane."""
+        if self.planes == 1:
+            return accumulators[0]
+        high, low = (tir.cast(x, dtype) for x in accumulators)
+        return high * tir.like(256, high) + low
+
+    def multiply_add(self, b: KernelBuilder, total: Expr, data: Expr, weight: Expr, plane: int = 0) -> Expr:
         return data * weight + total
 
-    def step(self, writer: Writer, sums: Buffer, slabs: Slabs, tiles: int) -> None:
-        b, g, t, width = writer.b, slabs.lane >> 2, slabs.lane & 3, widest_access(self.word, QUAD)
-        with b.loop(SLAB // QUAD) as quad:
-            rows, column = b.local(self.word, 2 * tiles * QUAD), b.local(self.word, QUAD)
+    def multiply_tiles(self, writer: Writer, accumulators: Sequence[Buffer], shared: SharedTiles, tiles: int) -> None:
+        """Adds one k-iteration to the `accumulators` of each plane."""
+        b, g, t, width = writer.b, shared.lane >> 2, shared.lane & 3, widest_access(self.word, VECTOR_WORDS)
+        with b.loop(TILE_VECTORS) as vector:
+            rows = [b.local(self.word, 2 * tiles * VECTOR_WORDS) for _ in shared.data]
+            column = b.local(self.word, VECTOR_WORDS)
             with b.loop(2 * tiles, "unrolled") as i:
-                writer.copy(rows, i * QUAD, *slabs.of_row(writer, g + 8 * i, quad), QUAD, width)
+                position = shared.data_position(b, g + 8 * i, vector)
+                for registers, source in zip(rows, shared.data, strict=True):
+                    writer.copy(registers, i * VECTOR_WORDS, source, position, VECTOR_WORDS, width)
             with b.loop(LANE_CHANNELS, "unrolled") as c:
-                writer.copy(column, 0, *slabs.of_channel(writer, LANE_CHANNELS * t + c, quad), QUAD, width)
-                with writer.loops([QUAD, 2 * tiles], "unrolled") as (k, i):
-                    slot, operands = LANE_CHANNELS * i + c, (tir.load(rows, i * QUAD + k), tir.load(column, k))
-                    b.store(sums, slot, self.multiply_add(tir.load(sums, slot), *operands))
+                position = shared.weights_position(b, LANE_CHANNELS * t + c, vector)
+                writer.copy(column, 0, shared.weights, position, VECTOR_WORDS, width)
+                with writer.loops([VECTOR_WORDS, 2 * tiles], "unrolled") as (k, i):
+                    slot, weight = LANE_CHANNELS * i + c, tir.load(column, k)
+                    for plane, data in enumerate(self.split(b, rows, i * VECTOR_WORDS + k)):
+                        total = self.multiply_add(b, tir.load(accumulators[plane], slot), data, weight, plane)
+                        b.store(accumulators[plane], slot, total)
 
 
 class Dp4a(MultiplyAdd):
-    """sm_61 and later: four int8 to a word."""
+    """The micro-kernel for int8 weights from sm_61, where one instruction is a four-way dot product of bytes."""
 
     depth = 4
     products_per_cycle = 256
 
-    def multiply_add(self, total: Expr, data: Expr, weight: Expr) -> Expr:
-        return tir.tir.call_pure_extern("int32", "__dp4a", data, weight, total)
+    def multiply_add(self, b: KernelBuilder, total: Expr, data: Expr, weight: Expr, plane: int = 0) -> Expr:
+        return intrinsics.dp4a(b, total, data, weight, is_unsigned=plane == LOW_PLANE)
 
 
 class TensorCores(Dp4a):
-    """sm_80 and later. Each instruction takes half a slab."""
+    """The micro-kernel for int8 weights from sm_80, where each `mma` takes half a k-tile."""
 
     products_per_cycle = 2048
 
-    def step(self, writer: Writer, sums: Buffer, slabs: Slabs, tiles: int) -> None:
-        b, lane, pairs = writer.b, slabs.lane, LANE_CHANNELS // 2
-        columns, rows = b.local(self.word, pairs * QUAD), b.local(self.word, QUAD)
+    def multiply_tiles(self, writer: Writer, accumulators: Sequence[Buffer], shared: SharedTiles, tiles: int) -> None:
+        b, lane, pairs = writer.b, shared.lane, LANE_CHANNELS // 2
+        columns = b.local(self.word, pairs * VECTOR_WORDS)
+        rows = [b.local(self.word, VECTOR_WORDS) for _ in shared.data]
         with b.loop(pairs, "unrolled") as pair:
             # Column g of the instruction's tile goes to lane t = g / 2, which owns channels 8 * t onward.
             channel = LANE_CHANNELS * ((lane & 7) >> 1) + 2 * pair + (lane & 1)
-            source = tir.address(*slabs.of_channel(writer, channel, lane >> 3))
-            intrinsics.load_matrices(b, tir.address(columns, pair * QUAD), source)
+            source = tir.address(shared.weights, shared.weights_position(b, channel, lane >> 3))
+            intrinsics.load_matrices(b, tir.address(columns, pair * VECTOR_WORDS), source)
         with writer.loops([2, tiles], "unrolled") as (half, tile):
-            source = tir.address(*slabs.of_row(writer, 16 * tile + (lane & 15), 2 * half + (lane >> 4)))
-            intrinsics.load_matrices(b, tir.address(rows, 0), source)
-            with b.loop(pairs, "unrolled") as pair:
-                upper, lower = (tir.address(sums, LANE_CHANNELS * (2 * tile + i) + 2 * pair) for i in (0, 1))
-                weights = [tir.load(columns, pair * QUAD + 2 * half + k) for k in (0, 1)]
-                intrinsics.mma(b, upper, lower, [tir.load(rows, k) for k in range(QUAD)], weights)
+            position = shared.data_position(b, 16 * tile + (lane & 15), 2 * half + (lane >> 4))
+            for registers, source in zip(rows, shared.data, strict=True):
+                intrinsics.load_matrices(b, tir.address(registers, 0), tir.address(source, position))
+            fragments = zip(*(self.split(b, rows, k) for k in range(VECTOR_WORDS)), strict=True)
+            for plane, data in enumerate(fragments):
+                with b.loop(pairs, "unrolled") as pair:
+                    slots = (LANE_CHANNELS * (2 * tile + i) + 2 * pair for i in (0, 1))
+                    upper, lower = (tir.address(accumulators[plane], slot) for slot in slots)
+                    weights = [tir.load(columns, pair * VECTOR_WORDS + 2 * half + k) for k in (0, 1)]
+                    intrinsics.mma(b, upper, lower, data, weights, is_unsigned=plane == LOW_PLANE)
