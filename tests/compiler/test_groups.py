@@ -83,6 +83,13 @@ def test_tvm_alone_computes_the_same(options):
     assert model.run(np.zeros((2, 0, 200)))[0].shape == (2, 0, 37)
 
 
+@pytest.mark.parametrize("bits", [3, 6])
+def test_groups_that_are_shorter_than_a_packed_block(bits):
+    qmod = nets.quantized(mod := layer(uneven()[:, :12], 3), False, nbit_weight=bits, weight_group_size=16)
+    assert steps(model := nets.built(qmod)) == ["grouped_dense"]
+    assert nets.worst_db(nets.in_numpy(qmod), model.run, nets.samples(mod, 1)) > 110
+
+
 def test_the_kernel_case_runs_that_kernel():
     assert steps(nets.built(case("dense in groups")[0])) == ["grouped_dense"] * 4
     assert steps(nets.built(case("weight widths")[0])) == ["grouped_dense"] * 6

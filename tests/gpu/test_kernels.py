@@ -74,6 +74,15 @@ def test_a_model_with_16_bit_activations(cuda, batch):
 
 
 @once
+@pytest.mark.parametrize(("bits", "length"), [(3, 12), (6, 12), (7, 80)])
+def test_groups_that_end_within_a_packed_block(cuda, bits, length):
+    net = nets.Net()
+    mod = net.module(net.dense(net.input(3, length), 20))
+    qmod = nets.quantized(mod, False, nbit_weight=bits, weight_group_size=16)
+    assert nets.worst_db(nets.in_numpy(qmod), nets.built(qmod, cuda).run, nets.samples(mod, 1)) > 110
+
+
+@once
 def test_saved_weights_are_held_once_at_their_own_width(cuda, tmp_path):
     net = nets.Net()
     mod = net.module(net.dense(x := net.input(2, 1008), 256, "plain"), net.dense(x, 256, "grouped"))
