@@ -1,4 +1,4 @@
-"""Names for types that can't be spelled more exactly. Those of TVM's objects are in `compat`."""
+"""Defines aliases for types that can't be stated more exactly. Those of TVM's objects are in `compat`."""
 
 from typing import Any, TypeAlias
 

@@ -1,4 +1,4 @@
-"""The options, and the scopes that hold them. docs/options.md describes each."""
+"""Defines the options, and the scopes that hold them. docs/options.md describes each."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _BOUNDS = {
     "percentile": (50, 100),
 }
 _NEEDS_OF_GROUPS = (
-    "int8 inputs and weights, int32 sums, and float scales that follow the data. "
+    "int8 inputs and weights, int32 accumulators, and float scales that follow the data. "
     "Drop it, or drop integer_only, global_scale and the other dtypes"
 )
 
@@ -63,7 +63,7 @@ LayerOptions = tuple[tuple[str, tuple[tuple[str, object], ...]], ...]
 
 @dataclass(frozen=True)
 class QConfig:
-    """A set of options. Use it in a `with` statement; scopes nest, and each thread has its own."""
+    """Holds a set of options. Use it in a `with` statement; scopes nest, and each thread has its own."""
 
     nbit_input: int = 8
     nbit_weight: int = 8
@@ -133,7 +133,7 @@ def _scalar(name: str, value: object, kind: str) -> object:
 
 
 def _pairs(value: object, what: str) -> list[tuple[str, object]]:
-    """Of a dict, or as a `QConfig` and the command line hold them."""
+    """Return the items of a dict, or of the pairs that a `QConfig` and the command line hold."""
     items = list(value.items()) if isinstance(value, Mapping) else value
     if isinstance(items, list | tuple) and all(
         isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], str) for x in items
@@ -187,7 +187,7 @@ def _check_together(config: QConfig) -> None:
     if config.weight_group_size and not allows_groups(config):
         raise QuantizationError(f"weight_group_size needs {_NEEDS_OF_GROUPS}.")
     if (config.metric is None) != (config.min_metric is None):
-        raise QuantizationError("Give `metric` and `min_metric` together: a function of a Model, and its floor.")
+        raise QuantizationError("Give `metric` and `min_metric` together: a function of a Model, and its threshold.")
     if config.do_simulation and config.partition_conversions != "disabled":
         raise QuantizationError("A simulated model has no conversions. Drop do_simulation or partition_conversions.")
     if is_integer_only(config) and (config.min_sqnr is not None or config.metric):
@@ -195,7 +195,7 @@ def _check_together(config: QConfig) -> None:
 
 
 def _overridden(config: QConfig) -> dict[str, str]:
-    """For each option that others leave with no effect, why, and what to do.
+    """Return, for each option that others leave with no effect, why that is and what to do.
 
     What `relay.quantize` took together is not among them, since its users' scripts must keep working.
     """
@@ -220,14 +220,14 @@ def _overridden(config: QConfig) -> dict[str, str]:
         (
             "token_ranges",
             group_size(config),
-            "groups get their ranges at run time. Drop it, or set input_group_size=0 and no weight_group_size",
+            "groups are quantized dynamically. Drop it, or set input_group_size=0 and no weight_group_size",
         ),
     ]
     return {name: why for name, applies, why in found if applies and getattr(config, name) != getattr(QConfig, name)}
 
 
 def _refuse_overridden(config: QConfig, given: Collection[str]) -> None:
-    """Only of the `given` options: a layer's own may well override those of its scope."""
+    """Raise if one of the `given` options has no effect. A layer's own may well override those of its scope."""
     for name, why in _overridden(config).items():
         if name in given:
             raise QuantizationError(f"{name}={getattr(config, name)!r} would have no effect: {why}.")
@@ -248,7 +248,7 @@ def _all_checked(options: Mapping[str, object]) -> dict[str, Untyped]:
 
 
 def qconfig(**options: object) -> QConfig:
-    """The options for `quantize` inside a `with` block. Those that aren't given take their defaults."""
+    """Return options for `quantize`, for a `with` block. Those that aren't given take their defaults."""
     config = QConfig(**_all_checked(options))
     _check_together(config)
     # The scope's `percentile` may be meant for the layers that have that mode.
@@ -261,7 +261,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def for_layer(config: QConfig, name: str) -> QConfig:
-    """With that layer's own options in place. Of several patterns that match, the last wins."""
+    """Return `config` with that layer's own options applied. Of several patterns that match, the last wins."""
     own: dict[str, Untyped] = {}
     for pattern, options in config.layer_options:
         own.update(options if matches(name, [pattern]) else ())
@@ -276,12 +276,12 @@ def for_layer(config: QConfig, name: str) -> QConfig:
 
 
 def input_options(config: QConfig) -> tuple[object, ...]:
-    """Layers for which these are equal can share a rounded input."""
+    """Return the options that decide how an input is quantized. Layers that agree on them can share it."""
     return tuple(getattr(config, name) for name in _INPUT_OPTIONS)
 
 
 def current_qconfig() -> QConfig:
-    """The innermost scope of this thread, or the defaults."""
+    """Return the innermost scope of this thread, or the defaults."""
     return _scopes.get()[-1]
 
 
@@ -306,7 +306,7 @@ def allows_groups(config: QConfig) -> bool:
 
 
 def group_size(config: QConfig) -> int:
-    """Of a dense layer's input; 0 if it has no groups."""
+    """Return the group size of a dense layer's input, or 0 if it has no groups."""
     return config.weight_group_size or (config.input_group_size or 0) * allows_groups(config)
 
 

@@ -1,4 +1,4 @@
-"""The exceptions and warnings that relayq raises."""
+"""Defines the exceptions and warnings that relayq raises."""
 
 import difflib
 import functools
@@ -22,11 +22,11 @@ class VerificationError(RuntimeError):
 
 
 class Unsupported(Exception):
-    """relayq has no kernel for this. The message is a noun phrase, to follow "The model has"."""
+    """An exporter has no equivalent for an op. The message is a noun phrase, to follow "The model has"."""
 
 
 def require(module: str, package: str = "") -> Untyped:
-    """Relay's users install relayq without its dependencies."""
+    """Import an optional module, or say what to install. Relay's users install relayq without its dependencies."""
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -35,10 +35,10 @@ def require(module: str, package: str = "") -> Untyped:
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """Once in a process, wherever the public function that calls this is called from."""
+    """Warn once in a process, from the caller of the public function that calls this."""
     warnings.warn(message, RelayqWarning, stacklevel=3)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, if any is near."""
+    """Return a sentence that names the nearest of `known`, if any is near."""
     return "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word, list(known), 1, 0.5))

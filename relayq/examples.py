@@ -1,4 +1,4 @@
-"""Models and photos for the demo, the tutorials and the benchmarks, with no PyTorch. Needs the `demo` extra."""
+"""Provides models and photos for the demo, the tutorials and the benchmarks. It needs the `demo` extra."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _FOR_CALIBRATION = (
     "hubble_deep_field.jpg",
 )
 _FOR_TESTING = ("chelsea.png", "coffee.png", "rocket.jpg", "gravel.png")
-_MOST_BLOCKS = 36  # in a stage of ResNet-152
+_MAX_BLOCKS = 36  # in a stage of ResNet-152
 
 
 def download(repository: str, name: str) -> Path:
@@ -49,7 +49,7 @@ def download(repository: str, name: str) -> Path:
 
 
 def class_names() -> list[str]:
-    """ImageNet's, or their numbers if the names can't be downloaded."""
+    """Return ImageNet's class names, or their numbers if the names can't be downloaded."""
     try:
         names = json.loads(download("microsoft/resnet-50", "config.json").read_text())["id2label"]
     except QuantizationError:
@@ -62,7 +62,7 @@ def _photo(name: str) -> Image:
 
 
 def calibration_photos() -> list[Array]:
-    """Each photo whole, and its four corners."""
+    """Return each photo whole, and its four corners."""
     crops = []
     for photo in map(_photo, _FOR_CALIBRATION):
         width, height = photo.size
@@ -111,7 +111,7 @@ class _ResNet:
     def model(self, batch: int | str) -> ModelProto:
         x = self.op("Relu", self.conv("data", "conv1", "bn1", 2))
         x = self.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-        for stage, number in itertools.product(range(1, 5), range(_MOST_BLOCKS)):
+        for stage, number in itertools.product(range(1, 5), range(_MAX_BLOCKS)):
             if f"layer{stage}.{number}.conv1.weight" in self.weights:
                 x = self.block(x, f"layer{stage}.{number}", 2 if stage > 1 and not number else 1)
         logits = self.op(
@@ -128,7 +128,7 @@ class _ResNet:
 
 
 def resnet(weights: Path | None = None, batch: int | str = 1) -> ModelProto:
-    """An ONNX model of the timm ResNet in a safetensors file, by default the pretrained ResNet-18."""
+    """Build an ONNX model of the timm ResNet in a safetensors file, by default the pretrained ResNet-18."""
     path, safetensors = weights or download(RESNET18, "model.safetensors"), require("safetensors")
     path.stat()
     try:
@@ -138,7 +138,7 @@ def resnet(weights: Path | None = None, batch: int | str = 1) -> ModelProto:
 
 
 def small_model(text: str, **weights: Array) -> ModelProto:
-    """An ONNX model from a graph in ONNX's text syntax. Each node takes the name of its result."""
+    """Build an ONNX model from a graph in ONNX's text syntax. Each node takes the name of its result."""
     onnx = require("onnx")
     model = require("onnx.parser").parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
     model.graph.initializer.extend(

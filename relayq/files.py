@@ -27,7 +27,7 @@ def check_writable(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: PathLike, is_executable: bool = False) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete. A symbolic link keeps pointing to it."""
+    """Open a file that replaces `path` once it is complete. A symbolic link keeps pointing to it."""
     target = check_writable(path)
     try:
         if Path(path).exists() and not Path(path).is_file():
@@ -58,7 +58,7 @@ def _renamed_to(target: Path, mode: int) -> Iterator[IO[bytes]]:
 
 
 def _copy_access(old: os.stat_result, descriptor: int) -> None:
-    """As far as this user may, and the file system can."""
+    """Copy the old file's owner and mode, as far as this user may and the file system can."""
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
         with contextlib.suppress(OSError):
             os.fchown(descriptor, owner, group)

@@ -1,4 +1,4 @@
-"""A progress bar for work that turns out to be long."""
+"""Shows a progress bar for work that turns out to be long."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _PATIENCE_SECONDS = 3
 
 
 def with_progress(items: Iterable[T], description: str, unit: str) -> Iterable[T]:
-    """It shows only in a terminal, and only where tqdm is installed."""
+    """Wrap `items` in a progress bar, which shows only in a terminal, and only where tqdm is installed."""
     if not importlib.util.find_spec("tqdm"):
         return items
     from tqdm import tqdm

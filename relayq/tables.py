@@ -1,4 +1,4 @@
-"""Results as text: tables, and JSON."""
+"""Formats results as text tables and as JSON."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The public calls. Only here do the quantizer, the compiler and the runtime meet."""
+"""Implements the public calls, by joining the quantizer, the compiler and the runtime."""

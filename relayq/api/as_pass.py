@@ -1,4 +1,4 @@
-"""`quantize` as a TVM pass."""
+"""Offers `quantize` as a TVM pass."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from .quantize import quantize
 
 
 def quantize_pass(params: object = None, dataset: object = None) -> TvmObject:
-    """A module pass that does `quantize(mod, params, dataset)`, for `tvm.transform.Sequential`.
+    """Return a module pass that does `quantize(mod, params, dataset)`, for `tvm.transform.Sequential`.
 
     It takes its options from the `qconfig` around it when it runs, or else from the one around it now.
     """

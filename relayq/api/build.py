@@ -1,4 +1,4 @@
-"""`build`."""
+"""Implements `build`, which compiles a module into a `Model`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def build(mod: Module, target: Target = "llvm", params: object = None, threads: 
 
     `target` is a TVM target or a string; plain "llvm" means this CPU. `threads` is the most that a run uses; by
     default, one for each core of the machine that runs the model.
-    One build serves every size of the model's open dimensions.
+    One build serves every size of the model's dynamic dimensions.
     """
     backend, mod = backend_for(target, threads), dialect.as_module(mod)
     if (adopted := qdq.adopt_if_quantized(mod, params)) is not None:

@@ -30,7 +30,7 @@ _latest: dict[int, _Checked] = {}
 
 
 def runner_for(mod: Module) -> Runner:
-    """As `build` compiles it by default. The program is kept until `mod` is built or freed."""
+    """Compile `mod` as `build` does by default. The program is kept until `mod` is built or freed."""
     _latest.clear()
     # A graph holds the module that it was read from.
     graph, backend = read_typed(mod.clone()), backend_for("llvm")
@@ -42,7 +42,7 @@ def runner_for(mod: Module) -> Runner:
 
 
 def take(mod: Module, backend: Backend) -> tuple[Graph, Program] | None:
-    """What `backend` would make of `mod`, if that is known."""
+    """Return the graph and the program that `backend` would make of `mod`, if `quantize` has compiled those."""
     known = _latest.pop(id(mod), None)
     if not (known and backend.writes_like(known.backend, known.graph)):
         return None

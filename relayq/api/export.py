@@ -1,4 +1,4 @@
-"""`export`."""
+"""Implements `export`, which writes a model as a C library."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .model import Model
 
 
 def _users_own(place: Path, name: str) -> list[str]:
-    """Raises if the library can't do without replacing one."""
+    """Return the user's own files that an export must keep. Raise if it would have to replace one."""
     present = (file for file in (f"{name}.h", f"lib{name}.so", "example.c") if (place / file).is_file())
     own = [file for file in present if not is_as_exported(file, (place / file).read_bytes(), name)]
     if needed := [file for file in own if file != "example.c"]:

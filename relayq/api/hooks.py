@@ -16,12 +16,12 @@ MakePass = Callable[..., TvmObject]
 
 
 def _lazy(module: str, function: str) -> Callable[..., Untyped]:
-    """That function of that module of `compiler.lowering`."""
+    """Return a function that imports a module of `compiler.lowering` when it is called, and calls into that."""
     return lambda *args: getattr(importlib.import_module(f"..compiler.lowering.{module}", __package__), function)(*args)
 
 
 def _with_pass(make: MakePass, name: str, transform: Callable[..., Untyped], is_first: bool = True) -> MakePass:
-    """`make`, whose pass now has `transform` before it, or after it."""
+    """Wrap the pass factory `make`, so that `transform` runs before its pass, or after it."""
 
     def make_both(*args: object, **options: object) -> TvmObject:
         passes = [tvm.transform.module_pass(transform, opt_level=0, name=name), make(*args, **options)]

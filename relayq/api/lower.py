@@ -1,4 +1,4 @@
-"""`lower` and `narrow_operands`, which ready a module for TVM's own build."""
+"""Implements `lower` and `narrow_operands`, which prepare a module for TVM's own build."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..quantizer import qdq
 
 
 def lower(mod: Module, target: Target = "llvm", params: object = None) -> Module:
-    """A new module, which `relay.build` or `tvm.compile` turns into relayq's kernels. Give both the same target.
+    """Return a new module, which `relay.build` or `tvm.compile` turns into relayq's kernels. Give both the same target.
 
     `mod` is quantized or float. As in TVM, plain "llvm" means any CPU of this architecture; `-mcpu=native` means
     this one. Ops that relayq has no kernel for stay as they are, for TVM to compile.
@@ -23,7 +23,7 @@ def lower(mod: Module, target: Target = "llvm", params: object = None) -> Module
 
 
 def narrow_operands(qmod: Module) -> Module:
-    """A new module, whose layers read 8-bit operands with no cast, for passes and patterns that look for those.
+    """Return a new module, whose layers read 8-bit operands with no cast, for passes and patterns that look for those.
 
     On Relay, `quantize` casts them to int16, since TVM's 8-bit kernels for x86 saturate. So TVM builds the result
     exactly for x86 only with relayq imported. On Relax there are no such casts.

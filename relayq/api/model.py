@@ -1,4 +1,4 @@
-"""`Model` and `load`. Neither imports TVM or the compiler until there is something to compile."""
+"""Implements `Model` and `load`. Neither imports TVM or the compiler until there is something to compile."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..runtime import timing
 from ..runtime.build import Build
 from ..runtime.executables import Compiled
 from ..runtime.sizing import shapes_of
-from .session import Cache, Session, caches_of
+from .session import KVCache, Session, caches_of
 
 if TYPE_CHECKING:
     from ..compiler.backend import Backend
@@ -34,7 +34,7 @@ class Model:
     def __init__(self, saved: model_file.Saved, backend: Backend | None = None) -> None:
         self._source, self._device, self._notes = saved, saved.device, saved.notes
         self._inputs, self._warnings = (saved.program or self._graph).inputs, set[str]()
-        self._in_place: dict[tuple[Cache, ...], Build | None] = {}
+        self._in_place: dict[tuple[KVCache, ...], Build | None] = {}
         if backend:
             self._backend = backend
         # The build that serves every request, if there is one.
@@ -66,14 +66,14 @@ class Model:
 
     @property
     def inputs(self) -> dict[str, tuple[tuple[int | None, ...], str]]:
-        """The shape and dtype of each input, by name. A symbolic dimension is None."""
+        """Return the shape and dtype of each input, by name. A dynamic dimension is None."""
         return {
             x.name: (tuple(dim if isinstance(dim, int) else None for dim in x.shape), x.dtype) for x in self._inputs
         }
 
     @property
     def output_names(self) -> list[str]:
-        """In the order of `run`'s results. Outputs that came with no names are `output0` and so on."""
+        """Return the names of `run`'s results, in order. Unnamed outputs are `output0` and so on."""
         return output_names.from_notes(self._notes, len(self._outputs))
 
     @property
@@ -95,7 +95,7 @@ class Model:
         return model_file.Saved(graph, self._device, build.program if build else None, self._notes)
 
     def _warn(self, message: str, depth: int) -> None:
-        """Once for each way in which its messages end."""
+        """Warn once for each consequence, which is the part of a message after ", so"."""
         if (kind := message.rpartition(", so ")[2]) not in self._warnings:
             self._warnings.add(kind)
             warnings.warn(message, RelayqWarning, stacklevel=depth)
@@ -137,7 +137,7 @@ class Model:
         return arrays
 
     def _build(self, arrays: list[Tensor], depth: int = 4) -> Build:
-        """`depth` is that of the user's call, for a warning."""
+        """Return the build that serves these inputs. `depth` is the stack level of the user's call."""
         build = self._whole
         if build and (mismatch := build.mismatch(shapes_of(arrays))):
             build = None
@@ -160,20 +160,20 @@ class Model:
         return self._results(build, arrays, build.executable(remote).run(arrays))
 
     def run(self, feed: object, remote: object = None) -> list[Array]:
-        """The outputs, in order and with tuples flattened, for a dict of inputs by name.
+        """Return the outputs, in order and with tuples flattened, for a dict of inputs by name.
 
         `remote` is a session from `tvm.rpc`, or "host:port" for one that lasts for this call.
         """
         return self._run(self._arrays(feed, may_share=remote is None), remote)
 
     def run_dlpack(self, feed: object) -> list[Tensor]:
-        """Like `run`, but the outputs stay on the model's device, for any `from_dlpack` to take without a copy."""
+        """Run as `run` does, but leave the outputs on the model's device, for any `from_dlpack` to take."""
         arrays = self._arrays(feed, may_share=True)
         build = self._build(arrays)
         return self._results(build, arrays, build.local.run_dlpack(arrays))
 
     def session(self, cache: Mapping[str, str]) -> Session:
-        """Runs in which each output that `cache` names is the next run's input that it names, as a decoder's keys are.
+        """Start a session with a KV cache. `cache` maps each output to the input that it becomes in the next run.
 
         They start empty. On a CPU they grow in place, with code that the first such call compiles.
         """
@@ -182,15 +182,15 @@ class Model:
             self._in_place[caches] = self._compile_in_place(caches)
         return Session(self._inputs, caches, self._arrays, self._run, self._in_place[caches])
 
-    def _compile_in_place(self, caches: Sequence[Cache]) -> Build | None:
+    def _compile_in_place(self, caches: Sequence[KVCache]) -> Build | None:
         from ..compiler.jit import compile_in_place
 
         if not (self._whole and self._whole.program and self._device.kind == "cpu"):
-            self._warn("The model is not one program for a CPU, so each run of a session copies the cache.", 4)
+            self._warn("The model is not one program for a CPU, so each run of a session copies the KV cache.", 4)
             return None
         build = compile_in_place(self._whole, {x.output: (x.input, x.axis) for x in caches}, self._backend)
         if isinstance(build, Mismatch):
-            self._warn(f"The model has {build.reason}, so each run of a session copies the cache.", 4)
+            self._warn(f"The model has {build.reason}, so each run of a session copies the KV cache.", 4)
             return None
         return build
 
@@ -205,7 +205,7 @@ class Model:
         return timing.summarize(lambda: executable.time_run(arrays), runs)
 
     def profile(self, feed: object = None, runs: int = 20, remote: object = None) -> timing.Profile:
-        """The time and rate of each kernel, and on this machine's CPU its share of the measured peak."""
+        """Measure the time and rate of each kernel, and on this machine's CPU its fraction of the peak rate."""
         _check_runs(runs)
         arrays = self._given_or_made_up(feed)
         build = self._build(arrays)
@@ -218,7 +218,7 @@ class Model:
         return timing.profile(executable, macs, self._backend.peak_macs_per_second if remote is None else None, runs)
 
     def source(self, feed: object = None) -> str:
-        """The generated assembly or CUDA C. A model that is compiled for each shape needs a `feed` to fix one."""
+        """Return the generated assembly or CUDA C. A model that is compiled for each shape needs a `feed`."""
         build = self._whole if self._whole and feed is None else self._build(self._given_or_made_up(feed))
         return self._backend.source(with_status(build.graph), build.compiled("show its source"))
 

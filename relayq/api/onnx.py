@@ -1,4 +1,4 @@
-"""`from_onnx` and `to_onnx`."""
+"""Implements `from_onnx` and `to_onnx`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def from_onnx(
 ) -> tuple[Module, dict[str, Array]]:
     """Import an ONNX file or `onnx.ModelProto` as `(mod, params)` in the installed TVM's dialect.
 
-    `shape` fixes the shapes of inputs, by name; dimensions that it leaves open stay symbolic.
+    `shape` fixes the shapes of inputs, by name; dimensions that it leaves dynamic stay symbolic.
     An input that has a default value becomes that constant, unless `shape` names it.
     The weights are bound in `mod`, so `params` is empty. A model that is already quantized comes out so, with its
     own scales, ready for `build`.
@@ -34,7 +34,7 @@ def from_onnx(
     from ..frontends.onnx.importer import import_onnx
 
     mod, given = import_onnx(model, shape or {})
-    is_quantized = given.has_rounding or given.has_integer_layers
+    is_quantized = given.has_quantized_activations or given.has_integer_layers
     return qdq.adopt(dialect.read(mod), given.weight_scales) if is_quantized else mod, {}
 
 
@@ -46,7 +46,7 @@ def _not_in_onnx(cause: str) -> QuantizationError:
 
 
 def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
-    """A result of `quantize` as a standard ONNX model in QDQ form, with the same rounded weights.
+    """Convert a result of `quantize` to a standard ONNX model in QDQ form, with the same quantized weights.
 
     Activations are uint8, as ONNX Runtime and OpenVINO want them on a CPU. With `symmetric`, they are int8 with a
     zero point of 0, as TensorRT requires.
@@ -69,9 +69,9 @@ def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
     return model
 
 
-def open_dimensions(model: PathLike | ModelProto, named: Collection[str] = ()) -> dict[str, list[int | None]]:
-    """Each input's shape, with None where it is open. An input with a default is left out, unless it is `named`."""
+def dynamic_dimensions(model: PathLike | ModelProto, named: Collection[str] = ()) -> dict[str, list[int | None]]:
+    """Return each input's shape, with None where it is dynamic. One with a default is left out, unless `named`."""
     require("onnx")
     from ..frontends.onnx import files, importer
 
-    return importer.open_dimensions(files.load_onnx(model)[0], named)
+    return importer.dynamic_dimensions(files.load_onnx(model)[0], named)

@@ -1,4 +1,4 @@
-"""`from_torch`."""
+"""Implements `from_torch`."""
 
 from __future__ import annotations
 

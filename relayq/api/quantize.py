@@ -1,4 +1,4 @@
-"""`quantize` and `calibrate`."""
+"""Implements `quantize` and `calibrate`."""
 
 from __future__ import annotations
 
@@ -40,12 +40,12 @@ from .build import build_here
 
 # Weights in groups have few bits on purpose, and a language model with 14 dB still picks much the same words.
 _POOR_DB, _POOR_DB_IN_GROUPS = 15.0, 8.0
-_SAMPLES_CHECKED, _SAMPLES_FOR_FLOORS = 4, 16
+_SAMPLES_CHECKED, _SAMPLES_FOR_THRESHOLDS = 4, 16
 _VALUES_CHECKED = 1 << 22  # are enough, as one text's logits have
 
 
 def read_float(mod: Module, params: object) -> tuple[Graph, list[str]]:
-    """The prepared graph of the entry point, and the hashes of the model's weights."""
+    """Return the prepared graph of the entry point, and the hashes of the model's weights."""
     if metadata.is_quantized(mod):
         raise QuantizationError(
             "The module is already quantized. Pass it to `relayq.build` as it is, or quantize the float model."
@@ -86,9 +86,9 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
 def _statistics(
     graph: Graph, hashes: Sequence[str], reasons: dict[Node, str], dataset: object, config: QConfig
 ) -> tuple[Statistics | None, Reference | None]:
-    """What the calibrate stage needs, and a few feeds to check the result on."""
-    has_floor = config.min_sqnr is not None or config.metric is not None
-    if has_floor and (dataset is None or isinstance(dataset, Statistics)):
+    """Return what the calibrate stage needs, and a few feeds to check the result on."""
+    has_threshold = config.min_sqnr is not None or config.metric is not None
+    if has_threshold and (dataset is None or isinstance(dataset, Statistics)):
         raise QuantizationError("min_sqnr and metric rank layers by running samples, so they need a dataset of them.")
     if isinstance(dataset, Statistics):
         dataset._check_graph(hashes, graph)
@@ -103,7 +103,7 @@ def _statistics(
     sites = Sites(graph).read_by(annotations.readers)
     sites += result_ranges.sites(graph, annotations)
     wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
-    samples, values = (_SAMPLES_FOR_FLOORS, math.inf) if has_floor else (_SAMPLES_CHECKED, _VALUES_CHECKED)
+    samples, values = (_SAMPLES_FOR_THRESHOLDS, math.inf) if has_threshold else (_SAMPLES_CHECKED, _VALUES_CHECKED)
     collector = Collector(graph, *wanted, samples, smooth_outputs(graph), values)
     given = feeds_for(graph, dataset)
     # The command line's datasets have a bar of their own.
@@ -114,14 +114,14 @@ def _statistics(
 
 
 def _may_return_to_float(config: QConfig) -> bool:
-    """Weights in groups are there to save memory, which a layer in float would undo."""
+    """Return whether layers may fall back to float. That would undo the memory that group quantization saves."""
     return not (is_integer_only(config) or config.weight_group_size)
 
 
 def _checked(
     quantized: Quantized, calibrator: Calibrator, reference: Reference, db_of: Callable[[Quantized], float]
 ) -> Quantized:
-    """With any few layers that ruin it back in float. It warns of those, and of a result that stays poor."""
+    """Measure the SQNR, and return to float any few layers that ruin it. Warn of those, and of a poor result."""
     if reference.is_all_nonfinite:
         warnings.warn(NO_SIGNAL, RelayqWarning, stacklevel=3)
         return quantized
@@ -132,7 +132,7 @@ def _checked(
             warnings.warn(
                 f"In 8 bits, the layers {', '.join(repr(layer.name) for layer in culprits)} would bring the SQNR on "
                 f"the calibration data from {db:.1f} down to {before:.1f} dB, so they stay float. "
-                "skip_layers does the same without this warning, and min_sqnr sets a floor of your own.",
+                "skip_layers does the same without this warning, and min_sqnr sets a threshold of your own.",
                 RelayqWarning,
                 stacklevel=3,
             )
@@ -149,7 +149,7 @@ def _checked(
 
 
 def _db_of(quantized: Quantized, reference: Reference, write: Callable[[Quantized], Module], config: QConfig) -> float:
-    """Where the tensors to compare are just the outputs, this runs the program that `build` will want."""
+    """Measure the SQNR. If only the outputs are compared, do so on the program that `build` will want."""
     outputs = quantized.original.outputs
     if set(outputs) == set(reference.tensors) and not config.do_simulation:
         runner = checked.runner_for(write(quantized))
@@ -167,7 +167,7 @@ def _warn_if_unchanged(records: Sequence[metadata.OpRecord]) -> None:
 
 
 def _write(quantized: Quantized, mod: Module, config: QConfig, may_split: bool) -> Module:
-    """`mod`, with the quantized function in place of its original."""
+    """Return `mod`, with the quantized function in place of its original."""
     graph = simulate(quantized) if config.do_simulation else quantized.graph
     graph = graph.within(mod)
     if may_split and config.partition_conversions != "disabled":
@@ -180,7 +180,7 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
 
     `mod` is a Relay or Relax IRModule or Function, and `params` maps its parameters' names to their values.
     `dataset` is any iterable of samples, each a dict of inputs, a tuple or a bare array; or `Statistics`.
-    With none, ranges are computed at run time.
+    With none, activations are quantized dynamically.
 
     Returns a new IRModule in the same dialect, made of ordinary ops, with the weights bound as 8-bit constants.
     """
@@ -221,7 +221,7 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
         quantized = _checked(quantized, calibrator, reference, lambda x: _db_of(x, reference, write, config))
     elif statistics is None and config.calibrate_mode != "global_scale" and not group_size(config):
         warn_once(
-            "With no dataset, ranges are computed at run time. That is accurate, but a few dozen samples "
+            "With no dataset, quantization is dynamic. That is accurate, but a few dozen samples "
             "make the model faster: `quantize(mod, params, dataset)`."
         )
     _warn_if_unchanged([*quantized.records, *other_records])

@@ -1,4 +1,4 @@
-"""`report`."""
+"""Implements `report`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .quantize import feeds_for, read_float
 
 
 class _OutputErrors:
-    """Watches feeds go by, since a dataset may be readable only once."""
+    """Measures the outputs' errors as feeds go by, since a dataset may be readable only once."""
 
     def __init__(self, original: Graph, quantized: Graph) -> None:
         tensors = [smooth_outputs(graph) for graph in (original, quantized)]
@@ -46,7 +46,7 @@ def _times(graph: Graph, feed: Feed) -> dict[str, float]:
     try:
         profile = build_here(graph).profile(dict(zip((x.name for x in graph.inputs), feed, strict=True)), 5)
     except QuantizationError:
-        return {}  # TVM's virtual machine doesn't time its steps
+        return {}  # TVM's virtual machine doesn't time its kernels
     return {step.name: step.ms for step in profile.steps if step.macs}
 
 
@@ -76,7 +76,7 @@ def stored_report(notes: Json, description: str) -> Report:
 
 
 def report(qmod: Module, mod: Module = None, params: object = None, dataset: object = None) -> Report:
-    """What became of each layer of `qmod`, a result of `quantize` or a Model built from one.
+    """Report what became of each layer of `qmod`, a result of `quantize` or a Model built from one.
 
     Given the float `mod`, its `params` and a `dataset`, it also measures each layer's error, and its time on this CPU.
     """

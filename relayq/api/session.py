@@ -1,4 +1,4 @@
-"""`Session`: runs a model again and again, with some of its outputs as the next run's inputs."""
+"""Implements `Session`, which keeps a decoder's KV cache from one run to the next."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ..runtime.executables import OnThisCpu
 from ..runtime.memory import aligned_empty
 from ..runtime.sizing import shapes_of
 
-_LEAST_ROOM = 256  # positions
+_MIN_CAPACITY = 256  # positions
 
 
 @dataclass(frozen=True)
-class Cache:
+class KVCache:
     output: int
     input: int
     axis: int  # along which it grows
@@ -32,22 +32,22 @@ def _number(name: object, names: Sequence[str], role: str, others: Mapping[objec
     return number
 
 
-def caches_of(given: object, inputs: Sequence[Node], outputs: Sequence[Node], names: Sequence[str]) -> list[Cache]:
+def caches_of(given: object, inputs: Sequence[Node], outputs: Sequence[Node], names: Sequence[str]) -> list[KVCache]:
     if not isinstance(given, Mapping) or not given:
         raise QuantizationError('`cache` must map outputs to inputs, as in {"present.0.key": "past_key_values.0.key"}.')
     caches, numbered = [], dict[object, int]((key, n) for n in range(len(names)) for key in (n, f"output{n}"))
     for present, past in given.items():
         new, old = _number(present, names, "output", numbered), _number(past, [x.name for x in inputs], "input", {})
         x, y = inputs[old], outputs[new]
-        # The first axis is the batch's, unless it is the only open one.
+        # The first axis is the batch's, unless it is the only dynamic one.
         axes = [axis for axis, dim in enumerate(x.shape) if not isinstance(dim, int)]
         if (x.dtype, x.rank) != (y.dtype, y.rank) or not axes:
             raise QuantizationError(
                 f"The input {past!r} is {x.type}, and the output {present!r} is {y.type}. "
-                "A cache needs one dtype and rank, and an open axis to grow along."
+                "A KV cache needs one dtype and rank, and a dynamic axis to grow along."
             )
         grown = [axis for axis in axes if x.shape[axis] != y.shape[axis]]
-        caches.append(Cache(new, old, (grown or axes)[-1]))
+        caches.append(KVCache(new, old, (grown or axes)[-1]))
     if len({x.input for x in caches}) < len(caches) or len({x.output for x in caches}) < len(caches):
         raise QuantizationError("`cache` names an input or an output twice.")
     return caches
@@ -62,12 +62,12 @@ def _front(buffer: Array, axis: int, length: int) -> Array:
 
 
 class Session:
-    """One sequence, or one batch of them, from `Model.session`. Only one thread may use it at a time."""
+    """Holds the KV cache of one sequence, or of one batch. Only one thread may use it at a time."""
 
     def __init__(
         self,
         inputs: Sequence[Node],
-        caches: Sequence[Cache],
+        caches: Sequence[KVCache],
         read: Callable[[object, Sequence[Node]], list[Array]],
         run: Callable[[list[Array]], list[Array]],
         in_place: Build | None,
@@ -78,13 +78,13 @@ class Session:
         self.reset()
 
     def reset(self) -> None:
-        """Empty the cache, for a new sequence. Earlier results keep their values."""
+        """Empty the KV cache, for a new sequence. Earlier results keep their values."""
         self._pasts: list[Array] = []
         self._buffers: list[Array] = []  # of which those are the front, if they lie in place
-        self._room = np.empty(0, "uint8")
+        self._capacity = np.empty(0, "uint8")
 
-    def _empty(self, cache: Cache, fed: Mapping[int, Array]) -> Array:
-        """Its other open dimensions are those of the inputs that share them, or else the batch's."""
+    def _empty(self, cache: KVCache, fed: Mapping[int, Array]) -> Array:
+        """Return an empty KV cache. Its other dynamic dimensions follow the inputs that have them, or the batch."""
         x = self._inputs[cache.input]
         known = {
             dim: size for n, array in fed.items() for dim, size in zip(self._inputs[n].shape, array.shape, strict=True)
@@ -93,24 +93,24 @@ class Session:
         shape = [dim if isinstance(dim, int) else known.get(dim, batch) for dim in x.shape]
         return np.empty(_with_length(shape, cache.axis, 0), x.dtype)
 
-    def _make_room(self, pasts: Sequence[Array], length: int) -> None:
-        """Doubling it keeps the copies to about one for each position."""
-        room, buffers = max(2 * length, _LEAST_ROOM), []
+    def _reserve(self, pasts: Sequence[Array], length: int) -> None:
+        """Move the KV caches to buffers of twice `length`, so that each position is copied about once."""
+        capacity, buffers = max(2 * length, _MIN_CAPACITY), []
         for cache, past in zip(self._caches, pasts, strict=True):
-            buffers.append(aligned_empty(_with_length(past.shape, cache.axis, room), past.dtype))
+            buffers.append(aligned_empty(_with_length(past.shape, cache.axis, capacity), past.dtype))
             _front(buffers[-1], cache.axis, past.shape[cache.axis])[...] = past
-        self._buffers, self._room = buffers, aligned_empty((room,), np.dtype("uint8"))
+        self._buffers, self._capacity = buffers, aligned_empty((capacity,), np.dtype("uint8"))
 
     def _run_in_place(self, build: Build, arrays: list[Array]) -> list[Array]:
         executable = build.local
         assert build.program and isinstance(executable, OnThisCpu)
-        shapes = build.program.sizes_for(shapes_of([*arrays, self._room])).outputs
+        shapes = build.program.sizes_for(shapes_of([*arrays, self._capacity])).outputs
         length = max(shapes[x.output][x.axis] for x in self._caches)
         # A first run that was refused may have left buffers for another batch.
-        if length > len(self._room) or not (self._buffers and self._pasts):
-            self._make_room([arrays[x.input] for x in self._caches], length)
-        # The code takes their addresses and their shapes, and knows their strides from the room.
-        arrays, places = [*arrays, self._room], {}
+        if length > len(self._capacity) or not (self._buffers and self._pasts):
+            self._reserve([arrays[x.input] for x in self._caches], length)
+        # The code takes their addresses and their shapes, and knows their strides from the capacity.
+        arrays, places = [*arrays, self._capacity], {}
         for cache, buffer in zip(self._caches, self._buffers, strict=True):
             arrays[cache.input] = np.ndarray(arrays[cache.input].shape, buffer.dtype, buffer)
             places[cache.output] = np.ndarray(shapes[cache.output], buffer.dtype, buffer)
@@ -120,7 +120,7 @@ class Session:
         return results
 
     def run(self, feed: object) -> list[Array]:
-        """As `Model.run`, for a feed without the cache. The cache's own outputs can only be read."""
+        """Run as `Model.run` does, on a feed without the KV cache. The cache's outputs are read-only."""
         held = (self._inputs[x.input].name for x in self._caches)
         if isinstance(feed, Mapping) and (given := [name for name in held if name in feed]):
             raise QuantizationError(f"The session holds {given[0]!r}, so leave it out of the feed.")
@@ -128,7 +128,7 @@ class Session:
         pasts = self._pasts or [self._empty(cache, fed) for cache in self._caches]
         every = fed | {cache.input: past for cache, past in zip(self._caches, pasts, strict=True)}
         arrays = [every[n] for n in range(len(self._inputs))]
-        if self._in_place and not self._in_place.mismatch(shapes_of([*arrays, self._room])):
+        if self._in_place and not self._in_place.mismatch(shapes_of([*arrays, self._capacity])):
             results = self._run_in_place(self._in_place, arrays)
         else:
             results, self._buffers = self._run(arrays), []

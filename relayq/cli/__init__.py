@@ -1,4 +1,4 @@
-"""The `relayq` command."""
+"""Implements the `relayq` command."""
 
 from __future__ import annotations
 

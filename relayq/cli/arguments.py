@@ -1,4 +1,4 @@
-"""The commands' flags."""
+"""Defines the commands' flags."""
 
 from __future__ import annotations
 
@@ -45,9 +45,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "images", "A channel's value is (pixel / scale - mean) / std. The defaults are ImageNet's."
     )
-    group.add_argument("--size", type=values.size, metavar="HxW", help="if the model leaves it open")
+    group.add_argument("--size", type=values.size, metavar="HxW", help="if the model leaves it dynamic")
     group.add_argument(
-        "--crop", type=values.number, help="the share of the shorter side that is kept (default 0.875); 0 stretches"
+        "--crop", type=values.number, help="the fraction of the shorter side that is kept (default 0.875); 0 stretches"
     )
     group.add_argument(
         "--scale", type=values.number, help="default 255; for more than 8 bits, in the image's own units"
@@ -102,10 +102,10 @@ def parser() -> argparse.ArgumentParser:
         "--calibration",
         type=Path,
         metavar="DATA",
-        help=f"{_DATA}; or saved Statistics. With none, ranges are computed at run time",
+        help=f"{_DATA}; or saved Statistics. With none, quantization is dynamic",
     )
     quantize.add_argument(
-        "--samples", type=values.count, help=f"the most to calibrate on (default {commands.MOST_SAMPLES})"
+        "--samples", type=values.count, help=f"the most to calibrate on (default {commands.MAX_SAMPLES})"
     )
     quantize.add_argument("--symmetric", action="store_true", default=None, help="write ONNX as TensorRT takes it")
     quantize.add_argument("--evaluation", type=Path, metavar="DATA", help=f"for --max-drop: {_LABELLED}")

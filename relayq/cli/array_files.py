@@ -19,7 +19,7 @@ Sample = dict[str, Array]
 
 
 def _numbers_in(archive: np.lib.npyio.NpzFile, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
-    """Leaves out text, and Python objects, which only unpickling would read."""
+    """Yield the arrays of numbers. Text is left out, and so are objects, which only unpickling would read."""
     for name in names:
         try:
             array = archive[name]
@@ -60,7 +60,7 @@ def _arrays(path: Path, inputs: Sequence[Node], defaults: Collection[str]) -> li
 
 
 def _stack(array: Array, variable: Node) -> Array:
-    """With a sample at each place on the first axis. A sample is a row of a batch, or all that the model takes."""
+    """Arrange the samples along the first axis. A sample is a row of a batch, or all that the model takes."""
     if array.ndim < variable.rank or not array.ndim:
         return array[None]
     if array.ndim == variable.rank + 1 > 1 and not fits(array.shape[1:], variable):

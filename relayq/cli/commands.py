@@ -1,4 +1,4 @@
-"""What each command does."""
+"""Implements each subcommand."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from .data import Data
 from .models import example_inputs, is_saved_model, read_module
 from .output import progress, say, show
 
-MOST_SAMPLES = 256
+MAX_SAMPLES = 256
 _SAMPLES_IN_REPORT, _CLASSES_SHOWN = 8, 5
 _ROUNDING = 1e-9  # so that a drop of exactly the budget is within it
 
@@ -61,15 +61,15 @@ def _within_budget(mod: Module, params: object, inputs: Sequence[Node], args: ar
     data = _data(args.evaluation, inputs, args, onnx_metadata.as_notes(mod))
 
     def top1(model: Model, description: str = "Evaluating") -> float:
-        return scores.share(scores.ranks(model, data, args.labels, description) < 1).value
+        return scores.accuracy(scores.ranks(model, data, args.labels, description) < 1).value
 
-    floor = top1(build(mod, params=params), "Evaluating the float model") - args.max_drop
-    say(f"Top-1 must be {floor:.2f}% or more.")
-    return replace(current_qconfig(), metric=top1, min_metric=floor - _ROUNDING)
+    threshold = top1(build(mod, params=params), "Evaluating the float model") - args.max_drop
+    say(f"Top-1 must be {threshold:.2f}% or more.")
+    return replace(current_qconfig(), metric=top1, min_metric=threshold - _ROUNDING)
 
 
 def _quantized(mod: Module, params: object, args: argparse.Namespace) -> tuple[Module, Json]:
-    """The module, and what to note beside it."""
+    """Return the module, and what to note beside it."""
     inputs = dialect.read(mod, params).inputs
     if metadata.is_quantized(mod):
         say("The model is already quantized, so it keeps its own scales.")
@@ -86,7 +86,7 @@ def _quantized(mod: Module, params: object, args: argparse.Namespace) -> tuple[M
     if not has_samples:
         unused.image_flags(args, inputs, None)
         return quantize_module(mod, params, args.calibration and Statistics.load(args.calibration)), {}
-    data, most = _data(args.calibration, inputs, args, onnx_metadata.as_notes(mod)), args.samples or MOST_SAMPLES
+    data, most = _data(args.calibration, inputs, args, onnx_metadata.as_notes(mod)), args.samples or MAX_SAMPLES
     if data.count(most + 1) > most:
         say(f"Using {most} of the samples in {args.calibration}, spread evenly; --samples changes that.")
     with _within_budget(mod, params, inputs, args) if args.evaluation else current_qconfig():
@@ -129,7 +129,7 @@ def quantize(args: argparse.Namespace) -> None:
 
 
 def _model(args: argparse.Namespace) -> tuple[Model, Sequence[Node]]:
-    """The model, and its inputs as the flags fix them."""
+    """Return the model, and its inputs as the flags fix them."""
     if not is_saved_model(args.model):
         mod, params = read_module(args)
         model = build(mod, args.target or "llvm", params, args.threads)
@@ -177,7 +177,7 @@ def report(args: argparse.Namespace) -> None:
 
 
 def _ranks(args: argparse.Namespace) -> Iterator[Array]:
-    """Of each model. All get the preprocessing that one of them was calibrated with."""
+    """Yield each model's ranks of the right classes. All get the preprocessing of the first that has one."""
     notes = (model_file.read_notes(path) for path in args.models if is_saved_model(path))
     stored = next(filter(None, (x.get("preprocessing") for x in notes)), None)
     for path in args.models:
@@ -194,7 +194,7 @@ def evaluate(args: argparse.Namespace) -> None:
     first, *_ = ranks = list(_ranks(args))
     results, lines, drops = [], [f"{len(first)} samples. In percent, with 95% intervals:"], []
     for number, (path, own) in enumerate(zip(args.models, ranks, strict=True)):
-        found = {f"top{k}": scores.share(own < k) for k in (1, 5)}
+        found = {f"top{k}": scores.accuracy(own < k) for k in (1, 5)}
         lines.append(f"{path}: top-1 {found['top1']}, top-5 {found['top5']}")
         if number:
             found.update((f"top{k}_change", scores.change(first < k, own < k)) for k in (1, 5))
@@ -220,7 +220,7 @@ def export(args: argparse.Namespace) -> None:
 
 
 def _summary(output: Array, rows: int) -> str:
-    """`rows` is how many of a batch differ."""
+    """Describe an output in one line. `rows` is the number of distinct samples in the batch."""
     shape = "x".join(map(str, output.shape))
     if not output.size:
         return f"{output.dtype} {shape}"
@@ -231,7 +231,7 @@ def _summary(output: Array, rows: int) -> str:
 
 
 def _save_outputs(path: Path, results: dict[str, list[Array]], names: Sequence[str]) -> None:
-    """Each by its number, and by its name too, unless that is taken."""
+    """Save each output under its number, and under its name too, unless that is taken."""
     numbered, named = {"names": np.array(list(results))}, dict[str, Array]()
     for number, (name, *column) in enumerate(zip(names, *results.values(), strict=True)):
         is_even = len({x.shape for x in column}) == 1

@@ -25,12 +25,12 @@ T = TypeVar("T")
 
 
 def _spread(items: Sequence[T], most: int) -> Sequence[T]:
-    """Data is often sorted by class, so its start would not be typical."""
+    """Pick at most `most` items, evenly spaced. Data is often sorted by class, so its start is not typical."""
     return [items[index * len(items) // most] for index in range(most)] if most < len(items) else items
 
 
 class Data:
-    """Can be read again and again, and holds one file in memory at a time."""
+    """Reads the samples of DATA any number of times, with one file in memory at a time."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Data:
         return self._counts[path]
 
     def count(self, most: int) -> int:
-        """How many `samples` gives, unless images are damaged."""
+        """Return how many `samples` gives, unless images are damaged."""
         return min(most, sum(map(self._count, _spread(self.files, most))))
 
     def in_file(self, path: Path) -> Iterator[tuple[str, Sample]]:
@@ -91,7 +91,7 @@ class Data:
             raise QuantizationError(f"None of the images in {self.path} can be read, such as {files[0]}.")
 
     def samples(self, most: int) -> Iterator[Sample]:
-        """Spread over the files, and within them."""
+        """Yield at most `most` samples, evenly spaced over the files and within them."""
         files = _spread(self.files, most)
         if self._image_input:
             yield from (sample for _, sample in self.named(files))

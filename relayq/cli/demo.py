@@ -1,4 +1,4 @@
-"""`relayq demo`: the main job, from a download to its figures."""
+"""Implements `relayq demo`, which downloads, quantizes and times a ResNet."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from .. import examples
 from ..aliases import Json
 from ..api.build import build
-from ..api.onnx import from_onnx, open_dimensions
+from ..api.onnx import dynamic_dimensions, from_onnx
 from ..api.quantize import quantize
 from ..config import qconfig
 from ..dialects import dialect
@@ -31,7 +31,7 @@ def demo(args: argparse.Namespace) -> None:
     say(f"Reading {args.model or examples.RESNET18}")
     is_onnx = args.model and args.model.suffix != ".safetensors"
     source = args.model if is_onnx else examples.resnet(args.model)
-    mod, params = from_onnx(source, {next(iter(open_dimensions(source))): (1, 3, 224, 224)})
+    mod, params = from_onnx(source, {next(iter(dynamic_dimensions(source))): (1, 3, 224, 224)})
     with qconfig():
         qmod = quantize(mod, params, progress(examples.calibration_photos(), "Calibrating"))
 

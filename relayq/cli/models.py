@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ..api.onnx import from_onnx, open_dimensions
+from ..api.onnx import dynamic_dimensions, from_onnx
 from ..compat import Module, load_json, load_params
 from ..compiler.passes.dynamic_shapes.resolve import resolve
 from ..data.arrays import fits
@@ -26,7 +26,7 @@ from . import unused
 from .output import say
 
 Shapes = Mapping[str, Sequence[int]]
-Declared = Mapping[str, Sequence[int | None]]  # None where a dimension is open
+Declared = Mapping[str, Sequence[int | None]]  # None where a dimension is dynamic
 Imported = tuple[Module, object]
 
 
@@ -51,8 +51,8 @@ def _given_shapes(names: Sequence[str], args: argparse.Namespace) -> dict[str, l
     return shapes
 
 
-def _shapes(declared: Declared, args: argparse.Namespace, may_stay_open: bool = False) -> Shapes:
-    """Each input's shape. An open batch becomes 1; any other open dimension needs a flag, unless it may stay so."""
+def _shapes(declared: Declared, args: argparse.Namespace, may_stay_dynamic: bool = False) -> Shapes:
+    """Return the inputs' shapes. A dynamic batch becomes 1, and other dimensions need a flag or stay dynamic."""
     shapes = _given_shapes(list(declared), args)
     for name, dims in declared.items():
         if name in shapes or None not in dims:
@@ -62,19 +62,19 @@ def _shapes(declared: Declared, args: argparse.Namespace, may_stay_open: bool = 
         if 0 not in fixed:
             shapes[name] = fixed
             say(f"Input {name!r} is fixed at {'x'.join(map(str, fixed))}; --shape changes that.")
-        elif not may_stay_open:
+        elif not may_stay_dynamic:
             example = ",".join(str(dim or "N") for dim in fixed)
             raise QuantizationError(
-                f"Input {name!r} of {args.model} has open dimensions. Fix them: --shape {name}={example}"
+                f"Input {name!r} of {args.model} has dynamic dimensions. Fix them: --shape {name}={example}"
             )
     return shapes
 
 
-def _open_unless_fixed(read: Callable[[Shapes], Imported], declared: Declared, args: argparse.Namespace) -> Imported:
-    """Without a flag, open dimensions stay open. A batch that would need a build for each size becomes 1."""
-    is_open = [name for name, dims in declared.items() if None in dims]
-    if args.shape or args.size or not is_open:
-        return read(_shapes(declared, args, may_stay_open=True))
+def _dynamic_unless_fixed(read: Callable[[Shapes], Imported], declared: Declared, args: argparse.Namespace) -> Imported:
+    """Import the model with dynamic shapes, unless a flag fixes them or each batch size would need a build."""
+    is_dynamic = [name for name, dims in declared.items() if None in dims]
+    if args.shape or args.size or not is_dynamic:
+        return read(_shapes(declared, args, may_stay_dynamic=True))
     if any(None in dims[1:] for dims in declared.values()):
         mod, params = read({})
     else:
@@ -85,7 +85,7 @@ def _open_unless_fixed(read: Callable[[Shapes], Imported], declared: Declared, a
             return read(_shapes(declared, args))
         if isinstance(resolve(graph), Mismatch):
             return read(_shapes(declared, args))
-    say(f"The open dimensions of {', '.join(map(repr, is_open))} stay open; --shape fixes them.")
+    say(f"The dynamic dimensions of {', '.join(map(repr, is_dynamic))} stay dynamic; --shape fixes them.")
     return mod, params
 
 
@@ -97,7 +97,7 @@ def _check_fit(inputs: Sequence[Node], shapes: Shapes, model: str, fix: str) -> 
 
 
 def example_inputs(inputs: Sequence[Node], args: argparse.Namespace) -> Sequence[Node]:
-    """Those of a built model. Dimensions that --shape leaves open are left to the data, if there is any."""
+    """Return a built model's inputs with the flags' shapes. Dimensions with no flag follow the data, if any."""
     shapes = _given_shapes([x.name for x in inputs], args) if args.input else _shapes(_declared(inputs), args)
     _check_fit(inputs, shapes, args.model, "Drop the flag, or quantize the float model again with it.")
     return [ops.var(x.name, tuple(shapes[x.name]), x.dtype) if x.name in shapes else x for x in inputs]
@@ -159,10 +159,10 @@ def _tvm_module(path: Path, text: str, args: argparse.Namespace) -> Imported:
         if not shapes:
             return mod, params
         graph = dialect.read(dialect.with_input_shapes(mod, shapes), params)
-        _check_fit(graph.inputs, shapes, args.model, "Export it with that shape, or an open one.")
+        _check_fit(graph.inputs, shapes, args.model, "Export it with that shape, or a dynamic one.")
         return dialect.write(specialize(graph, shapes)), None
 
-    return _open_unless_fixed(with_shapes, _declared(dialect.read(mod, params).inputs), args)
+    return _dynamic_unless_fixed(with_shapes, _declared(dialect.read(mod, params).inputs), args)
 
 
 def _from_json(path: Path, args: argparse.Namespace) -> Imported:
@@ -176,7 +176,7 @@ def _from_json(path: Path, args: argparse.Namespace) -> Imported:
 
 
 def read_module(args: argparse.Namespace) -> Imported:
-    """`(mod, params)`, with the shapes that the flags fix."""
+    """Return `(mod, params)`, with the shapes that the flags fix."""
     path = Path(args.model)
     if is_saved_model(args.model):
         path.stat()
@@ -197,5 +197,5 @@ def read_module(args: argparse.Namespace) -> Imported:
     if is_json:
         return _from_json(path, args)
     unused.warn(args, ["params"], "an ONNX model holds its own weights")
-    declared = open_dimensions(path, [name for name, _ in args.shape])
-    return _open_unless_fixed(functools.partial(from_onnx, path), declared, args)
+    declared = dynamic_dimensions(path, [name for name, _ in args.shape])
+    return _dynamic_unless_fixed(functools.partial(from_onnx, path), declared, args)

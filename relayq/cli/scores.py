@@ -1,4 +1,4 @@
-"""A classifier's accuracy on labelled data, and how far that can be trusted."""
+"""Measures a classifier's accuracy on labelled data, with confidence intervals."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _Z = 1.959964  # for 95%
 
 @dataclass(frozen=True)
 class Estimate:
-    """In percent, with its 95% interval."""
+    """Holds a percentage and its 95% confidence interval."""
 
     value: float
     low: float
@@ -31,8 +31,8 @@ class Estimate:
         return f"{self.value:{sign}.2f} ({self.low:{sign}.2f} to {self.high:{sign}.2f})"
 
 
-def share(hits: Array) -> Estimate:
-    """With Wilson's interval."""
+def accuracy(hits: Array) -> Estimate:
+    """Return the percentage of hits, with Wilson's interval."""
     count, mean = len(hits), float(hits.mean())
     middle = count * mean + _Z**2 / 2
     spread = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4)
@@ -40,7 +40,7 @@ def share(hits: Array) -> Estimate:
 
 
 def change(before: Array, after: Array) -> Estimate:
-    """With Agresti and Min's interval. Only the samples on which they differ widen it."""
+    """Return the change in accuracy, with Agresti and Min's interval, which only disagreements widen."""
     count, gained, lost = len(before), int((after & ~before).sum()), int((before & ~after).sum())
     spread = _Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / (count + 2))
     ends = (100 * min(max((gained - lost + x) / (count + 2), -1), 1) for x in (-spread, spread))
@@ -48,7 +48,7 @@ def change(before: Array, after: Array) -> Estimate:
 
 
 def _scores(model: Model, data: Data, sample: Sample) -> Array:
-    """(row, class), without the rows that only fill a batch."""
+    """Return the scores by row and class, without the rows that only fill a batch."""
     output, rows = model.run(data.as_feed(sample))[0], len(np.atleast_1d(next(iter(sample.values()))))
     if output.ndim < 2 or len(output) < rows or not 1 < output[0].size == max(output.shape[1:]):
         raise QuantizationError(
@@ -59,7 +59,7 @@ def _scores(model: Model, data: Data, sample: Sample) -> Array:
 
 
 def ranks(model: Model, data: Data, source: Path | None, description: str) -> Array:
-    """For each sample, how many classes come before the right one. Of equal scores the first wins, as in `argmax`."""
+    """Count for each sample the classes that rank above the right one. Ties go to the first, as in `argmax`."""
     classes = _scores(model, data, next(data.named(data.files))[1]).shape[1]
     found, files = list[Array](), list(zip(data.files, labels_of(data, classes, source), strict=True))
     for path, labels in files:

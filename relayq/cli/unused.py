@@ -27,7 +27,7 @@ def image_flags(args: argparse.Namespace, inputs: Sequence[Node], data: Data | N
     warn(args, IMAGE_FLAGS, "arrays are used as they are" if data else "no images are read")
     sides = [list(x.shape[start : start + 2]) for x in inputs if x.is_tensor and x.rank == 4 for start in (1, 2)]
     if args.size not in sides:
-        warn(args, ["size"], "no images are read, and the model has no open height and width")
+        warn(args, ["size"], "no images are read, and the model has no dynamic height and width")
 
 
 def threads(args: argparse.Namespace, model: Model) -> None:
@@ -61,7 +61,7 @@ def options(args: argparse.Namespace, config: QConfig, has_samples: bool) -> Non
     else:
         warn(args, [name for name in ("equalize", "token_ranges") if getattr(args, name)], "every range is the same")
     if is_integer_only(config) and args.token_ranges:
-        warn(args, ["token_ranges"], "an integer-only model computes no range at run time")
+        warn(args, ["token_ranges"], "an integer-only model has no dynamic quantization")
     if is_integer_only(config) and args.quantize_attention is False:
         warn(args, ["quantize_attention"], "an integer-only model quantizes every product")
     if config.do_simulation:

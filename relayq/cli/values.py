@@ -29,7 +29,7 @@ def number(text: str) -> float:
 
 
 def points(text: str) -> float:
-    """Of a percentage, with or without its sign."""
+    """Parse percentage points, with or without the percent sign."""
     if (value := number(text.strip().removesuffix("%"))) < 0:
         raise ArgumentTypeError(f"{text!r} is not a number of percentage points, such as 0.5")
     return value
@@ -71,7 +71,7 @@ def size(text: str) -> list[int]:
 
 
 def shape(text: str) -> tuple[str, list[int]]:
-    """The name is empty if there is none. An input's own name may hold a colon, as in "input:0=1,3"."""
+    """Parse NAME=DIMS, where the name is optional and may hold a colon, as in "input:0=1,3"."""
     name, _, dimensions = text.rpartition("=" if "=" in text else ":")
     is_scalar = name and not _items(dimensions)
     return name.strip(" {'\""), [] if is_scalar else _dimensions(dimensions)

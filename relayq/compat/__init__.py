@@ -49,7 +49,7 @@ def structural_equal(a: Any, b: Any, **options: bool) -> bool:
 
 
 def tensor(array: np.ndarray) -> Any:
-    """A TVM tensor that holds a copy of `array`."""
+    """Return a TVM tensor that holds a copy of `array`."""
     contiguous = np.asarray(array, order="C")
     return tvm.nd.array(contiguous) if HAS_RELAY else tvm.runtime.tensor(contiguous)
 
@@ -59,7 +59,7 @@ def empty_tensor(shape: tuple[int, ...], dtype: str, device: Any) -> Any:
 
 
 def dtype_of(typed: Any) -> str:
-    """The dtype of a TVM scalar expression or tensor type, by name."""
+    """Return the dtype of a TVM scalar expression or tensor type, by name."""
     if HAS_RELAY:
         return str(typed.dtype)
     dtype = typed.dtype if hasattr(typed, "ndim") else typed.ty
@@ -75,7 +75,7 @@ def own_pass_context(opt_level: int = 2) -> Iterator[None]:
 
 
 def tensor_view(array: Any, capsule: Any = None) -> Any:
-    """A TVM tensor that shares the memory of any DLPack tensor, which must be contiguous and aligned to 64 bytes."""
+    """Return a TVM tensor that shares a DLPack tensor's memory, which must be contiguous and aligned to 64 bytes."""
     if not math.prod(array.shape):
         # NumPy gives it strides that TVM refuses.
         return empty_tensor(tuple(array.shape), str(array.dtype).rpartition(".")[2], tvm.cpu())
@@ -85,7 +85,7 @@ def tensor_view(array: Any, capsule: Any = None) -> Any:
 
 
 def front_of(vector: Any, shape: tuple[int, ...]) -> Any:
-    """The first elements of a TVM tensor on any device, in that shape."""
+    """Return the first elements of a TVM tensor on any device, in that shape."""
     if HAS_RELAY:
         return vector._create_view(shape)
     return tvm.get_global_func("runtime.TVMTensorCreateView")(vector, _structure.Shape(shape), vector.dtype, 0)
@@ -110,14 +110,14 @@ def load_json(text: str) -> Any:
 
 
 def remote_device(session: Any, kind: str) -> Any:
-    """One that doesn't keep its RPC session open."""
+    """Return a remote device that doesn't keep its RPC session open."""
     device = getattr(session, kind)()
     del device._rpc_sess
     return device
 
 
 def load_params(path: os.PathLike[str]) -> dict[str, Any]:
-    """From a file of `tvm.runtime.save_param_dict`, or from a .npz file."""
+    """Load parameters from a file of `tvm.runtime.save_param_dict`, or from a .npz file."""
     try:
         return dict(
             np.load(path) if str(path).endswith(".npz") else tvm.runtime.load_param_dict(Path(path).read_bytes())
@@ -131,7 +131,7 @@ def assembly(module: Any) -> str:
 
 
 def target_options(target: Any) -> dict[str, Any]:
-    """A TVM target, a dict, or a string such as "llvm -mcpu=znver3", as a dict that either TVM accepts."""
+    """Convert a TVM target, a dict, or a string such as "llvm -mcpu=znver3" to a dict that either TVM accepts."""
     if isinstance(target, tvm.target.Target):
         known = ("mtriple", "mcpu", "mattr", "mabi", "mfloat-abi", "arch")
         given = {key: target.attrs[key] for key in known if key in target.attrs}

@@ -1,4 +1,4 @@
-"""TVM's integer arithmetic, in the same words on both TVMs."""
+"""Wraps TVM's integer arithmetic in one interface for both TVMs."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ _tir: Any = Deferred(lambda: tvm.tir if HAS_RELAY else tvm.tirx)
 _arith: Any = Deferred(lambda: tvm.arith if HAS_RELAY else tvm.sym)
 
 
-class Operator(NamedTuple):
+class DimOperator(NamedTuple):
     node: str  # TVM's class
     on_numbers: Callable[[int, int], int]
 
 
 # A divisor of 0 is the size of an empty tensor, and counts as 1.
 OPERATORS = {
-    "+": Operator("Add", operator.add),
-    "-": Operator("Sub", operator.sub),
-    "*": Operator("Mul", operator.mul),
-    "//": Operator("FloorDiv", lambda a, b: a // (b or 1)),
-    "%": Operator("FloorMod", lambda a, b: a % (b or 1)),
-    "max": Operator("Max", max),
-    "min": Operator("Min", min),
+    "+": DimOperator("Add", operator.add),
+    "-": DimOperator("Sub", operator.sub),
+    "*": DimOperator("Mul", operator.mul),
+    "//": DimOperator("FloorDiv", lambda a, b: a // (b or 1)),
+    "%": DimOperator("FloorMod", lambda a, b: a % (b or 1)),
+    "max": DimOperator("Max", max),
+    "min": DimOperator("Min", min),
 }
 
 
@@ -45,7 +45,7 @@ def node(op: str, left: Expr, right: Expr) -> Expr:
 
 
 def parse(expr: Expr) -> int | str | tuple[str, Expr, Expr] | None:
-    """A number, a variable's name, or an operator and its operands. None for anything else."""
+    """Return `expr` as a number, a variable's name, or an operator and its operands, and None for anything else."""
     if isinstance(expr, int | _tir.IntImm):
         return int(expr)
     if isinstance(expr, _tir.Var):

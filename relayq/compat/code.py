@@ -1,4 +1,4 @@
-"""A program's kernels as TIR, before LLVM or CUDA's compiler sees them."""
+"""Holds a program's kernels as TIR, before LLVM or CUDA's compiler sees them."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ class Code:
     definitions: str = ""  # CUDA C that the kernels call
 
     def host_functions(self, entries: Mapping[str, Any]) -> Any:
-        """An IRModule that is ready for LLVM, with `entries` and all that they call on the CPU."""
+        """Return an IRModule that is ready for LLVM, with `entries` and all that they call on the CPU."""
         kernels = self.kernels if self.device is None else {}
         return tir.lower_functions(entries, kernels, self.unlowered, self.host, self.device)
 
     def device_modules(self) -> list[Any]:
-        """The runtime modules that the host's must import."""
+        """Return the runtime modules that the host's must import."""
         return [] if self.device is None else [gpu.compile_kernels(self.kernels, self.definitions, self.device)]
 
     def compile(self, entries: Mapping[str, Any], system_lib_prefix: str | None = None) -> Any:
-        """One runtime module, which offers `entries`; with a prefix, through TVM's system library."""
+        """Compile one runtime module that offers `entries`. With a prefix, it does so through TVM's system library."""
         kernels = self.kernels if self.device is None else {}
         module = tir.compile_functions(entries, kernels, self.unlowered, self.host, self.device, system_lib_prefix)
         for imported in self.device_modules():

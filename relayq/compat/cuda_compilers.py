@@ -51,7 +51,7 @@ def require_one() -> None:
 
 @functools.cache
 def default_to_nvcc() -> None:
-    """For TVM's own kernels beside a lowered module's. Its default is NVRTC, even with no bindings."""
+    """Make TVM compile its own kernels with nvcc if NVRTC, its default, has no bindings here."""
 
     def hook(source: str) -> Any:
         if _MODE in os.environ or _has_bindings():
@@ -73,7 +73,7 @@ def _failure(compiler: str, capability: int, log: str) -> QuantizationError:
 
 
 def with_nvcc(source: str, capability: int) -> bytes:
-    """Machine code, and PTX for later GPUs."""
+    """Compile to machine code, and to PTX for later GPUs."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.cu").write_text(source)
         command = [str(_nvcc()), "--fatbin", f"-arch=sm_{capability}", "-w", "-o", "model.fatbin", "model.cu"]
@@ -83,7 +83,7 @@ def with_nvcc(source: str, capability: int) -> bytes:
 
 
 def with_nvrtc(source: str, capability: int) -> bytes:
-    """PTX, since it can't put machine code beside that."""
+    """Compile to PTX alone, since NVRTC can't put machine code beside it."""
     nvrtc = importlib.import_module("cuda.bindings.nvrtc")
     text = _IN_PLACE_OF_HEADERS + _HEADER_LINE.sub("", source)
     try:
@@ -113,7 +113,7 @@ def for_gpu(capability: int) -> Callable[[str], bytes]:
 
 @contextlib.contextmanager
 def in_place_of_tvms(compiler: Callable[[str], bytes]) -> Iterator[None]:
-    """For the source that TVM generates or loads on this thread. Other threads keep TVM's compiler."""
+    """Use `compiler` for the source that TVM generates or loads on this thread. Other threads keep TVM's."""
     register, thread = tvm.register_func if HAS_RELAY else tvm.register_global_func, threading.get_ident()
 
     def hook(source: str, *target: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What TVM's runtime doesn't offer of a GPU: a thread's current one, its stream, graphs, and timing them."""
+"""Calls CUDA's driver for what TVM's runtime lacks: the current GPU and stream, CUDA graphs, and timing."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ def _created(name: str, *arguments: object) -> c_void_p:
 
 
 def current_gpu() -> int | None:
-    """As `cudaSetDevice` chose it. None on a thread that has used no GPU yet."""
+    """Return the GPU that `cudaSetDevice` chose, or None on a thread that has used none yet."""
     return None if _driver().cuCtxGetDevice(byref(number := ctypes.c_int())) else number.value
 
 
 @contextlib.contextmanager
 def on_gpu(number: int) -> Iterator[None]:
-    """TVM leaves the last GPU that it used current, which would move the caller's own work there."""
+    """Make a GPU current for the block. TVM alone would leave it so, and move the caller's own work there."""
     if (before := current_gpu()) == number:
         yield
         return
@@ -52,13 +52,13 @@ def on_gpu(number: int) -> Iterator[None]:
 
 
 def current_stream() -> c_void_p:
-    """Where TVM launches on the current GPU."""
+    """Return the stream on which TVM launches on the current GPU."""
     return tvm.get_global_func("runtime.get_cuda_stream")() or c_void_p()
 
 
 @contextlib.contextmanager
 def on_stream(number: int, stream: c_void_p) -> Iterator[None]:
-    """`number` is the current GPU."""
+    """Have TVM launch on `stream` for the block. `number` must be the current GPU."""
     before, choose = current_stream(), tvm.get_global_func("runtime.TVMSetStream")
     choose(_CUDA, number, stream)
     try:
@@ -76,7 +76,7 @@ def address_of(tensor: Tensor) -> int:
 
 
 class CudaGraph:
-    """The launches that `launch` makes on the current GPU, recorded and not run."""
+    """Records the launches that `launch` makes on the current GPU, without running them."""
 
     def __init__(self, number: int, launch: Callable[[], object]) -> None:
         with contextlib.ExitStack() as stack:
@@ -97,7 +97,7 @@ class CudaGraph:
 
 
 def seconds_of(launch: Callable[[], object]) -> float:
-    """By the GPU's clock."""
+    """Time `launch` by the GPU's clock."""
     stream, (start, end) = current_stream(), (_created("cuEventCreate", 0) for _ in range(2))
     try:
         _call("cuEventRecord", start, stream)

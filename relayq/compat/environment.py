@@ -1,4 +1,4 @@
-"""Environment variables that TVM reads, or that another package sets. Child processes must not inherit ours."""
+"""Sets environment variables briefly, so that child processes don't inherit them."""
 
 from __future__ import annotations
 

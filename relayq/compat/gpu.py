@@ -1,4 +1,4 @@
-"""Writes CUDA kernels, and the host code that launches them, in the same words on both TVMs."""
+"""Writes CUDA kernels, and the host code that launches them, through one interface for both TVMs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def can_generate_cuda() -> bool:
 
 
 def has_cuda_runtime() -> bool:
-    """apache-tvm has it only if the driver and the CUDA runtime library loaded."""
+    """Return whether TVM can run CUDA. apache-tvm can only if the driver and the runtime library loaded."""
     return tvm.get_global_func("device_api.cuda", allow_missing=True) is not None
 
 
@@ -33,7 +33,7 @@ def cuda_source(module: Any) -> str:
 
 
 class KernelBuilder(Builder):
-    """One thread's program, in a grid of one dimension."""
+    """Builds one thread's program, in a launch grid of one dimension."""
 
     index_dtype = "int32"
 
@@ -118,11 +118,11 @@ def _generate(kernels: Mapping[str, Any], definitions: str, target: Any, compile
 
 
 def compile_kernels(kernels: Mapping[str, Any], definitions: str, target: Any) -> Any:
-    """A module to import into the host's. With no driver here, apache-tvm keeps its source, to compile on loading."""
+    """Compile a module for the host's to import. With no driver here, apache-tvm keeps its source instead."""
     capability = int(re.findall(r"\d+", str(target.attrs["arch"]))[0])
     return _generate(kernels, definitions, target, cuda_compilers.for_gpu(capability))
 
 
 def kernels_source(kernels: Mapping[str, Any], definitions: str, target: Any) -> str:
-    """Without compiling it."""
+    """Return the kernels' CUDA C, without compiling it."""
     return _source_of(_generate(kernels, definitions, target, str.encode))

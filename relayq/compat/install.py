@@ -29,7 +29,7 @@ def _has_apache_tvm() -> bool:
 
 
 def has_relay() -> bool:
-    """By the files, since importing a mixture of two TVMs can abort the process."""
+    """Return whether TVM has Relay, by its files, since importing a mixture of two TVMs can abort the process."""
     spec = importlib.util.find_spec("tvm")
     folders = list(spec.submodule_search_locations or ()) if spec else []
     return importlib.machinery.PathFinder.find_spec("relay", folders) is not None
@@ -66,7 +66,7 @@ class Deferred:
 
 
 class _Watcher:
-    """An import hook, which finds TVM where the others would."""
+    """Hooks the import of TVM, which it finds where the other finders would."""
 
     def __init__(self, action: Callable[[ModuleType], None]) -> None:
         self._action = action

@@ -42,7 +42,7 @@ _FOR_ANY_LIBC = ("-nodefaultlibs", "-U_FORTIFY_SOURCE", "-Wl,-z,nopack-relative-
 
 @dataclass(frozen=True)
 class Linker:
-    """A C compiler, and for Linux the files of libc that its libraries are to ask the loader for."""
+    """Holds a C compiler, and for Linux the files of libc that its libraries are to ask the loader for."""
 
     command: str
     libc_files: tuple[str, ...] | None
@@ -54,7 +54,7 @@ def tvm_release() -> str:
 
 
 def find_linker(foreign_triple: str = "", system: str = "") -> str | None:
-    """A C compiler for this machine, or for `foreign_triple`, which names `system`. CC overrides the search."""
+    """Return a C compiler for this machine, or for `foreign_triple`, which names `system`. CC overrides the search."""
     architecture = foreign_triple.partition("-")[0]
     if is_32_bit_arm := llvm.family(architecture) == "arm":
         architecture = "arm"
@@ -80,17 +80,17 @@ def temporary_folder() -> Iterator[Path]:
 
 
 def _source_bytes(module: Any) -> int:
-    """Of its LLVM IR and device code, which are longer than the object files that they become."""
+    """Return the size of a module's LLVM IR and device code, which bounds that of its object files."""
     if HAS_RELAY:
         return sum(len(part.get_source()) for part in (module, *module.imported_modules))
     return sum(len(part.inspect_source()) for part in (module, *module.imports))
 
 
 @contextlib.contextmanager
-def folder_with_room(size: int) -> Iterator[Path]:
+def folder_with_space(size: int) -> Iterator[Path]:
     with temporary_folder() as folder:
-        # LLVM ends the process if a write fails, so try the room first, with bytes that no file system compresses.
-        (trial := folder / "room").write_bytes(os.urandom(size + _SPARE_BYTES))
+        # LLVM ends the process if a write fails, so test the space first, with bytes that no file system compresses.
+        (trial := folder / "probe").write_bytes(os.urandom(size + _SPARE_BYTES))
         trial.unlink()
         yield folder
 
@@ -112,7 +112,7 @@ def _run(command: Sequence[str], folder: Path) -> str:
 
 @functools.cache
 def _empty_library_and_libgcc(command: str) -> tuple[bytes, str]:
-    """The bytes of a library that defines nothing, and the path of the compiler's static helper functions."""
+    """Return the bytes of a library that defines nothing, and the path of the compiler's static helper functions."""
     with temporary_folder() as folder:
         _run([command, "-shared", "-nostdlib", "-xc", os.devnull, "-o", "empty.so"], folder)
         return (folder / "empty.so").read_bytes(), _run([command, "-print-libgcc-file-name"], folder)
@@ -135,7 +135,7 @@ def _system_options(linker: Linker, folder: Path) -> list[str]:
 
 
 def link(files: Sequence[Path], linker: Linker, folder: Path, options: Sequence[str] = ()) -> bytes:
-    """A shared library, of objects and C sources. It is made in `folder`."""
+    """Link objects and C sources in `folder`, and return the shared library."""
     named = [word for file in files for word in ("-xc" if file.suffix == ".c" else "-xnone", str(file))]
     system = _system_options(linker, folder)
     _run([linker.command, "-shared", "-fPIC", "-o", "model.so", *named, *system, *options], folder)
@@ -143,13 +143,13 @@ def link(files: Sequence[Path], linker: Linker, folder: Path, options: Sequence[
 
 
 def compile_c(sources: Sequence[Path], compiler: Linker, options: Sequence[str]) -> bytes:
-    with folder_with_room(_SPARE_BYTES) as folder:
+    with folder_with_space(_SPARE_BYTES) as folder:
         return link(sources, compiler, folder, options)
 
 
 def export(module: Any, linker: Linker | None) -> bytes:
-    """A shared library; with no linker, a tar file of objects, which TVM's runtime links when it loads them."""
-    with folder_with_room(_source_bytes(module)) as folder:
+    """Return a shared library, or with no linker a tar file of objects, which TVM links when it loads them."""
+    with folder_with_space(_source_bytes(module)) as folder:
         path = folder / ("model.so" if linker else "model.tar")
         linking = {"cc": linker.command, "options": _system_options(linker, folder)} if linker else {}
         try:

@@ -1,4 +1,4 @@
-"""The names by which LLVM knows architectures and CPUs. TVM crashes on others, or ignores them."""
+"""Finds the names by which LLVM knows architectures and CPUs. TVM crashes on others, or ignores them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import QuantizationError, suggestion
 from . import tvm
 
-# How a triple may spell an architecture, and LLVM's name for that.
+# How a triple may name an architecture, and LLVM's name for that.
 _FAMILIES = {
     r"amd64|x86_64h": "x86_64",
     r"i[3-9]86": "i386",
@@ -38,12 +38,12 @@ _ALIASES = {
 
 
 def family(architecture: str) -> str:
-    matches = ((re.fullmatch(spelling, architecture), name) for spelling, name in _FAMILIES.items())
+    matches = ((re.fullmatch(pattern, architecture), name) for pattern, name in _FAMILIES.items())
     return next((match.expand(name) for match, name in matches if match), architecture)
 
 
 def system_of(triple: str) -> str:
-    """The operating system that a triple names; empty if it names none."""
+    """Return the operating system that a triple names; empty if it names none."""
     found = re.findall(r"linux|android|darwin|macos", triple) or triple.split("-")[2:3] or triple.split("-")[1:]
     return found[-1].replace("darwin", "macos") if found else ""
 
@@ -75,13 +75,13 @@ def listed_cpu(name: str, triple: str) -> str:
 
 
 def host_architecture() -> str:
-    """This process's. The kernel names its own, which has 64 bits under 32-bit Raspberry Pi OS."""
+    """Return this process's architecture. The kernel's differs under 32-bit Raspberry Pi OS."""
     named = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine().lower())
     return named if sys.maxsize > 1 << 32 else {"aarch64": "armv8l", "x86_64": "i686"}.get(named, named)
 
 
 def runs_here(architecture: str) -> bool:
-    """Triples spell one architecture in many ways, and an ARM CPU runs the code of earlier versions."""
+    """Return whether this CPU runs that architecture's code, under any of its names, or an earlier ARM version's."""
 
     def version(name: str) -> int:
         return int(match[1]) if (match := re.match(r"(?:arm|thumb)v(\d)", name)) else 0

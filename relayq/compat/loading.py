@@ -17,7 +17,7 @@ _numbers = itertools.count()
 
 
 def _memory_file() -> int:
-    """The descriptor of a file that is in no folder; negative where the system has none."""
+    """Return the descriptor of a file that is in no folder; negative where the system has none."""
     # Python lacks `os.memfd_create` if it was built on an old glibc, as conda's is.
     create = getattr(ctypes.CDLL(None), "memfd_create", None) if os.path.isdir("/proc/self/fd") else None
     return create(_NAME.encode(), _CLOSE_ON_EXEC) if create else -1
@@ -25,7 +25,7 @@ def _memory_file() -> int:
 
 @contextlib.contextmanager
 def _path_of(library: bytes) -> Iterator[str]:
-    """In memory if possible, since a server's temporary folder may be `noexec`, read-only or full."""
+    """Give the library a path: in memory if possible, since a temporary folder may be `noexec`, read-only or full."""
     if (descriptor := _memory_file()) < 0:
         with temporary_folder() as folder:
             (folder / _NAME).write_bytes(library)
@@ -50,7 +50,7 @@ def open_plain(library: bytes) -> ctypes.CDLL:
 
 
 def load(library: bytes) -> Any:
-    """A runtime module of TVM's. It stays mapped for as long as the module, or a function from it, is held."""
+    """Load a TVM runtime module. It stays mapped for as long as the module, or a function from it, is held."""
     # `load_module` would go by the path's suffix, and this one has none.
     loader = tvm.get_global_func("runtime.module.loadfile_so" if HAS_RELAY else "ffi.Module.load_from_file.so")
     with _path_of(library) as path:

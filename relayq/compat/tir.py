@@ -1,4 +1,4 @@
-"""Writes flat, already scheduled TIR in the same words on both TVMs, and compiles it."""
+"""Writes flat, already scheduled TIR through one interface for both TVMs, and compiles it."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def reinterpret(value: Expr, dtype: str) -> Expr:
 
 
 def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
-    """Lanes `picks` of the concatenation of `vectors`."""
+    """Return lanes `picks` of the concatenation of `vectors`."""
     if len(vectors) == 1 and list(picks) == list(range(lanes_of(vectors[0]))):
         return vectors[0]
     # TVM refuses a result that is longer than its operands.
@@ -169,7 +169,7 @@ class Builder:
         return buffer
 
     def tensor_argument(self, name: str, shape: Sequence[Expr | int], dtype: str) -> Buffer:
-        """A checked DLTensor argument of an entry function, returned as a flat buffer of bytes."""
+        """Return a checked DLTensor argument of an entry function, returned as a flat buffer of bytes."""
         tensor = _declare(shape, dtype, name)
         self._params.append(_variable(name, "handle") if HAS_RELAY else tensor)
         self._tensors[self._params[-1]] = tensor
@@ -200,7 +200,7 @@ class Builder:
         return self._bind(variable, value)
 
     def hidden(self, value: Expr | int) -> Expr:
-        """Like `let`, for an index in a long chain. TVM's analyzer would spell each out, in exponential time."""
+        """Bind an index as `let` does, but hide it from TVM's analyzer, which takes exponential time on a chain."""
         if isinstance(value, int | tir.Var | tir.IntImm):
             return value
         self.store(slot := self.local("int64", 1), 0, value, 1)
@@ -211,7 +211,7 @@ class Builder:
         return variable
 
     def local(self, dtype: str, size: int, scope: str = "local") -> Buffer:
-        """An array on the stack. LLVM keeps it in registers if every index is constant after unrolling."""
+        """Allocate an array on the stack. LLVM keeps it in registers if every index is constant after unrolling."""
         # Or an entry function would take it from the memory pool of its device.
         notes = {"disable_lower_builtin": (always := tir.const(True, "bool"))}
         if HAS_RELAY:
@@ -224,7 +224,7 @@ class Builder:
 
     @contextlib.contextmanager
     def workspace(self, dtype: str, size: Expr | int) -> Iterator[Buffer]:
-        """An array from TVM's pool for the running thread, which hands out the same memory each time."""
+        """Take an array from TVM's pool for the running thread, which hands out the same memory each time."""
         address = self._bind(
             _pointer("address", "void"), tir.TVMBackendAllocWorkspace(_CPU, 0, bytes_of(size, dtype), 1, 8)
         )
@@ -236,7 +236,7 @@ class Builder:
         self.emit(tir.Evaluate(tir.TVMBackendFreeWorkspace(_CPU, 0, address)))
 
     def on_device(self, dtype: str, size: Expr) -> Buffer:
-        """In an entry function, an array from TVM's pool for the device that its tensors are on."""
+        """In an entry function, take an array from TVM's pool for the device that its tensors are on."""
         if HAS_RELAY:
             self.emit(functools.partial(tir.Allocate, pointer := _pointer("pooled", dtype), dtype, [size], True))
             return _declare([_UNBOUNDED], dtype, "pooled", data=pointer)
@@ -263,9 +263,9 @@ class Builder:
 
     @contextlib.contextmanager
     def each_thread(self, parts: int) -> Iterator[tuple[Expr, Expr]]:
-        """Once on each thread of the pool, however many it has, with the start and the end of its own `parts`."""
+        """Run the block once on each thread of the pool, with the start and the end of that thread's `parts`."""
         self._scopes.append([])
-        # TVM tells a thread nothing but the turns that it gets of a parallel loop.
+        # TVM tells a thread nothing but the iterations that it gets of a parallel loop.
         count, end = self.local("int64", 1), self.local("int64", 1)
         for slot in (count, end):
             self.store(slot, 0, index(0))
@@ -285,7 +285,7 @@ class Builder:
 
     @contextlib.contextmanager
     def subroutine(self, name_of: Callable[[Any], str], *arrays: tuple[Buffer, str]) -> Iterator[list[Buffer]]:
-        """Part of a kernel as a function of its own, whose registers the loops around it can't claim.
+        """Write part of a kernel as a function of its own, whose registers the loops around it can't claim.
 
         It may use the kernel's arguments and indices, and local `arrays` of those dtypes through the buffers given.
         """
@@ -301,14 +301,14 @@ class Builder:
         self.call_kernel(name_of(inner.kernel()), [*(address(array, 0) for array, _ in arrays), *pointers, *indices])
 
     def require(self, condition: Expr, message: str) -> None:
-        """In an entry function. Its caller gets an error if `condition` is false."""
+        """Make an entry function fail with `message` if `condition` is false."""
         if HAS_RELAY:
             self.emit(functools.partial(tir.AssertStmt, condition, _text(message)))
         else:
             self.emit(tir.AssertStmt(condition, _text("ValueError"), [_text(message)]))
 
     def prefetch(self, buffer: Buffer, position: Expr) -> None:
-        """Into the second-level cache."""
+        """Prefetch into the second-level cache."""
         hints = map(_int32, (0, 2, 1))
         self.emit(tir.Evaluate(llvm_intrinsic("void", "llvm.prefetch", address(buffer, position), *hints, pure=False)))
 
@@ -323,14 +323,14 @@ class Builder:
         self.emit(tir.Evaluate(tir.call_cpacked(name, *arrays, *handle)))
 
     def kernel(self) -> Any:
-        """The finished function, which takes raw pointers that don't alias."""
+        """Return the finished function, which takes raw pointers that don't alias."""
         # A compute scope is never inlined. Inlined kernels would be told that their buffers don't overlap.
         body = _sequence([*self._declarations, self._close_scope()])
         body = tir.AttrStmt(_int32(0), "compute_scope", _text("kernel"), body)
         return tir.PrimFunc(self._params, body, tvm.ir.PrimType("int32")).with_attr(f"{_PREFIX}.noalias", True)
 
     def entry(self) -> Any:
-        """The finished function, which takes its tensors by TVM's calling convention."""
+        """Return the finished function, which takes its tensors by TVM's calling convention."""
         body = _sequence([*self._declarations, self._close_scope()])
         return tir.PrimFunc(self._params, body, **({"buffer_map": self._tensors} if HAS_RELAY else {}))
 
@@ -352,7 +352,7 @@ def _lower_with_tvm(name: str, function: Any, target: Any) -> Any:
 def lower_functions(
     entries: Mapping[str, Any], kernels: Mapping[str, Any], unlowered: Mapping[str, Any], target: Any, device: Any
 ) -> Any:
-    """An IRModule that is ready for LLVM. Its entries take tensors on `device`, by default the CPU `target`.
+    """Return an IRModule that is ready for LLVM. Its entries take tensors on `device`, by default the CPU `target`.
 
     Kernels skip TVM's optimizing passes: they are scheduled, and those would only cost time.
     """
@@ -375,7 +375,7 @@ def compile_functions(
     device: Any = None,
     system_lib_prefix: str | None = None,
 ) -> Any:
-    """One runtime module, of what `lower_functions` gives."""
+    """Compile what `lower_functions` gives into one runtime module."""
     mod = lower_functions(entries, kernels, unlowered, target, device)
     if system_lib_prefix is not None:
         mod = mod.with_attr("system_lib_prefix", system_lib_prefix)

@@ -34,7 +34,7 @@ class Backend(ABC):
 
     @abstractmethod
     def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code] | Mismatch:
-        """Every function's name starts with `prefix`."""
+        """Write the graph's kernels, with `prefix` before each name, or say why it can't have any."""
 
     def compile(self, graph: Graph) -> Program | Mismatch:
         """Compile the graph. A mismatch says why it needs TVM's virtual machine, or static shapes."""
@@ -44,14 +44,14 @@ class Backend(ABC):
         return entry.program(code.compile({ENTRY: entry.function()}))
 
     def writes_like(self, other: Backend, graph: Graph) -> bool:
-        """Whether both are sure to make the same program of `graph`."""
+        """Return whether both are sure to make the same program of `graph`."""
         return False
 
     def require_virtual_machine(self, cause: Mismatch) -> None:  # noqa: B027
-        """Raises if the device has none."""
+        """Raise if TVM's virtual machine can't run on this device."""
 
     def source(self, graph: Graph, program: Program) -> str:
-        """Of `program`, which was compiled from `graph`."""
+        """Return the assembly or CUDA C of `program`, which was compiled from `graph`."""
         if not program.library:
             return self._source_of(program.module)
         written = self.write(graph)
@@ -109,7 +109,7 @@ class Cpu(Backend):
 
 
 class Probing(Cpu):
-    """For programs that measure a model on this machine. They run a few times, so they should compile quickly."""
+    """Compiles the programs that calibrate and check a model. They run a few times, so they compile quickly."""
 
     def __init__(self, threads: int | None) -> None:
         super().__init__("llvm", threads)

@@ -15,7 +15,7 @@ MAX_INLINED = 64
 
 
 def is_anchor(node: Node) -> bool:
-    """A kernel is built around at most one such op; the elementwise ops after it are its epilogue."""
+    """Return whether a kernel is built around this op. The elementwise ops after it are its epilogue."""
     return isinstance(node, ops.Op) and not isinstance(node, ops.Elementwise | ops.View | ops.Pad | ops.Concatenate)
 
 
@@ -26,7 +26,7 @@ class Kernel:
     inlined: frozenset[Node]  # the elementwise ops that it computes on the way, `result` among them
 
     def operands(self, root: Node) -> list[Node]:
-        """The stored tensors that the elementwise expression of `root` reads."""
+        """Return the stored tensors that the elementwise expression of `root` reads."""
         members = topological([root], stop=lambda node: node not in self.inlined)
         reached = [source for member in members for source in member.inputs] or [root]
         return [node for node in dict.fromkeys(reached) if node not in self.inlined and node is not self.anchor]
@@ -46,7 +46,7 @@ class Kernel:
 
 
 def _is_cheaper_to_repeat(node: Node) -> bool:
-    """Whether `node` is a few steps from an 8-bit tensor, which is a quarter of its size to read."""
+    """Return whether `node` is a few ops from an 8-bit tensor, which is a quarter of its size to read."""
     for _ in range(_LONGEST_REPEATED_CHAIN):
         sources = [source for source in node.inputs if not source.is_const]
         if node.dtype in BYTE_DTYPES or len(sources) != 1 or not isinstance(node, _CHEAP):
@@ -58,7 +58,7 @@ def _is_cheaper_to_repeat(node: Node) -> bool:
 
 
 def fuse(graph: Graph) -> dict[Node, Kernel]:
-    """The kernel of each computed tensor that is stored."""
+    """Return the kernel of each computed tensor that is stored."""
     # A host is where an expression is evaluated: in a kernel's epilogue, or in the loop of a reduction.
     hosts: dict[Node, set[Node]] = {}
     anchors: dict[Node, Node] = {}

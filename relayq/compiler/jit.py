@@ -1,4 +1,4 @@
-"""Compiles a graph once, or, where its open dimensions allow no one program, for each set of shapes that it meets."""
+"""Compiles a graph once or, if its dynamic dimensions don't allow that, once for each set of input shapes."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ from .lowering.modules import with_graphs
 from .lowering.regions import layers_left
 from .passes.checks import for_virtual_machine
 from .passes.empty import pad_reductions
-from .schedule.kv_cache import with_caches
+from .schedule.kv_cache import with_kv_caches
 
 _SHAPES_KEPT = 16
 
 
 def interpret(graph: Graph, backend: Backend) -> Interpreted:
-    """On TVM's virtual machine, which calls relayq's kernels for every part that has them."""
+    """Compile for TVM's virtual machine, which calls relayq's kernels for every part that has them."""
     start_pool(threads := backend.device.threads)
     lowering = lowering_for(backend)
     mod = dialect.write(lowering.with_operators(pad_reductions(graph)))
@@ -68,7 +68,7 @@ def compile_once(graph: Graph, backend: Backend) -> Build | Mismatch:
 
 def compile_in_place(whole: Build, caches: Mapping[int, tuple[int, int]], backend: Backend) -> Build | Mismatch:
     """Compile the same model again, with KV caches that grow in place."""
-    if isinstance(program := backend.compile(graph := with_caches(with_status(whole.graph), caches)), Mismatch):
+    if isinstance(program := backend.compile(graph := with_kv_caches(with_status(whole.graph), caches)), Mismatch):
         return program
     if whole.program and np.array_equal(program.constants, whole.program.constants):
         program = replace(program, constants=whole.program.constants)
@@ -112,7 +112,7 @@ class Runner:
         return self._run(inputs, is_in_place=False)
 
     def run_in_place(self, inputs: Sequence[Tensor]) -> list[Array]:
-        """This thread's next run may overwrite the results."""
+        """Run the graph. This thread's next run may overwrite the results."""
         return self._run(inputs, is_in_place=True)
 
     def _run(self, inputs: Sequence[Tensor], is_in_place: bool) -> list[Array]:

@@ -1,4 +1,4 @@
-"""Strided views of memory, through which shape ops cost nothing."""
+"""Defines strided views of memory, through which shape ops cost nothing."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _SPARSE = 0.2
 
 @dataclass(eq=False)
 class Storage:
-    """A block of memory: part of the arena, a constant, or the entry function's tensor number `argument`."""
+    """Describes a block of memory: part of the arena, a constant, or the entry function's tensor number `argument`."""
 
     size: Dim
     constant: Array | None = None
@@ -30,7 +30,7 @@ class Storage:
 
     @functools.cached_property
     def is_derived(self) -> bool:
-        """Whether a file should hold it in a smaller form: it has weights in more bits than theirs, or mostly zeros."""
+        """Return whether a file should hold it in a smaller form, as it has widened weights, or mostly zeros."""
         if self.constant is None:
             return False
         if self.packing and self.packing.weight_type:
@@ -54,14 +54,14 @@ class View:
 
     @staticmethod
     def whole(node: Node, argument: int | None = None) -> View:
-        """A contiguous view of new storage."""
+        """Return a contiguous view of new storage."""
         size = dims.product(node.shape) * np.dtype(node.dtype).itemsize
         storage = Storage(size, node.value if node.is_const else None, argument)
         return View(storage, node.dtype, node.shape, contiguous_strides(node.shape))
 
     @staticmethod
     def of_constant(array: Array, packing: Packing | None = None) -> View:
-        """Equal ones share their storage, as the steps of a recurrent layer do, or a table and its tied head."""
+        """Return a view of a constant. Equal ones share their storage, as an embedding and its tied head do."""
         view = View.whole(ops.const(array))
         storage = _constants.setdefault(
             (view.dtype, hashlib.sha256(np.ascontiguousarray(array).data).digest()), view.storage
@@ -79,7 +79,7 @@ class View:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it can be passed as a DLTensor without strides."""
+        """Return whether it can be passed as a DLTensor without strides."""
         flat = self.reshaped([dims.product(self.shape)])
         return flat is not None and flat.has_contiguous_rows and dims.known_factor(self.byte_offset) % ALIGNMENT == 0
 
@@ -99,7 +99,7 @@ class View:
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(strides)) + strides)
 
     def reshaped(self, shape: Sequence[Dim]) -> View | None:
-        """None if no strides can express it."""
+        """Return the same elements in `shape`, or None if no strides can express that."""
         extents, [steps] = coalesce(self.shape, [self.strides])
         if steps in ([], [1]):
             return replace(self, shape=tuple(shape), strides=contiguous_strides(shape))
@@ -116,7 +116,7 @@ class View:
         return None if runs or left != 1 else replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
 
     def through(self, node: Node) -> View | None:
-        """The view of `node`, a shape op whose input has this view."""
+        """Return the view of `node`, a shape op whose input has this view."""
         match node:
             case ops.Transpose():
                 return self.transposed(node.axes)

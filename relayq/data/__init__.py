@@ -1,1 +1,1 @@
-"""Readers of users' arrays and images."""
+"""Reads users' arrays and images."""

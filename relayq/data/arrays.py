@@ -15,7 +15,7 @@ _DLPACK_CUDA, _DLPACK_DEFAULT_STREAM = 2, 1
 
 
 def to_numpy(value: Untyped, description: str) -> Array:
-    """Accepts NumPy, TVM, PyTorch, TensorFlow, JAX and MXNet tensors, and nested lists of numbers."""
+    """Convert a NumPy, TVM, PyTorch, TensorFlow, JAX or MXNet tensor, or nested lists of numbers, to an array."""
     if hasattr(value, "detach") and hasattr(value, "cpu"):
         value = value.detach().cpu()
     for method in ("numpy", "asnumpy"):
@@ -47,7 +47,7 @@ def is_on_gpu(value: Untyped) -> bool:
 
 
 def shared_from_gpu(value: Untyped, variable: Node, description: str) -> Tensor:
-    """A TVM tensor on the same memory. Its owner makes the stream of the run wait for whatever still writes it."""
+    """Return a TVM tensor on the same memory. Its owner makes the run's stream wait for pending writes."""
     value = value.detach() if hasattr(value, "detach") else value
     try:
         with cuda_driver.on_gpu(value.__dlpack_device__()[1]):
@@ -63,7 +63,7 @@ def shared_from_gpu(value: Untyped, variable: Node, description: str) -> Tensor:
 
 
 def on_host(tensor: Tensor) -> Array:
-    """An array, or a copy of a tensor from `shared_from_gpu`. TVM would copy without waiting for its own stream."""
+    """Return an array as it is, or copy a tensor from `shared_from_gpu` once its stream has finished."""
     if isinstance(tensor, np.ndarray):
         return tensor
     with cuda_driver.on_gpu(tensor.__dlpack_device__()[1]):
@@ -77,7 +77,7 @@ def fits(shape: tuple[int, ...], variable: Node) -> bool:
 
 
 def _are_alike(a: Untyped, b: Untyped) -> bool:
-    """Batches of the same kind of sample, so that neither is the other's labels."""
+    """Return whether both are batches of the same kind of sample, so that neither is the other's labels."""
     first, second = np.shape(a), np.shape(b)
     return tuple(first[len(first) > 1 :]) == tuple(second[len(second) > 1 :]) and len(first) == len(second)
 
@@ -93,7 +93,7 @@ def refuse_defaults(given: Collection[str], defaults: Collection[str], descripti
 def by_input(
     sample: Untyped, inputs: Sequence[Node], description: str, defaults: Collection[str] = ()
 ) -> list[Untyped]:
-    """One value for each input. Labels beside them, as further keys or as a tuple's last field, are ignored.
+    """Return one value for each input. Labels beside them, as further keys or as a tuple's last field, are ignored.
 
     `defaults` names the inputs that the importer fixed at their default values. A value for one is refused.
     """

@@ -29,7 +29,7 @@ _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR = 258, 262, 284
 
 
 def find_files(folder: Path) -> list[Path]:
-    """In subfolders too, linked ones among them, but nothing hidden."""
+    """List the files in a folder and its subfolders, linked ones among them, but nothing hidden."""
     found, seen = [], set()
     for root, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(root)) in seen:
@@ -103,7 +103,7 @@ class Preprocessing:
     width: int
     channels: int
     channels_last: bool
-    crop: float  # the share of the shorter side that is kept; 0 stretches the whole image
+    crop: float  # the fraction of the shorter side that is kept; 0 stretches the whole image
     scale: float
     mean: Sequence[float]
     std: Sequence[float]
@@ -118,7 +118,7 @@ class Preprocessing:
         return f"{colours}, {fit}, (pixel / {self.scale:g} - mean {mean}) / std {std}, {layout}"
 
     def __call__(self, image: Image) -> Array:
-        """A batch of one."""
+        """Return the preprocessed image as a batch of one."""
         width, height = image.size
         zoom = self.crop * min(width / self.width, height / self.height)
         kept = (self.width * zoom, self.height * zoom) if self.crop else image.size

@@ -1,6 +1,6 @@
 """Converts calls, given with Relay's op names and attributes, to canonical nodes.
 
-A converter returns None for a form that has no canonical spelling; the call then stays opaque.
+A converter returns None for a form that has no canonical equivalent; the call then stays opaque.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Call:
 
     @property
     def result(self) -> Node:
-        """A stand-in for the result, to ask about its type."""
+        """Return a stand-in for the result, to ask about its type."""
         return ops.Var((), declared=self.type)
 
 
@@ -78,7 +78,7 @@ def _with_name(value: Node, call: Call) -> Node:
 
 
 def _by_its_record(call: Call) -> Value | None:
-    """For an op whose fields are the dialect's own attributes."""
+    """Convert a call of an op whose record has the dialect's own attributes as its fields."""
     record = ops.OPS[call.op]
     attrs = {key: call.attrs[key] for key in record.attribute_names()}
     return ops.make(call.op, *call.args, name="", **attrs) if record.accepts(call.args, attrs) else None
@@ -108,7 +108,7 @@ def _clip(call: Call) -> Value | None:
         # Where they cross, ONNX, PyTorch and NumPy give the upper bound, and TVM's kernel the lower.
         return ops.clip(call.data, min(low, high), high)
     if call.data.is_float and (low, high) == (limits.min, limits.max):
-        # One such limit is how importers spell no bound. Both together are there to remove infinities.
+        # One such limit is how importers write no bound. Both together are there to remove infinities.
         return ops.binary(ops.Minimum, ops.binary(ops.Maximum, call.data, low), high)
     for (op, applies), bound in zip(bounded.items(), (low, high), strict=True):
         if applies:
@@ -302,7 +302,7 @@ def _coordinates(attrs: Attrs) -> str:
 
 
 def repeats_its_elements(attrs: Attrs) -> bool:
-    """Whether, with a whole factor, a resize's output i reads its input i // factor."""
+    """Return whether, with a whole factor, a resize's output i reads its input i // factor."""
     mode = _coordinates(attrs)
     roundings = {"asymmetric": ("", "floor"), "half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil")}
     return attrs["method"] == "nearest_neighbor" and attrs.get("rounding_method", "") in roundings.get(mode, ())

@@ -1,6 +1,6 @@
-"""Reads the shape ops that open dimensions left opaque, as ops that take their shape for a value.
+"""Converts the shape ops that dynamic dimensions left opaque to ops that take their shape as an operand.
 
-The result means the same on both TVMs, whose own accounts of open dimensions differ, and can be stored.
+The result means the same on both TVMs, whose own accounts of dynamic dimensions differ, and can be stored.
 """
 
 from __future__ import annotations
@@ -19,18 +19,18 @@ from .tensor import Tensor, arange, full, of, place_of, stack, tensor
 
 
 @dataclass(frozen=True)
-class _Call:
+class _OpaqueCall:
     node: ops.Opaque
     args: list[Tensor]
     attrs: Mapping[str, TvmObject]  # with dimensions in the new graph's symbols
 
     @property
     def shape(self) -> Shape:
-        """The one that it is given, as an attribute or as its last operand."""
+        """Return the shape that the call is given, as an attribute or as its last operand."""
         return self.attrs.get("shape") or resizing.lengths(self.args[-1].astype("int64"))
 
 
-_Converter = Callable[[_Call], Tensor | list[Tensor] | None]
+_Converter = Callable[[_OpaqueCall], Tensor | list[Tensor] | None]
 _CONVERTERS: dict[str, _Converter] = {}
 
 
@@ -38,12 +38,12 @@ def _converts(names: str) -> Callable[[_Converter], _Converter]:
     return lambda convert: _CONVERTERS.update(dict.fromkeys(names.split(), convert)) or convert
 
 
-def _dtype(call: _Call) -> str:
+def _dtype(call: _OpaqueCall) -> str:
     """A shape that Relax holds as a value becomes a vector."""
     return call.node.dtype if call.node.is_tensor else "int64"
 
 
-def _filled(call: _Call, value: Tensor | int, shape: Shape) -> Tensor:
+def _filled(call: _OpaqueCall, value: Tensor | int, shape: Shape) -> Tensor:
     return full(shape, tensor(value).reshape().astype(_dtype(call)), _dtype(call))
 
 
@@ -65,13 +65,13 @@ _converts("stack")(lambda call: stack(call.args, call.attrs["axis"] or 0))
 
 
 @_converts("nn.batch_flatten")
-def _batch_flatten(call: _Call) -> Tensor:
+def _batch_flatten(call: _OpaqueCall) -> Tensor:
     [x] = call.args
     return x.reshape(x.shape[0], dims.product(x.shape[1:]))
 
 
 @_converts("reshape dyn.reshape")
-def _reshape(call: _Call) -> Tensor | None:
+def _reshape(call: _OpaqueCall) -> Tensor | None:
     x, codes = call.args[0], call.attrs.get("newshape")
     if dialect.has_symbolic_shapes:
         return x.reshape(*call.shape)
@@ -82,14 +82,14 @@ def _reshape(call: _Call) -> Tensor | None:
 
 
 @_converts("reshape_like")
-def _reshape_like(call: _Call) -> Tensor:
+def _reshape_like(call: _OpaqueCall) -> Tensor:
     (x, model), attrs = call.args, call.attrs
     after = () if attrs["lhs_end"] is None else x.shape[attrs["lhs_end"] :]
     return x.reshape(*x.shape[: attrs["lhs_begin"]], *model.shape[attrs["rhs_begin"] : attrs["rhs_end"]], *after)
 
 
 @_converts("squeeze")
-def _squeeze(call: _Call) -> Tensor | None:
+def _squeeze(call: _OpaqueCall) -> Tensor | None:
     [x], axes = call.args, call.attrs["axis"]
     if axes is None:
         return None
@@ -98,7 +98,7 @@ def _squeeze(call: _Call) -> Tensor | None:
 
 
 @_converts("expand_dims")
-def _expand_dims(call: _Call) -> Tensor:
+def _expand_dims(call: _OpaqueCall) -> Tensor:
     [x], axis = call.args, call.attrs["axis"]
     if isinstance(axis, tuple):
         return x.unsqueeze(*axis)
@@ -106,7 +106,7 @@ def _expand_dims(call: _Call) -> Tensor:
 
 
 @_converts("arange")
-def _arange(call: _Call) -> Tensor | None:
+def _arange(call: _OpaqueCall) -> Tensor | None:
     bounds = [call.attrs[key] for key in ("start", "stop", "step")]
     if not call.args and not all(isinstance(bound, Dim) for bound in bounds):
         return None
@@ -114,7 +114,7 @@ def _arange(call: _Call) -> Tensor | None:
 
 
 @_converts("strided_slice")
-def _strided_slice(call: _Call) -> Tensor | None:
+def _strided_slice(call: _OpaqueCall) -> Tensor | None:
     [x], attrs = call.args, call.attrs
     columns = attrs["begin"], attrs["end"], attrs["strides"] or ()
     axes = attrs["axes"] or range(min(x.rank, max(map(len, columns))))
@@ -128,7 +128,7 @@ def _strided_slice(call: _Call) -> Tensor | None:
 
 
 @_converts("dyn.strided_slice")
-def _slice_by_values(call: _Call) -> Tensor | None:
+def _slice_by_values(call: _OpaqueCall) -> Tensor | None:
     x, begin, end, strides = call.args
     if call.attrs["slice_mode"] != "end" or call.attrs["axes"] or not strides.is_const:
         return None
@@ -139,7 +139,7 @@ def _slice_by_values(call: _Call) -> Tensor | None:
 
 
 @_converts("slice_like")
-def _slice_like(call: _Call) -> Tensor:
+def _slice_like(call: _OpaqueCall) -> Tensor:
     x, model = call.args
     for axis in map(x.axis, call.attrs["axes"] or range(min(x.rank, model.rank))):
         x = x.slice(axis, 0, model.shape[axis])
@@ -147,7 +147,7 @@ def _slice_like(call: _Call) -> Tensor:
 
 
 @_converts("split")
-def _split(call: _Call) -> list[Tensor] | None:
+def _split(call: _OpaqueCall) -> list[Tensor] | None:
     [x], axis, cuts = call.args, call.attrs["axis"], call.attrs["indices_or_sections"]
     if isinstance(cuts, int):
         # The dialects differ on sections that don't come out even.
@@ -157,24 +157,24 @@ def _split(call: _Call) -> list[Tensor] | None:
 
 
 @_converts("reverse")
-def _reverse(call: _Call) -> Tensor | None:
+def _reverse(call: _OpaqueCall) -> Tensor | None:
     return call.args[0].flip(axis) if isinstance(axis := call.attrs["axis"], int) else None
 
 
 @_converts("tile")
-def _tile(call: _Call) -> Tensor:
+def _tile(call: _OpaqueCall) -> Tensor:
     [x], counts, rank = call.args, call.attrs.get("reps") or call.attrs["repeats"], call.node.rank
     return resizing.tile(x.unsqueeze(*range(rank - x.rank)), (*[1] * (rank - len(counts)), *counts))
 
 
 @_converts("repeat")
-def _repeat(call: _Call) -> Tensor | None:
+def _repeat(call: _OpaqueCall) -> Tensor | None:
     axis = call.attrs["axis"]
     return None if axis is None else resizing.repeat(call.args[0], axis, call.attrs["repeats"])
 
 
 @_converts("nn.upsampling image.resize2d")
-def _upsample(call: _Call) -> Tensor | None:
+def _upsample(call: _OpaqueCall) -> Tensor | None:
     x, attrs = call.args[0], call.attrs
     axes, size = list(map(attrs["layout"].index, "HW")), attrs.get("size") or attrs.get("shape")
     factors = [attrs.get("scale_h"), attrs.get("scale_w")]
@@ -188,7 +188,7 @@ def _upsample(call: _Call) -> Tensor | None:
 
 
 @_converts("take")
-def _take(call: _Call) -> Tensor | None:
+def _take(call: _OpaqueCall) -> Tensor | None:
     (x, indices), attrs = call.args, call.attrs
     if attrs.get("batch_dims") or attrs["mode"] not in ("clip", "fast") or indices.is_float:
         return None
@@ -197,7 +197,7 @@ def _take(call: _Call) -> Tensor | None:
 
 
 @_converts("argmax argmin")
-def _arg_extreme(call: _Call) -> Tensor | None:
+def _arg_extreme(call: _OpaqueCall) -> Tensor | None:
     [x], attrs = call.args, call.attrs
     axes = attrs["axis"] if isinstance(attrs["axis"], tuple) else (attrs["axis"],)
     if len(axes) != 1 or axes[0] is None or attrs.get("exclude") or x.node.is_static:
@@ -209,14 +209,14 @@ def _arg_extreme(call: _Call) -> Tensor | None:
 
 
 @_converts("nn.pad")
-def _pad(call: _Call) -> Tensor | None:
+def _pad(call: _OpaqueCall) -> Tensor | None:
     x, widths = call.args[0], call.attrs["pad_width"]
     is_plain = call.attrs["pad_mode"] == "constant" and min(map(min, widths)) >= 0 and len(call.args) > 1
     return x.pad(widths, call.args[1].astype(x.dtype)) if is_plain else None
 
 
 @_converts("nn.conv1d_transpose nn.conv2d_transpose nn.conv3d_transpose")
-def _conv_transpose(call: _Call) -> Tensor | None:
+def _conv_transpose(call: _OpaqueCall) -> Tensor | None:
     (x, weight), attrs, rank = call.args, call.attrs, call.node.rank - 2
     layout, plane = attrs["data_layout"], "DHW"[3 - rank :]
     is_plain = sorted(layout) == sorted(f"NC{plane}") and attrs["out_layout"] in ("", layout)
@@ -262,10 +262,12 @@ class _Reader:
         if not self.values.keys() >= (symbols := _symbols_in(tuple(node.arguments.values()))):
             return Mismatch("a dimension that no tensor defines")
         arguments = {key: self._renamed(value) for key, value in node.arguments.items()}
-        if (convert := _CONVERTERS.get(node.op_name)) and (result := convert(_Call(node, args, arguments))) is not None:
+        if (convert := _CONVERTERS.get(node.op_name)) and (
+            result := convert(_OpaqueCall(node, args, arguments))
+        ) is not None:
             return ops.Tuple(tuple(x.node for x in result)) if isinstance(result, list) else result.node
         if symbols:
-            return Mismatch(f"{node.op_name} to a size that is open")
+            return Mismatch(f"{node.op_name} to a size that is dynamic")
         new = replace(node, inputs=tuple(inputs), waits=0)
         return self.refine(new, inputs) if not new.is_static and all(x.is_static for x in inputs) else new
 

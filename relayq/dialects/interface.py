@@ -1,4 +1,4 @@
-"""What the rest of relayq may ask of a dialect."""
+"""Defines what the rest of relayq may ask of a dialect."""
 
 from __future__ import annotations
 
@@ -50,11 +50,11 @@ class Dialect(ABC):
         return sorted(var.name_hint for var, body in mod.functions.items() if isinstance(body, self.function_class))
 
     def methods(self, mod: Module) -> list[str]:
-        """The functions that take a model's weights beside their inputs, as those of Relax's `nn.Module` do."""
+        """Return the functions that take a model's weights beside their inputs, as those of Relax's `nn.Module` do."""
         return [name for name in self.function_names(mod) if "num_input" in (mod[name].attrs or ())]
 
     def entry_points(self, mod: Module) -> list[str]:
-        """The functions that may be the model. Most modules leave no doubt."""
+        """Return the functions that may be the model. Most modules leave no doubt."""
         if ENTRY_POINT in (mod.attrs or ()):
             return [str(mod.attrs[ENTRY_POINT])]
         names = self.function_names(mod)
@@ -69,54 +69,53 @@ class Dialect(ABC):
         return names[0]
 
     def takes_params(self, mod: Module, name: str) -> bool:
-        """Any other function's parameters may have the same names by chance."""
+        """Return whether `params` are for this function. Another's parameters may have the same names by chance."""
         return name in self.methods(mod) or [name] == self.entry_points(mod)
 
     def is_plain_function(self, function: Function) -> bool:
-        """Neither generic, like those of Relay's prelude, nor meant for another compiler, nor a loop's."""
+        """Return whether a function is neither generic, as in Relay's prelude, nor external, nor a loop's."""
         marks = ("Compiler", "Codegen", "Primitive", LOOP_BODY)
         return not getattr(function, "type_params", ()) and not any(mark in (function.attrs or ()) for mark in marks)
 
     @abstractmethod
     def wrap(self, function: Function) -> Module:
-        """A module with `function` as its main."""
+        """Return a module with `function` as its main."""
 
     @abstractmethod
     def read(self, mod: Module, params: object = None, function: str | None = None) -> Graph:
-        """One function, by default the entry point, with `params` bound and the functions that it calls inlined."""
+        """Read one function, by default the entry point, with `params` bound and its callees inlined."""
 
     def outline_loops(self, graph: Graph) -> Graph:
-        """With the body of each loop that hides layers as a function of the module."""
+        """Move the body of each loop that hides layers into a function of the module."""
         return graph
 
     def with_narrow_operands(self, mod: Module) -> Module:
-        """A new module, whose 8-bit layers read their operands with no cast."""
+        """Return a new module, whose 8-bit layers read their operands with no cast."""
         return mod.clone()
 
     def has_legalized_layers(self, mod: Module) -> bool:
-        """Whether a convolution or a product has become a kernel, in which no weights can be told."""
+        """Return whether a convolution or a product has become a kernel, in which no weights can be told."""
         return False
 
     @abstractmethod
     def write(self, graph: Graph) -> Module:
-        """A new module: the one that `graph` was read from, if any, with `graph` in its function's place."""
+        """Return a copy of the module that `graph` was read from, if any, with `graph` in its function's place."""
 
     @abstractmethod
     def write_stages(self, graph: Graph, stages: Mapping[str, Graph]) -> Module:
-        """Like `write`, but as a function for each stage, which takes the previous one's outputs, and an entry point
-        that calls them in turn."""
+        """Write a function for each stage, which takes the last one's outputs, and an entry point that calls them."""
 
     def with_input_shapes(self, mod: Module, shapes: Mapping[str, Sequence[int]]) -> Module:
-        """Where the dialect's ops don't state their shapes, even fixed ones can change before a module is read."""
+        """Change the inputs' shapes, even static ones, if the dialect's ops don't state theirs."""
         return mod
 
     @abstractmethod
     def refiner(self, graph: Graph, shapes: Mapping[str, Sequence[int]], may_run: bool) -> Refiner:
-        """For `graph` with these input shapes. With `may_run`, TVM computes opaque ops on constants."""
+        """Return a refiner for these input shapes. With `may_run`, TVM computes opaque ops on constants."""
 
     @abstractmethod
     def call(self, build: Callable[..., Expr], inputs: Sequence[Node]) -> Node:
-        """The node for `build(*expressions)`, a call of one op that may have no canonical form."""
+        """Return the node for `build(*expressions)`, a call of one op that may have no canonical form."""
 
     @abstractmethod
     def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type | Mismatch:

@@ -1,4 +1,4 @@
-"""Relay's and Relax's linear resize, as rows that are gathered and weighed. The compiler makes those one kernel."""
+"""Decomposes a linear resize into gathered and weighted rows, which the compiler fuses into one kernel."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _term(x: Node, axis: int, indices: Array, weights: Array) -> Node:
 def linear_resize(x: Node, shape: tuple[int, ...], mode: str) -> Node | None:
     if mode not in _SOURCES or x.dtype != "float32" or x.is_empty:
         return None
-    # The last step is on the most data, if it enlarges, and so should move whole rows.
+    # The last pass is on the most data, if it enlarges, and so should move whole rows.
     for axis in reversed(range(x.rank)):
         if (old := x.dims[axis]) != (new := shape[axis]):
             above, below = np.modf(_SOURCES[mode](np.arange(new), old, new).clip(0))

@@ -1,4 +1,4 @@
-"""What both readers share: plain attributes, bound parameters and nested results."""
+"""Holds what both readers share: plain attributes, bound parameters and nested results."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _is_borrowing = contextvars.ContextVar("is_borrowing", default=False)
 
 @contextlib.contextmanager
 def borrowing_weights() -> Iterator[None]:
-    """For a graph that doesn't outlive the call that was given its module, whose owner may then change the weights."""
+    """Read weights without copying them. The graph must not outlive the call that was given its module."""
     token = _is_borrowing.set(True)
     try:
         yield
@@ -43,7 +43,7 @@ def constant(tensor: TvmObject) -> Node:
 
 
 def plain(value: TvmObject) -> TvmObject:
-    """A TVM attribute value as Python numbers, strings and tuples, as far as it is made of those."""
+    """Return a TVM attribute value as Python numbers, strings and tuples, as far as it is made of those."""
     if isinstance(value, str):
         return str(value)
     if isinstance(value, tvm.ir.Array | list | tuple):
@@ -79,14 +79,14 @@ def packed(value: Value) -> Node:
 def on_flat_operands(
     rebuild: Callable[[list[Expr]], Expr], args: Sequence[Value], make_tuple: Callable[[list[Expr]], Expr]
 ) -> Callable[[Sequence[Expr]], Expr]:
-    """`rebuild`, which takes operands that nest as `args` do, for an opaque node, whose operands don't nest."""
+    """Adapt `rebuild`, whose operands nest as `args` do, to the flat operands of an opaque node."""
     structure = structure_of(tuple(args))
     assert isinstance(structure, tuple)
     return lambda flat: rebuild([unflatten(part, flat, make_tuple) for part in structure])
 
 
 def with_known_bounds(type_: Type, op: str, inputs: Sequence[Node]) -> Type:
-    """The type of an opaque op's result, with a bound on each dimension that depends on data, if one is known."""
+    """Return an opaque op's result type, with a bound on each dimension that depends on data, if one is known."""
     if isinstance(type_, TupleType):
         return TupleType(tuple(with_known_bounds(field, op, inputs) for field in type_.fields))
     if type_ is None or not (op in traits.SELECTING and inputs[0].is_tensor):
@@ -99,7 +99,7 @@ def with_known_bounds(type_: Type, op: str, inputs: Sequence[Node]) -> Type:
 
 
 def choose(condition: Node, then: Value, otherwise: Value) -> Value | None:
-    """An `if` for each tensor of the branches' results, or None if they hold anything else."""
+    """Return an `if` for each tensor of the branches' results, or None if they hold anything else."""
     if condition.is_const:
         return then if condition.value.item() else otherwise
     if isinstance(then, Node) and isinstance(otherwise, Node):
@@ -122,7 +122,7 @@ def _bind_fields(variable: Node, type_: TupleType, values: Untyped) -> Node:
 
 
 def bind(variable: Node, params: Mapping[str, object]) -> Node:
-    """The constant that `params` gives for an input, or else the input itself."""
+    """Return the constant that `params` gives for an input, or else the input itself."""
     if variable.name not in params:
         return variable
     if isinstance(variable.type, TupleType):

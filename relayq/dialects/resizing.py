@@ -1,4 +1,4 @@
-"""Ops that give a tensor another shape, fixed or open, as ONNX, Relay and Relax all define them."""
+"""Implements the ops that change a static or dynamic shape, as ONNX, Relay and Relax all define them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..ir import Dim, Shape, composites, dims, ops
 from ..ir.shapes import sizes
 from .tensor import Tensor, arange, of, tensor, where
 
-# Exporters spell "to the end" with a number beyond this.
+# Exporters write "to the end" with a number beyond this.
 ENDLESS = 2**31 - 2
 
 
@@ -27,7 +27,7 @@ def _steps_between(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
 
 
 def count_from(*bounds: Tensor) -> Tensor:
-    """NumPy's `arange`, of a start, a limit and a step."""
+    """Compute NumPy's `arange` of a start, a limit and a step."""
     start, limit, step = (x.reshape() for x in bounds)
     if start.is_float:
         count = ((limit - start) / step).apply(ops.Ceil).astype("int64")
@@ -37,12 +37,12 @@ def count_from(*bounds: Tensor) -> Tensor:
     return counted * _number_if_known(step) + _number_if_known(start)
 
 
-def _is_open(size: Tensor) -> bool:
+def _is_dynamic(size: Tensor) -> bool:
     return isinstance(sizes.entries(size.node).item(), dims.Expression)
 
 
-def _share(x: Tensor, others: Tensor) -> Tensor:
-    """Of the elements of `x`. Open dimensions that both sides have cancel, since they may be 0."""
+def _remaining_size(x: Tensor, others: Tensor) -> Tensor:
+    """Return the size that -1 stands for. Dynamic dimensions that both sides have cancel, since they may be 0."""
     if (divisor := sizes.entries(others.node).item()) is None:
         return tensor(x.size) / others
     return tensor(dims.quotient(x.size, divisor))
@@ -51,22 +51,22 @@ def _share(x: Tensor, others: Tensor) -> Tensor:
 def reshape_by_codes(x: Tensor, wanted: list[Tensor], allows_zero: bool = False) -> Tensor:
     """A size of -1 takes the elements that are left, and one of 0 keeps the operand's."""
     if not allows_zero:
-        # An open dimension that is 0 asks for an empty tensor, whatever the op's text says.
+        # A dynamic dimension that is 0 asks for an empty tensor, whatever the op's text says.
         wanted = [
-            where(size.equals(0), x.shape[axis], size) if axis < x.rank and not _is_open(size) else size
+            where(size.equals(0), x.shape[axis], size) if axis < x.rank and not _is_dynamic(size) else size
             for axis, size in enumerate(wanted)
         ]
     shape = []
     for axis, size in enumerate(wanted):
         if not (is_free := size < 0).is_const or is_free.value:
             others = math.prod((abs(other) for other in wanted[:axis] + wanted[axis + 1 :]), start=tensor(1))
-            size = size if _is_open(size) else where(is_free, _share(x, others), size)
+            size = size if _is_dynamic(size) else where(is_free, _remaining_size(x, others), size)
         shape.append(size.length())
     return x.reshape(*shape)
 
 
 def _bound(index: Tensor, length: Dim, least: int) -> Tensor:
-    """Counted from the front, and from `least` to `length + least`."""
+    """Count a slice's bound from the front, and clamp it to between `least` and `length + least`."""
     if index.is_const and abs(far := index.value.item()) > ENDLESS:
         return tensor(length + least if far > 0 else least)
     return where(index < 0, index + length, index).at_most(length + least).at_least(least)
@@ -88,7 +88,7 @@ def _repeated(x: Tensor, axis: int, count: Dim, position: int) -> Tensor:
 
 
 def tile(x: Tensor, counts: Sequence[Dim]) -> Tensor:
-    """Repeat it whole, by a count for each axis."""
+    """Repeat the whole tensor, by a count for each axis."""
     for axis, count in zip(range(x.rank), counts, strict=True):
         x = x if count == 1 else _repeated(x, axis, count, axis)
     return x
@@ -102,7 +102,7 @@ def repeat(x: Tensor, axis: int, count: int) -> Tensor:
 def conv_transpose(
     x: Tensor, weight: Tensor, strides: Sequence[int], dilation: Sequence[int], groups: int, name: str
 ) -> Tensor:
-    """With weights (in, out, *taps) and no padding, for any dimensions."""
+    """Compute a transposed convolution with weights (in, out, *taps) and no padding, for any dimensions."""
     phases = of(composites.phases_of_transposed(x.node, weight.node, strides, dilation, groups).named(name))
     leading, positions = (x.shape[0], groups * weight.shape[1]), phases.shape[2:]
     apart = phases.reshape(*leading, *strides, *positions).transpose(*composites.interleaved_axes(x.rank - 2))

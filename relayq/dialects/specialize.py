@@ -1,4 +1,4 @@
-"""Fixes a graph's symbolic input shapes, and everything that follows from them."""
+"""Makes a graph's dynamic input shapes static, with everything that follows from them."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def _unrolled(
-    call: ops.LoopCall, inputs: Sequence[Node], graph: Graph, may_run: bool, turns: Iterator[int]
+    call: ops.LoopCall, inputs: Sequence[Node], graph: Graph, may_run: bool, iterations: Iterator[int]
 ) -> Node | None:
-    """None if the number of turns depends on data, or is too large. It shares `turns` with the loops inside it."""
+    """Unroll a loop, unless its count depends on data or exceeds the `iterations` that its whole nest has left."""
     assert graph.origin
     body = dialect.read(graph.origin.module, None, call.body)
     state, fixed = inputs[: len(body.outputs)], inputs[len(body.outputs) : len(body.inputs)]
@@ -25,19 +25,21 @@ def _unrolled(
             break
         if not state[0].value:
             return ops.Tuple(tuple(state))
-        if next(turns, None) is None:
+        if next(iterations, None) is None:
             break
-        state = _with_inputs(body, dict(zip(body.inputs, (*state, *fixed), strict=True)), may_run, turns).outputs
+        state = _with_inputs(body, dict(zip(body.inputs, (*state, *fixed), strict=True)), may_run, iterations).outputs
     return None
 
 
-def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], may_run: bool, turns: Iterator[int] | None = None) -> Graph:
+def _with_inputs(
+    graph: Graph, fixed: Mapping[Node, Node], may_run: bool, iterations: Iterator[int] | None = None
+) -> Graph:
     refine = dialect.refiner(graph, {old.name: new.dims for old, new in fixed.items()}, may_run)
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         try:
             if isinstance(node, ops.LoopCall):
-                left = turns or iter(range(2 * ops.MAX_UNROLLED))
+                left = iterations or iter(range(2 * ops.MAX_UNROLLED))
                 if unrolled := _unrolled(node, inputs, graph, may_run, left):
                     return unrolled
             return refine(node, inputs) if isinstance(node, ops.Opaque) else node.with_inputs(inputs)
@@ -51,7 +53,7 @@ def _with_inputs(graph: Graph, fixed: Mapping[Node, Node], may_run: bool, turns:
 
 
 def specialize(graph: Graph, shapes: Shapes) -> Graph:
-    """Shapes that depend on data stay symbolic."""
+    """Give the inputs these static shapes. Shapes that depend on data stay dynamic."""
     given = [x for x in graph.inputs if x.name in shapes and x.is_tensor]
     bind(given, tuple(tuple(shapes[x.name]) for x in given))
     fixed = {x: ops.var(x.name, tuple(shapes[x.name]), x.dtype) for x in given}

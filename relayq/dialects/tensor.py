@@ -1,9 +1,8 @@
-"""Nodes with NumPy's operators and methods, which work alike on fixed and on open dimensions."""
+"""Wraps nodes in NumPy's operators and methods, which work alike on static and on dynamic dimensions."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -95,16 +94,16 @@ class Tensor:
 
     def fixed(self, axis: int) -> int:
         if not isinstance(dim := self.shape[axis], int):
-            raise ValueError(f"axis {axis} of an operand is open, and must have a fixed size")
+            raise ValueError(f"axis {axis} of an operand is dynamic, and must have a fixed size")
         return dim
 
     def items(self) -> list[Tensor]:
-        """The elements, as scalars."""
+        """Return the elements, as scalars."""
         flat = self.reshape(self.size)
         return [flat.index(0, position) for position in range(flat.fixed(0))]
 
     def length(self) -> Dim:
-        """The value of one element that is not negative."""
+        """Return the one element, which must not be negative, as a dimension."""
         return sizes.as_length(self.reshape().node)
 
     def apply(self, op: type[ops.Op]) -> Tensor:
@@ -132,7 +131,7 @@ class Tensor:
         return self.reshape(*(1 if axis in axes or axis - rank in axes else next(old) for axis in range(rank)))
 
     def along(self, axis: int, rank: int) -> Tensor:
-        """A vector or a scalar, to broadcast along `axis` of a tensor of `rank`."""
+        """Reshape a vector or a scalar to broadcast along `axis` of a tensor of `rank`."""
         return self.reshape() if self.size == 1 else self.reshape(self.size, *[1] * (rank - 1 - axis % rank))
 
     def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
@@ -156,7 +155,7 @@ class Tensor:
         return self.transpose(*order)
 
     def swapped(self) -> Tensor:
-        """With its last two axes exchanged."""
+        """Swap the last two axes."""
         return self.move_axis(-1, -2)
 
     def take(self, indices: Tensor, axis: int) -> Tensor:
@@ -164,7 +163,7 @@ class Tensor:
         return of(ops.take(self.node, indices.node, self.axis(axis)))
 
     def look_up(self, indices: Tensor, axis: int, name: str = "", may_be_negative: bool = True) -> Tensor:
-        """A take of the model's own, which refuses an index out of range. `name` is for that message."""
+        """Gather with indices that are checked at run time. `name` appears in the error for one out of range."""
         length = self.shape[self.axis(axis)]
         indices = indices if indices.dtype == "int32" and isinstance(length, int) else indices.astype("int64")
         if indices.is_const and isinstance(length, int) and indices.size != 0:
@@ -176,7 +175,7 @@ class Tensor:
         return self.take(Tensor(ops.wrapped(indices.node, shift.node)), axis).named(name)
 
     def slice(self, axis: int, start: Dim | Tensor, length: Dim, step: int = 1) -> Tensor:
-        """`length` elements that must exist."""
+        """Take `length` elements, all of which must exist."""
         if isinstance(start, Tensor) and start.is_const:
             start = int(start.value.item())
         if isinstance(start, int) and isinstance(length, int) and isinstance(self.shape[axis], int):
@@ -192,7 +191,7 @@ class Tensor:
         return self.slice(axis, position, 1).reshape(*self.shape[:axis], *self.shape[axis + 1 :])
 
     def split(self, axis: int, count: int) -> list[Tensor]:
-        """Into equal parts."""
+        """Split into `count` equal parts."""
         length = self.shape[axis] // count
         return [self.slice(axis, part * length, length) for part in range(count)]
 
@@ -200,7 +199,7 @@ class Tensor:
         return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
 
     def pad(self, widths: Sequence[tuple[Dim, Dim]], fill: Operand = 0) -> Tensor:
-        """No width is negative."""
+        """Pad with `fill`. No width may be negative."""
         fill, x = tensor(fill, self.dtype).reshape(), self
         numbers = [(a, b) for a, b in widths if isinstance(a, int) and isinstance(b, int)]
         if fill.is_const and len(numbers) == len(widths) and self.dtype != "bool":
@@ -214,7 +213,7 @@ class Tensor:
         return self.pad([(before, after) if other == self.axis(axis) else (0, 0) for other in range(self.rank)], fill)
 
     def with_length(self, axis: int, *lengths: Dim) -> Shape:
-        """Its shape, with `lengths` in the place of one axis."""
+        """Return the shape, with `lengths` in the place of one axis."""
         axis = self.axis(axis)
         return (*self.shape[:axis], *lengths, *self.shape[axis + 1 :])
 
@@ -227,7 +226,7 @@ class Tensor:
         return of(ops.reduce(op, self.node, axes, keepdims))
 
     def matmul(self, other: Tensor, name: str) -> Tensor:
-        """NumPy's. The layer gets `name`."""
+        """Multiply as NumPy's `matmul` does, in a layer called `name`."""
         if self.rank == 1 or other.rank == 1:
             left, right = (
                 self.unsqueeze(0) if self.rank == 1 else self,
@@ -242,9 +241,9 @@ class Tensor:
             return of(with_layer_name(ops.dense(self.node, other.swapped().node), name))
         product = ops.matmul(self.node, other.node)
         layer = product.inputs[0] if isinstance(product, ops.Transpose) else product
-        is_open = isinstance(layer, ops.BatchMatmul) and not all(x.is_static for x in layer.inputs)
-        if is_open and layer.rank > 3 and not dialect.has_symbolic_shapes:
-            # Relay's product has one batch axis, and its writer can't flatten open ones.
+        is_dynamic = isinstance(layer, ops.BatchMatmul) and not all(x.is_static for x in layer.inputs)
+        if is_dynamic and layer.rank > 3 and not dialect.has_symbolic_shapes:
+            # Relay's product has one batch axis, and its writer can't flatten dynamic ones.
             batch = common_shape(self.shape[:-2], other.shape[:-2])
             a, b = (
                 x.broadcast_to(batch + x.shape[-2:]).reshape(dims.product(batch), *x.shape[-2:]) for x in (self, other)
@@ -253,7 +252,7 @@ class Tensor:
         return of(with_layer_name(product, name))
 
     def named(self, name: str) -> Tensor:
-        """Shape arithmetic is left as it is."""
+        """Name the node, unless it has a name or is shape arithmetic."""
         if not name or self.node.name or self.node.is_leaf or self.node in sizes.known().entries:
             return self
         return replace(self, node=self.node.named(name))
@@ -271,9 +270,9 @@ def with_layer_name(result: Node, name: str) -> Node:
 def of(node: Node) -> Tensor:
     x = Tensor(sizes.tracked(node))
     # TVM's ops take a size of 0 for "keep" in a reshape, and for "all" in a top-k.
-    is_open_and_empty = node.is_tensor and 0 in node.shape and not node.is_static
+    is_dynamic_and_empty = node.is_tensor and 0 in node.shape and not node.is_static
     is_computed = not (node.is_leaf or (isinstance(node, ops.DynamicBroadcast) and node.inputs[0].is_const))
-    return full(x.shape, 0, x.dtype) if is_open_and_empty and is_computed else x
+    return full(x.shape, 0, x.dtype) if is_dynamic_and_empty and is_computed else x
 
 
 def tensor(value: Operand | Sequence[float], dtype: str = "int64") -> Tensor:
@@ -298,7 +297,7 @@ def arange(length: Dim) -> Tensor:
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
-    """The index along `axis`, to broadcast against `x`."""
+    """Return the index along `axis`, to broadcast against `x`."""
     return arange(x.shape[axis]).along(axis, x.rank)
 
 
@@ -313,7 +312,7 @@ def where(condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
 
 
 def place_of(extreme: type[ops.Reduction], x: Tensor, axis: int, keepdims: bool = True, last: bool = False) -> Tensor:
-    """NaN counts as the extreme, as in NumPy."""
+    """Return the index of the maximum or minimum. NaN counts as the extreme, as in NumPy."""
     is_best = x.equals(x.reduce(extreme, [axis]))
     is_best = is_best | x.differs(x) if x.is_float else is_best
     places = where(is_best, positions(x, axis).astype("int32"), 0 if last else 2**31 - 1)
@@ -335,7 +334,7 @@ def total(parts: Iterable[Tensor]) -> Tensor:
 
 
 def common_shape(*shapes: Shape) -> Shape:
-    """Of a broadcast. Of two open dimensions that may differ, one must be 1, so the result is the larger."""
+    """Broadcast shapes. Of two dynamic dimensions that may differ, one must be 1, so the result is the larger."""
 
     def common(position: int, guess: Dim) -> Dim:
         given = [shape[position] for shape in shapes if len(shape) >= -position and shape[position] != 1]
@@ -343,7 +342,3 @@ def common_shape(*shapes: Shape) -> Shape:
 
     result = dims.broadcast(*shapes)
     return tuple(map(common, range(-len(result), 0), result))
-
-
-def highest(dtype: str) -> float:
-    return math.inf if "float" in dtype else np.iinfo(dtype).max

@@ -1,4 +1,4 @@
-"""What both writers share."""
+"""Holds what both writers share."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ from ..ir.passes import simplify
 
 
 def constructor(namespace: TvmObject, op: str) -> TvmObject:
-    """The dialect's function of that name, or None."""
+    """Return the dialect's function of that name, or None."""
     return getattr(namespace.nn, op[3:], None) if op.startswith("nn.") else getattr(namespace, op, None)
 
 
 def in_ops_of(namespace: TvmObject, graph: Graph) -> Graph:
-    """With the composite ops that the dialect lacks spelled out."""
+    """Decompose the composite ops that the dialect lacks."""
     return simplify.expand(graph, lambda node: constructor(namespace, node.op) is None)
 
 
 def has_integer_layers(graph: Graph) -> bool:
-    """Such a function gets a mark, by which TVM's own build knows to use relayq's kernels."""
+    """Return whether the function needs the mark that tells TVM's own build to use relayq's kernels."""
     return any(isinstance(node, ops.Layer) and not node.is_float for node in graph.nodes)
 
 
 def window_arguments(node: ops.Window) -> dict[str, object]:
-    """The keyword arguments of a convolution or pool that both dialects spell alike."""
+    """Return the keyword arguments of a convolution or pool that both dialects have in common."""
     arguments: dict[str, object] = {"strides": node.strides, "padding": node.padding, "dilation": node.dilation}
     if isinstance(node, ops.Conv):
         return {**arguments, "groups": node.groups, "out_dtype": node.dtype}
@@ -32,9 +32,9 @@ def window_arguments(node: ops.Window) -> dict[str, object]:
 
 
 def slice_bounds(node: ops.StridedSlice) -> list[list[int]]:
-    """The axes, begins, ends and strides of a strided_slice."""
+    """Return the axes, begins, ends and strides of a strided_slice."""
     rows = [
-        # A negative end counts from the back, so "past the front" is spelled as one before the first element.
+        # A negative end counts from the back, so "past the front" is written as one before the first element.
         (axis, part.start, part[-1] + 1 if part.step > 0 else part[-1] - 1 - node.inputs[0].dims[axis], part.step)
         for axis, part in enumerate(node.ranges)
         if isinstance(part, range)

@@ -1,1 +1,1 @@
-"""Writers of models that run with neither relayq nor TVM."""
+"""Writes models that run with neither relayq nor TVM."""

@@ -1,1 +1,1 @@
-"""The files and module attributes that relayq stores. docs/formats.md describes them."""
+"""Reads and writes the files and module attributes that relayq stores. docs/formats.md describes them."""

@@ -1,4 +1,4 @@
-"""The zip files that hold models and statistics."""
+"""Reads and writes the zip files that hold models and statistics."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ _SIGNS_OF_DAMAGE = (
 
 
 def is_zip_file(path: PathLike) -> bool:
-    """By its first bytes, so that one that is cut short gets the right error."""
+    """Go by the first bytes alone, so that a zip file that is cut short gets the right error."""
     with open(path, "rb") as file:
         return file.read(2) == b"PK"
 
 
 def _aligned_entry(name: str, position: int) -> zipfile.ZipInfo:
-    """For a plain member whose header starts at `position`. Like Android's zipalign, it pads an extra field."""
+    """Return an entry at `position` whose data is aligned. Like Android's zipalign, it pads an extra field."""
     entry = zipfile.ZipInfo(name)
     padding = -(position + _LOCAL_HEADER + len(name) + _ZIP64_FIELD + _PADDING_FIELD.size) % ALIGNMENT
     entry.extra = _PADDING_FIELD.pack(_PADDING_ID, padding + 2, ALIGNMENT) + bytes(padding)
@@ -60,7 +60,7 @@ def write_archive(
     members: Mapping[str, Array | bytes],
     mappable: Collection[str] = (),
 ) -> None:
-    """A zip file of a JSON manifest, NumPy arrays and raw bytes. In memory, it isn't worth the time to compress."""
+    """Write a zip file of a JSON manifest, NumPy arrays and raw bytes. One in memory is not compressed."""
     output: contextlib.AbstractContextManager[IO[bytes]]
     if isinstance(path, io.BytesIO):
         output, method = contextlib.nullcontext(path), zipfile.ZIP_STORED
@@ -100,14 +100,14 @@ class Archive:
         return self._file.getinfo(name).file_size
 
     def copied(self, name: str, spare: int = 0) -> Array:
-        """The member's bytes, aligned, and then `spare` zeros."""
+        """Return the member's bytes, aligned, and then `spare` zeros."""
         target, done = aligned_zeros(self.size(name) + spare), 0
         for piece in self._pieces(name):
             target[done : (done := done + len(piece))] = np.frombuffer(piece, "uint8")
         return target
 
     def mapped(self, name: str, spare: int = 0) -> Array:
-        """The same, but where they lie in the file, if the member was written as mappable."""
+        """Return what `copied` does, but mapped from the file, if the member was written as mappable."""
         entry = self._file.getinfo(name)
         self._stream.seek(entry.header_offset + _LOCAL_HEADER - 4)
         start = entry.header_offset + _LOCAL_HEADER + sum(struct.unpack("<HH", self._stream.read(4)))

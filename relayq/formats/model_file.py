@@ -1,4 +1,4 @@
-"""The model file. docs/formats.md describes it."""
+"""Reads and writes the model file. docs/formats.md describes it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from .tensor_table import IN_PROGRAM, OWN, TableWriter
 
 _FORMAT, _VERSION = "relayq model", 6
 _LIBRARY, _POOL, _MODULE, _LONGEST_HEADER = "model.so", "pool.so", "graph/module.json", 4096
-_FEWEST_IN_A_PARAMETER = 1024  # elements. Shapes and other small operands must stay constants.
+_MIN_IN_A_PARAMETER = 1024  # elements. Shapes and other small operands must stay constants.
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _description(program: Program, table: TableWriter) -> Json:
 
 
 def _content(saved: Saved) -> Content:
-    """With no linker, the code is left out, and loading compiles the graph."""
+    """Return what the file holds. With no linker, the code is left out, and loading compiles the graph."""
     graph, device, program = saved.read_graph(), saved.device, None if _lacks_linker(saved) else saved.program
     manifest: Json = {"tvm": libraries.tvm_release(), "target": device.options, "needs": device.needs}
     members: dict[str, Array | bytes] = {}
@@ -97,8 +97,8 @@ def _content(saved: Saved) -> Content:
     else:
         from ..dialects import dialect
 
-        # As parameters, the weights can be those of the program, where TVM would spell them out again.
-        large = (x for x in graph.nodes if x.is_const and x.size >= _FEWEST_IN_A_PARAMETER)
+        # As parameters, the weights can be those of the program, where TVM would write them out again.
+        large = (x for x in graph.nodes if x.is_const and x.size >= _MIN_IN_A_PARAMETER)
         params = {x: ops.var(f"relayq_weight{number}", x.shape, x.dtype) for number, x in enumerate(large)}
         bare = replace(graph.rewrite(ops.rebuild, graph.inputs, params), inputs=(*graph.inputs, *params.values()))
         members[_MODULE] = save_json(dialect.write(bare)).encode()
@@ -129,7 +129,7 @@ def save(path: PathLike, saved: Saved) -> None:
 
 
 class _Reader:
-    """It reads the members at once. What they describe can then be made after the file is closed."""
+    """Reads the members at once, so that what they describe can be made after the file is closed."""
 
     def __init__(self, archive: Archive, name: PathLike, may_map: bool = False) -> None:
         self.archive, self.manifest, self.name = archive, archive.manifest, name
@@ -237,7 +237,7 @@ def _device(manifest: Json, threads: int | None = None) -> Device:
 
 
 def load(path: PathLike, device: Device | None, threads: int | None, may_map: bool) -> Saved:
-    """Given a `device` to rebuild it for, this leaves out the program."""
+    """Load a model file. Given a `device` to rebuild it for, leave out the program."""
     with read_archive(path, _FORMAT, _VERSION) as archive:
         manifest, reader = archive.manifest, _Reader(archive, path, may_map)
         if device:
@@ -254,7 +254,7 @@ def load(path: PathLike, device: Device | None, threads: int | None, may_map: bo
 
 
 def load_graph(path: PathLike) -> Saved:
-    """With no program, and so on any machine."""
+    """Load a model file without its program, which works on any machine."""
     with read_archive(path, _FORMAT, _VERSION) as archive:
         return _Reader(archive, path).saved(_device(archive.manifest), with_program=False)
 
@@ -272,6 +272,6 @@ def from_bytes(content: bytes) -> Saved:
 
 
 def read_notes(path: PathLike) -> Json:
-    """On any machine, and without running the file's code."""
+    """Read the notes of a model file, on any machine, and without running its code."""
     with read_archive(path, _FORMAT, _VERSION) as archive:
         return archive.manifest["notes"]

@@ -1,4 +1,4 @@
-"""What an ONNX model says beside its graph. A module holds that in an attribute, which docs/formats.md describes."""
+"""Keeps an ONNX model's metadata in an attribute of the module. docs/formats.md describes it."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ def _read(mod: Module) -> Json:
 
 
 def defaults(mod: Module) -> list[str]:
-    """The inputs that `from_onnx` fixed at their default values, and that no feed may therefore give."""
+    """Return the inputs that `from_onnx` fixed at their default values, and that no feed may therefore give."""
     return _read(mod).get("defaults", [])
 
 
 def as_notes(mod: Module) -> Json:
-    """What a built model keeps of them."""
+    """Return the part of the metadata that a built model keeps."""
     return {"defaults": names} if (names := defaults(mod)) else {}
 
 
 def properties(mod: Module) -> Json:
-    """The `metadata_props` and the other descriptive fields of the `ModelProto`, by name."""
+    """Return the `metadata_props` and the other descriptive fields of the `ModelProto`, by name."""
     return _read(mod).get("properties", {})

@@ -1,4 +1,4 @@
-"""The names of a model's outputs. Neither dialect has any, so a module holds them in an attribute."""
+"""Keeps the names of a model's outputs in an attribute of the module, since neither dialect has any."""
 
 from __future__ import annotations
 
@@ -29,6 +29,6 @@ def as_notes(mod: Module, entry_point: str) -> Json:
 
 
 def from_notes(notes: Json, count: int) -> list[str]:
-    """They are numbered if they have no names, or if the module was given other outputs since."""
+    """Return the outputs' names. They are numbered if they have none, or if the module's outputs have changed."""
     names = notes.get("outputs", ())
     return list(names) if len(names) == count else [f"output{number}" for number in range(count)]

@@ -1,1 +1,1 @@
-"""Importers of other frameworks' models."""
+"""Imports other frameworks' models."""

@@ -22,7 +22,7 @@ _SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around an op, and then the
 
 @contextlib.contextmanager
 def _for_inference(module: Untyped) -> Iterator[None]:
-    """Quietly, since the exporter's warnings are of its own workings."""
+    """Put the module in `eval` mode for the block, and silence the exporter's warnings of its own workings."""
     modes, log = {part: part.training for part in module.modules()}, logging.getLogger("torch.onnx")
     level = log.level
     try:
@@ -39,7 +39,7 @@ def _for_inference(module: Untyped) -> Iterator[None]:
 
 
 def _node_name(node: NodeProto, leaves: set[str]) -> str:
-    """That of its module. In one that does more, that of its weights' module, or else MODULE.OP."""
+    """Name a node after its leaf module, or else after its weights' module, or else MODULE.OP."""
     scopes: list[str] = ast.literal_eval(next((x.value for x in node.metadata_props if x.key == _SCOPES), "[]"))
     path, op = ["", "", *scopes][-2:]
     owners = [name.removesuffix(".weight") for name in node.input[1:2] if node.op_type in ("Conv", "Gemm")]
@@ -48,7 +48,7 @@ def _node_name(node: NodeProto, leaves: set[str]) -> str:
 
 
 def _output_names(program: Untyped, count: int) -> list[str]:
-    """The keys and fields of what `forward` returns."""
+    """Return the keys and fields of what `forward` returns."""
     pytree, structure = require("torch.utils._pytree"), program.call_spec.out_spec
     paths, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten([0] * structure.num_leaves, structure))
     # A result that is None is no output.
@@ -59,7 +59,7 @@ def _output_names(program: Untyped, count: int) -> list[str]:
 
 
 def _fix_axes(model: ModelProto, program: Untyped) -> None:
-    """The exporter leaves an axis open even if the module's code allows it only one size."""
+    """The exporter leaves an axis dynamic even if the module's code allows it only one size."""
     inputs = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
     for port in model.graph.input:
         for dim, size in zip(port.type.tensor_type.shape.dim, inputs[port.name].shape, strict=True):
@@ -68,7 +68,7 @@ def _fix_axes(model: ModelProto, program: Untyped) -> None:
                 dim.dim_value = int(allowed.lower)
 
 
-def _name_open_axes(model: ModelProto, axes: Sequence[int]) -> None:
+def _name_dynamic_axes(model: ModelProto, axes: Sequence[int]) -> None:
     names: dict[str, str] = {}
     for port in model.graph.input:
         for axis, dim in enumerate(port.type.tensor_type.shape.dim):
@@ -78,7 +78,7 @@ def _name_open_axes(model: ModelProto, axes: Sequence[int]) -> None:
     shapes = [port.type.tensor_type.shape.dim for port in model.graph.input]
     for axis in axes:
         if (sizes := [x[axis].dim_value for x in shapes if axis < len(x)]) and all(sizes):
-            message = f"The module's code fixes axis {axis} of its input at {sizes[0]}, so that isn't open."
+            message = f"The module's code fixes axis {axis} of its input at {sizes[0]}, so that isn't dynamic."
             warnings.warn(message, RelayqWarning, stacklevel=4)
 
 
@@ -89,7 +89,7 @@ def _arguments(example_inputs: Untyped) -> tuple[tuple[Untyped, ...], dict[str, 
 
 
 def trace(module: Untyped, example_inputs: object, open_axes: Sequence[int]) -> tuple[ModelProto, list[str]]:
-    """The model, and the names of its outputs."""
+    """Return the model, and the names of its outputs."""
     torch, _ = require("torch"), require("onnxscript")
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, but got {type(module).__name__}.")
@@ -120,5 +120,5 @@ def trace(module: Untyped, example_inputs: object, open_axes: Sequence[int]) -> 
     for node in model.graph.node:
         node.name = _node_name(node, leaves)
     _fix_axes(model, program.exported_program)
-    _name_open_axes(model, open_axes)
+    _name_dynamic_axes(model, open_axes)
     return model, _output_names(program.exported_program, len(model.graph.output))

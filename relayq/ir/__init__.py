@@ -1,4 +1,4 @@
-"""One typed graph between the dialects, so that every rule, pass and kernel is written once."""
+"""Defines one typed graph for both dialects, so that every rule, pass and kernel is written once."""
 
 from .dims import Dim, Shape, Symbol
 from .graph import Graph

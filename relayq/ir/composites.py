@@ -1,4 +1,4 @@
-"""Ops that frameworks have, and that are spelled with the graph's own as they are read."""
+"""Decomposes frameworks' compound ops into the graph's own, as they are read."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def pool(
     output_size: Sequence[int] | None = None,
     count_include_pad: bool = True,
 ) -> Node:
-    """A "max" or "avg" pool of channels-first data.
+    """Build a "max" or "avg" pool of channels-first data.
 
     `output_size` is for ceil mode, whose last windows overhang the padding; the overhang is never counted.
     That, and padding that isn't counted, need static spatial dimensions.
@@ -92,7 +92,7 @@ def pool(
 
 
 def phases_of_transposed(x: Node, weight: Node, strides: Sequence[int], dilation: Sequence[int], groups: int) -> Node:
-    """Of a transposed convolution with weights (in, out, *taps), as (batch, channel and phase, *positions).
+    """Return a transposed convolution, with weights (in, out, *taps), as (batch, channel and phase, *positions).
 
     Each phase of the stride is an ordinary convolution of the input, so one with a set of output channels
     for each phase, followed by interleaving them, multiplies no inserted zeros and needs no rule of its own.
@@ -118,7 +118,7 @@ def phases_of_transposed(x: Node, weight: Node, strides: Sequence[int], dilation
 
 
 def interleaved_axes(rank: int) -> tuple[int, ...]:
-    """From (batch, channel, *phases, *positions), with `rank` of each."""
+    """Return the transpose that interleaves (batch, channel, *phases, *positions), with `rank` of each."""
     return 0, 1, *(a for axis in range(2, 2 + rank) for a in (axis + rank, axis))
 
 
@@ -131,7 +131,7 @@ def conv_transpose(
     dilation: Sequence[int],
     groups: int,
 ) -> Node:
-    """For static spatial dimensions."""
+    """Build a transposed convolution, for static spatial dimensions."""
     rank, phases = x.rank - 2, phases_of_transposed(x, weight, strides, dilation, groups)
     spans = [(size - 1) * step + 1 for size, step in zip(weight.dims[2:], dilation, strict=True)]
     positions, channels = phases.dims[2:], groups * weight.dims[1]

@@ -1,4 +1,4 @@
-"""Dimensions: numbers, or expressions of those that are known only at run time. TVM's arithmetic simplifies them."""
+"""Defines dimensions: numbers, or expressions of symbols that are known only at run time, which TVM simplifies."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Expression:
 
 @dataclass(frozen=True)
 class Symbol(Expression):
-    """One with no name is unlike any other. A dimension that depends on data is such a symbol."""
+    """Represents a dynamic dimension. One with no name, such as one that depends on data, equals no other."""
 
     name: str = field(default_factory=lambda: f"{ANONYMOUS}{next(_numbers)}")
     most: int | None = None
@@ -116,13 +116,13 @@ def from_tvm(expr: arith.Expr, known: dict[arith.Expr, Dim]) -> Dim:
 
 
 def variables_for(shapes: Iterable[Shape]) -> dict[Dim, arith.Expr]:
-    """One of TVM's for each open dimension, even if that is an expression. A kernel can't solve for a symbol."""
+    """Return a TVM variable for each dynamic dimension, even an expression, since a kernel can't solve for one."""
     distinct = dict.fromkeys(dim for shape in shapes for dim in shape if not isinstance(dim, int))
     return {dim: arith.variable(f"size{number}") for number, dim in enumerate(distinct)}
 
 
 def _ordered(op: str, left: Dim, right: Dim) -> Dim:
-    """TVM leaves operands in the order that it met them."""
+    """Sort the operands of a commutative op, which TVM leaves in the order that it met them."""
 
     def chain(dim: Dim) -> list[Dim]:
         return [*chain(dim.left), *chain(dim.right)] if isinstance(dim, Binary) and dim.op == op else [dim]
@@ -155,7 +155,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 @functools.lru_cache(4096)
 def _terms(dim: Dim) -> Mapping[Shape, int]:
-    """The coefficient of each product of factors, once all is multiplied out, which TVM doesn't do."""
+    """Return the coefficient of each product of factors, once all is multiplied out, which TVM doesn't do."""
     if isinstance(dim, int):
         return {(): dim} if dim else {}
     if not isinstance(dim, Binary) or dim.op not in ("+", "-", "*"):
@@ -171,19 +171,19 @@ def _terms(dim: Dim) -> Mapping[Shape, int]:
 
 
 def are_equal(a: Dim, b: Dim) -> bool:
-    """For certain, whatever the symbols' values."""
+    """Return whether two dimensions are equal for every value of their symbols."""
     if isinstance(a, int) and isinstance(b, int):
         return a == b
     return a == b or _terms(a) == _terms(b) or a - b == 0
 
 
 def known_factor(dim: Dim) -> int:
-    """The largest number that is sure to divide it. Of 0, that is 0."""
+    """Return the largest number that is sure to divide `dim`. For 0, that is 0."""
     return abs(dim) if isinstance(dim, int) else math.gcd(*_terms(dim).values())
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
-    """None unless `b` divides `a`, whatever the symbols' values."""
+    """Return `a / b` if `b` divides `a` for every value of their symbols, and None otherwise."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b and not a % b else None
 
@@ -203,7 +203,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def quotient(a: Dim, b: Dim) -> Dim:
-    """Rounded down. Open dimensions that both have cancel, since they may be 0."""
+    """Divide and round down. Dynamic dimensions that both have cancel, since they may be 0."""
     if (exact := exact_quotient(a, b)) is not None:
         return exact
     above, below = factors(a), []
@@ -213,18 +213,18 @@ def quotient(a: Dim, b: Dim) -> Dim:
 
 
 def one_if_less(a: Dim, b: Dim) -> Dim:
-    """And 0 if not."""
+    """Return a dimension that is 1 if `a < b`, and 0 otherwise."""
     verdict = is_less(a, b)
     return combine("min", combine("max", b - a, 0), 1) if verdict is None else int(verdict)
 
 
 def choose(condition: Dim, then: Dim, otherwise: Dim) -> Dim:
-    """`condition` is 0 or 1."""
+    """Return `then` if `condition` is 1, and `otherwise` if it is 0."""
     return then if are_equal(then, otherwise) else condition * then + (1 - condition) * otherwise
 
 
 def estimate(dim: Dim, size: int = 224) -> int:
-    """To guide a choice that is right for any value: that with `size` for each symbol."""
+    """Evaluate `dim` with `size` for each symbol, to guide a choice that is right for any value."""
     if isinstance(dim, Binary):
         return arith.OPERATORS[dim.op].on_numbers(estimate(dim.left, size), estimate(dim.right, size))
     return dim if isinstance(dim, int) else size
@@ -253,13 +253,13 @@ def broadcast(*shapes: Shape) -> Shape:
 
 
 def require_equal(a: Dim, b: Dim, what: str) -> None:
-    """As far as they are known."""
+    """Raise if two static dimensions differ. Dynamic ones are checked at run time."""
     if isinstance(a, int) and isinstance(b, int) and a != b:
         raise ValueError(f"{what} differ: {a} and {b}")
 
 
 def is_less(a: Dim, b: Dim) -> bool | None:
-    """None if that depends on the symbols' values."""
+    """Return whether `a < b`, or None if that depends on the symbols' values."""
     excess, shortfall = upper_bound(a - b), upper_bound(b - a)
     return True if excess is not None and excess < 0 else False if shortfall is not None and shortfall <= 0 else None
 

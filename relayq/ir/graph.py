@@ -1,4 +1,4 @@
-"""Graphs of nodes."""
+"""Defines graphs, and the ways to walk and rewrite them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Structure: TypeAlias = int | tuple["Structure", ...]
 
 
 def topological(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
-    """Every node that `roots` need, inputs first. Nodes that satisfy `stop` are left out, unexplored."""
+    """Return every node that `roots` need, inputs first. Nodes that satisfy `stop` are left out, unexplored."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -37,7 +37,7 @@ def topological(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda nod
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a graph was read from. Writing it back keeps the module's other functions and attributes."""
+    """Records where a graph was read from. Writing it back keeps the module's other functions and attributes."""
 
     module: Module
     function: str
@@ -45,7 +45,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Graph:
-    """A function. Outputs that `structure` doesn't mention are kept for their side effects."""
+    """Represents a function. Outputs that `structure` doesn't mention are kept for their side effects."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
@@ -57,7 +57,7 @@ class Graph:
 
     @staticmethod
     def of(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
-        """A graph that returns its one output, or a flat tuple of several."""
+        """Return a graph that returns its one output, or a flat tuple of several."""
         return Graph(tuple(inputs), tuple(outputs), 0 if len(outputs) == 1 else tuple(range(len(outputs))))
 
     @cached_property
@@ -66,7 +66,7 @@ class Graph:
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
-        """The distinct nodes that read each node."""
+        """Return the distinct nodes that read each node."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for source in dict.fromkeys(node.inputs):
@@ -80,7 +80,7 @@ class Graph:
         return replace(self, outputs=tuple(outputs))
 
     def within(self, module: Module) -> Graph:
-        """As the same function of a later version of its module."""
+        """Return the graph as the same function of a later version of its module."""
         return replace(self, origin=self.origin and Origin(module, self.origin.function))
 
     def rewrite(
@@ -108,7 +108,7 @@ class Graph:
         return self.with_outputs(new[output] for output in self.outputs)
 
     def with_replacements(self, replacements: Mapping[Node, Node]) -> Graph:
-        """A replacement may read other replaced nodes, which `rewrite` doesn't allow."""
+        """Replace some nodes. Unlike in `rewrite`, a replacement may read other replaced nodes."""
         new: dict[Node, Node] = {}
         stack = list(self.outputs)
         while stack:

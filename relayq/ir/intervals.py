@@ -1,4 +1,4 @@
-"""Bounds on the values of a graph's nodes, whatever its inputs are."""
+"""Bounds the values of a graph's nodes, whatever its inputs are."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ _known: weakref.WeakKeyDictionary[Node, Interval] = weakref.WeakKeyDictionary()
 
 
 def limits(node: Node) -> Interval:
-    """What the node's dtype holds."""
+    """Return what the node's dtype holds."""
     if not node.is_tensor or node.is_float:
         return _ANYTHING
     return (0, 1) if node.dtype == "bool" else (np.iinfo(node.dtype).min, np.iinfo(node.dtype).max)
 
 
 def unwrapped(node: Node) -> Interval:
-    """The bounds of the exact result, which exceed `limits(node)` if the node may overflow."""
+    """Return the bounds of the exact result, which exceed `limits(node)` if the node may overflow."""
     if node.is_const:
         return (node.value.min().item(), node.value.max().item()) if node.size else (0, 0)
     return (isinstance(node, Op) and node.bounds(list(map(interval, node.inputs)))) or limits(node)

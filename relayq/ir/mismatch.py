@@ -1,4 +1,4 @@
-"""The result of a match that fails."""
+"""Defines the result of a match that fails."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeps names apart."""
+"""Makes names unique."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class Names:
-    """One that comes again gets a number."""
+    """Hands out names, and adds a number to one that was given before."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._counts = dict.fromkeys(taken, 1)

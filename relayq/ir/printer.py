@@ -1,4 +1,4 @@
-"""A graph as text, one op to a line."""
+"""Prints a graph as text, one op to a line."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from .types import Array
 
 
 def evaluate_nodes(nodes: Iterable[Node], given: Mapping[Node, Array]) -> dict[Node, Array]:
-    """`nodes` has inputs first, and none that is opaque."""
+    """Return the value of each node. `nodes` must be in topological order, and none may be opaque."""
     values = dict(given)
     for node in nodes:
         if node not in values:

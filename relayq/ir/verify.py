@@ -1,4 +1,4 @@
-"""What must hold of a graph after every pass. A node's own operands are checked when it is made."""
+"""Checks what must hold of a graph after every pass. A node's own operands are checked when it is made."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _quantization_faults(node: Node) -> Iterator[str]:
 
 
 def _is_alike(old: Node, new: Node) -> bool:
-    """A pass may learn more about a symbolic dimension."""
+    """Return whether a pass kept an output's type. It may learn more about a dynamic dimension."""
     if not (old.is_tensor and new.is_tensor):
         return old.is_tensor == new.is_tensor or old.type is None
     pairs = zip(old.shape, new.shape, strict=False)
@@ -34,7 +34,7 @@ def _is_alike(old: Node, new: Node) -> bool:
 
 
 def faults(before: Graph, after: Graph) -> Iterator[str]:
-    """Of the result of a pass."""
+    """Yield a description of each invariant that a pass broke."""
     if after.inputs != before.inputs or len(after.outputs) != len(before.outputs):
         yield "the inputs, or the number of outputs, changed"
     for old, new in zip(before.outputs, after.outputs, strict=False):

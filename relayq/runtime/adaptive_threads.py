@@ -21,9 +21,9 @@ T = TypeVar("T")
 
 # What a count may lose to a lower one before it is given up, beside half a run: enough to wake its threads.
 _ALLOWANCE_SECONDS = 0.002
-# How many allowances it may save from its gains, so that a hiccup doesn't end a good spell.
-_MOST_SAVED = 10
-# It is tried again after this many times what it lost: sooner if that ended a good spell.
+# How many allowances it may save from its gains, so that a hiccup doesn't end a good period.
+_MAX_SAVED = 10
+# It is tried again after this many times what it lost: sooner if that ended a good period.
 _SHORT_PATIENCE, _LONG_PATIENCE, _LONGEST_WAIT_SECONDS = 4, 24, 30.0
 _RUNS_TO_CLIMB = 8  # after a retry that holds, before the next count up
 # Lower counts are sampled after 1, 8, 64, ... runs, from the next one down to the first that is clearly slower.
@@ -33,8 +33,8 @@ _SMOOTHING = 0.25
 _CROWD_SECONDS = 0.1
 
 
-class Pace:
-    """Moves along the counts `most`, half of that, and so on to 1. A count stays while it beats the lower ones.
+class ThreadTuner:
+    """Adapts the thread count among `most`, half of that, and so on to 1. A count stays while it beats lower ones.
 
     Threads share it without a lock, since a lost update only delays a move.
     """
@@ -61,11 +61,11 @@ class Pace:
         return self._sampled or self.count
 
     def _at_most(self, count: int, work: int) -> float:
-        """A smaller request may take as long, so that no run seems slow for its size alone."""
+        """Return the longest that `work` should take. A smaller request may take as long as the last one did."""
         return self._seconds[count] * max(1, work / self._work[count])
 
     def record(self, count: int, seconds: float, cpu_seconds: float, now: float, work: int = 1) -> None:
-        """Of a run on `count` threads, and the time for which the calling one had a CPU."""
+        """Record a run on `count` threads, and the time for which the calling thread had a CPU."""
         if count != self.count:
             # A time that is too low is corrected by the move that it causes. One that is too high would stay.
             self._seconds[count], self._work[count] = min(seconds, self._at_most(count, work)), work
@@ -86,8 +86,8 @@ class Pace:
 
     def _compare(self, count: int, seconds: float, with_fewer: float, now: float) -> None:
         allowance = _ALLOWANCE_SECONDS + with_fewer / 2
-        self._balance = min(self._balance + with_fewer - seconds, _MOST_SAVED * allowance)
-        self._did_well |= self._balance == _MOST_SAVED * allowance
+        self._balance = min(self._balance + with_fewer - seconds, _MAX_SAVED * allowance)
+        self._did_well |= self._balance == _MAX_SAVED * allowance
         if self._balance < -allowance:
             patience = _SHORT_PATIENCE if self._did_well else _LONG_PATIENCE
             self._retry_at = now + min(-self._balance * patience, _LONGEST_WAIT_SECONDS)
@@ -122,19 +122,19 @@ def _on_tvms_pool(most: int, count: int, function: Callable[[], T]) -> T:
     return call_with_threads(count, function)
 
 
-class Pacer:
-    """Runs one executable on up to `threads` threads."""
+class AdaptiveThreads:
+    """Runs one executable with an adaptive thread count of at most `threads`."""
 
     def __init__(self, threads: int, with_threads: WithThreads | None = None) -> None:
-        """By default, on TVM's pool."""
+        """Without `with_threads`, use TVM's thread pool."""
         self._threads = min(threads, len(usable_cpus()))
         self._with_threads = with_threads or functools.partial(_on_tvms_pool, self._threads)
         self._cores = max(self._threads, usable_cores())
-        self._paces: dict[int, Pace] = {}
+        self._tuners: dict[int, ThreadTuner] = {}
 
-    def _pace(self, now: float) -> Pace:
-        share = max(1, min(self._threads, self._cores // _callers.count(now)))
-        return self._paces.get(share) or self._paces.setdefault(share, Pace(share))
+    def _tuner(self, now: float) -> ThreadTuner:
+        available = max(1, min(self._threads, self._cores // _callers.count(now)))
+        return self._tuners.get(available) or self._tuners.setdefault(available, ThreadTuner(available))
 
     def run(self, function: Callable[[], T], work: int = 1) -> T:
         """`function` is a whole run, which takes about as long each time for the same `work`."""
@@ -143,16 +143,16 @@ class Pacer:
             start, cpu_start = time.perf_counter(), time.thread_time()
             result = function()
             end = time.perf_counter()
-            pace.record(count, end - start, time.thread_time() - cpu_start, end, work)
+            tuner.record(count, end - start, time.thread_time() - cpu_start, end, work)
             return result
 
         _callers.running.add(timed)
         try:
-            pace = self._pace(now := time.perf_counter())
-            return self._with_threads(count := pace.choose(now), timed)
+            tuner = self._tuner(now := time.perf_counter())
+            return self._with_threads(count := tuner.choose(now), timed)
         finally:
             _callers.running.discard(timed)
 
     def run_part(self, function: Callable[[], T]) -> T:
-        """On as many threads as a whole run has now."""
-        return self._with_threads(self._pace(time.perf_counter()).count, function)
+        """Run part of a model, on as many threads as a whole run has now."""
+        return self._with_threads(self._tuner(time.perf_counter()).count, function)

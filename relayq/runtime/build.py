@@ -1,4 +1,4 @@
-"""A compiled graph, ready to run here or on another machine."""
+"""Holds a compiled graph, ready to run here or on another machine."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .sizing import Shapes
 
 @dataclass(frozen=True)
 class Fallback:
-    """TVM's virtual machine, in place of a program."""
+    """Stands in for a program, and runs the graph on TVM's virtual machine."""
 
     cause: str
     is_slow: bool  # whether a layer is left without relayq's kernels
@@ -32,7 +32,7 @@ class Fallback:
 
 class Build:
     def __init__(self, graph: Graph | Callable[[], Graph], device: Device, code: Program | Fallback) -> None:
-        """Running it needs no graph, so that may be left unread."""
+        """`graph` may be a function that reads it, since running needs no graph."""
         self._graph, self.device, self._code = graph, device, code
         self.program = code if isinstance(code, Program) else None
         self.cause = code.cause if isinstance(code, Fallback) else ""
@@ -58,7 +58,7 @@ class Build:
         return sizes if isinstance(sizes, Mismatch) else None
 
     def results(self, outputs: list[Tensor], may_refuse: bool = True) -> list[Tensor]:
-        """The model's own, of an executable's `outputs`. Raises if the run's status says that they are wrong."""
+        """Return an executable's `outputs` without the status. Raise if that says that they are wrong."""
         if not self._code.checks:
             return outputs
         if may_refuse:

@@ -1,4 +1,4 @@
-"""How many threads this process can keep busy."""
+"""Finds how many threads this process can keep busy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def usable_cpus() -> list[int]:
 
 
 def physical_cores() -> int:
-    """A core's second thread shares its vector units, so it would add little."""
+    """Count physical cores. A core's second thread shares its vector units, so it would add little."""
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     files = {cpu: Path(topology.format(cpu)) for cpu in usable_cpus()}
     return len({file.read_text() if file.exists() else cpu for cpu, file in files.items()})
@@ -31,7 +31,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _cgroup_folders() -> Iterator[Path]:
-    """Those of this process's control groups, and of their ancestors, whose quotas bind it too."""
+    """Yield the folders of this process's control groups, and of their ancestors, whose quotas bind it too."""
     groups = {}
     for line in _lines(_PROCESS / "cgroup"):
         _, controllers, path = line.split(":", 2)
@@ -47,7 +47,7 @@ def _cgroup_folders() -> Iterator[Path]:
 
 
 def _quotas() -> Iterator[int]:
-    """In whole cores, since threads that use up a quota are all stopped for the rest of its period."""
+    """Yield the CPU quotas in whole cores, since threads that use one up are all stopped for its period."""
     for folder in _cgroup_folders():
         lines = [
             line for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for line in _lines(folder / name)
@@ -64,7 +64,7 @@ def usable_cores() -> int:
 
 
 def default_threads() -> int:
-    """What TVM's variable or else OpenMP's asks for, or else one for each usable core."""
+    """Return what TVM's variable or else OpenMP's asks for, or else one for each usable core."""
     for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
         # OpenMP takes a list, with a count for each depth of nesting.
         count = os.environ.get(name, "").partition(",")[0].strip()

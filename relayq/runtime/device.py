@@ -1,4 +1,4 @@
-"""The hardware that a model is built for."""
+"""Describes the hardware that a model is built for."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def checked_threads(threads: int | None) -> int | None:
 
 @dataclass
 class Device:
-    options: TargetOptions  # the target, with everything that was detected spelled out
+    options: TargetOptions  # the target, with everything that was detected made explicit
     needs: list[str]  # the CPU's architecture and operating system, then its features or the GPU's
     fixed_threads: int | None  # None leaves the number to whichever machine runs the model
     threads: int = field(init=False)  # on this machine
@@ -34,7 +34,7 @@ class Device:
 
     @property
     def kind(self) -> str:
-        """TVM's name for it."""
+        """Return TVM's name for the kind of device."""
         return "cuda" if self.options["kind"] == "cuda" else "cpu"
 
     def start(self, program: Program) -> Compiled:
@@ -55,5 +55,5 @@ class Device:
         return self.options.get("host", self.options).get("mtriple", "")
 
     def foreign_triple(self) -> str:
-        """Empty if the code is for this machine's architecture and operating system."""
+        """Return the target triple, or "" if it is for this machine's architecture and operating system."""
         return self._triple if missing_platform(self.needs) else ""

@@ -1,4 +1,4 @@
-"""The ways to run a compiled model."""
+"""Defines the ways to run a compiled model."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ import numpy as np
 from .. import compat
 from ..compat import Library, Tensor, TvmObject
 from ..ir import Array
-from .adaptive_threads import Pacer
+from .adaptive_threads import AdaptiveThreads
 from .memory import aligned_empty, aligned_zeros, as_kernels_read
 from .program import ENTRY, Program
-from .sizing import Sizes, shapes_of
+from .sizing import RunSizes, shapes_of
 
-_MOST_COPIED = 1 << 15  # elements of outputs. More repay describing new tensors to the code.
+_MAX_COPIED = 1 << 15  # elements of outputs. More repay describing new tensors to the code.
 
 
 def _seconds_of(function: Callable[..., object], *args: object) -> float:
@@ -31,14 +31,14 @@ def _seconds_of(function: Callable[..., object], *args: object) -> float:
 class Executable(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
-        """Inputs are in the model's order, with its shapes and dtypes."""
+        """Run on inputs that are in the model's order, and have its shapes and dtypes."""
 
     def run_in_place(self, inputs: Sequence[Tensor]) -> list[Array]:
-        """Like `run`, with results that this thread's next run may overwrite."""
+        """Run, and return results that this thread's next run may overwrite."""
         return self.run(inputs)
 
     def run_dlpack(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Like `run`, with results that stay on the device."""
+        """Run, and return results that stay on the device."""
         return self.run(inputs)
 
     def time_run(self, inputs: Sequence[Tensor]) -> float:
@@ -46,24 +46,24 @@ class Executable(ABC):
 
 
 class Compiled(Executable):
-    """A program of relayq's kernels."""
+    """Runs a program of relayq's kernels."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
 
     @abstractmethod
     def time_steps(self, first: int, last: int) -> float:
-        """Run some steps on what the last `run` on this thread left in memory."""
+        """Time some kernel calls, on what the last `run` on this thread left in memory."""
 
 
 class Memory:
-    """A program's inputs, outputs and arena. Each block grows to the largest request, and no further."""
+    """Holds a program's inputs, outputs and arena. Each block grows to the largest request, and no further."""
 
     def __init__(self, program: Program, allocate: Callable[[int, str], Tensor], view: Callable[..., Tensor]) -> None:
         self._allocate, self._view, self._count = allocate, view, len(program.inputs)
         self._dtypes = [*(x.dtype for x in (*program.inputs, *program.outputs)), "uint8"]
         self._blocks: list[Tensor] = [None] * len(self._dtypes)
-        self._sizes: Sizes | None = None
+        self._sizes: RunSizes | None = None
 
     def _tensor(self, number: int, shape: Sequence[int]) -> Tensor:
         if self._blocks[number] is None or self._blocks[number].shape[0] < math.prod(shape):
@@ -72,11 +72,11 @@ class Memory:
         return self._view(self._blocks[number], shape)
 
     def arena_of(self, size: int) -> Tensor:
-        """For a run on other inputs and outputs."""
+        """Return an arena for a run that has its inputs and outputs elsewhere."""
         return self._tensor(-1, (size,))
 
-    def fit(self, sizes: Sizes) -> bool:
-        """Whether the tensors changed."""
+    def fit(self, sizes: RunSizes) -> bool:
+        """Resize the tensors for a request, and return whether they changed."""
         if sizes is self._sizes:
             return False
         self.arena: Tensor = None
@@ -93,7 +93,7 @@ def _aligned(count: int, dtype: str) -> Array:
 
 
 class _Workspace(threading.local):
-    """Each Python thread has its own, so that one model can serve several at once."""
+    """Gives each Python thread its own memory, so that one model can serve several at once."""
 
     def __init__(self, program: Program) -> None:
         self.memory = Memory(program, _aligned, lambda block, shape: block[: math.prod(shape)].reshape(shape))
@@ -103,7 +103,7 @@ class _Workspace(threading.local):
 class OnThisCpu(Compiled):
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program)
-        self.threads, self._pacer = threads, Pacer(threads)
+        self.threads, self._adaptive = threads, AdaptiveThreads(threads)
         self._workspace, self._dtypes = _Workspace(program), [np.dtype(x.dtype) for x in program.outputs]
 
     @functools.cached_property
@@ -122,7 +122,7 @@ class OnThisCpu(Compiled):
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         outputs = self.program.sizes_for(shapes_of(inputs)).outputs
-        if sum(map(math.prod, outputs)) > _MOST_COPIED:
+        if sum(map(math.prod, outputs)) > _MAX_COPIED:
             return self.run_on(inputs, {})
         return [buffer.copy() for buffer in self.run_in_place(inputs)]
 
@@ -132,16 +132,16 @@ class OnThisCpu(Compiled):
         wanted = enumerate(zip(sizes.outputs, self._dtypes, strict=True))
         outputs = [places[number] if number in places else aligned_empty(*kind) for number, kind in wanted]
         arguments = self._arguments(inputs, outputs, self._workspace.memory.arena_of(sizes.arena))
-        self._pacer.run(self._call(arguments, 0, len(self.program.steps)), sizes.work)
+        self._adaptive.run(self._call(arguments, 0, len(self.program.steps)), sizes.work)
         return outputs
 
     def run_in_place(self, inputs: Sequence[Tensor]) -> list[Array]:
         memory = self._filled(inputs)
-        self._pacer.run(self._steps(0, len(self.program.steps)), memory.work)
+        self._adaptive.run(self._steps(0, len(self.program.steps)), memory.work)
         return memory.outputs
 
     def time_steps(self, first: int, last: int) -> float:
-        return self._pacer.run_part(functools.partial(_seconds_of, self._steps(first, last)))
+        return self._adaptive.run_part(functools.partial(_seconds_of, self._steps(first, last)))
 
     def _steps(self, first: int, last: int) -> Callable[[], None]:
         return self._call(self._workspace.arguments, first, last)
@@ -151,7 +151,7 @@ class OnThisCpu(Compiled):
 
 
 class OffHost(Compiled):
-    """On a GPU or over RPC. Times are taken on the device, and leave out the copies to and from it."""
+    """Runs on a GPU or over RPC. Times are taken on the device, and leave out the copies to and from it."""
 
     def time_run(self, inputs: Sequence[Tensor]) -> float:
         return self.time_steps(0, len(self.program.steps))
@@ -198,12 +198,12 @@ class OnDevice(OffHost):
 
 
 class Interpreted(Executable):
-    """TVM's virtual machine, for what needs it: recursion, side effects, and shapes that depend on data."""
+    """Runs TVM's virtual machine, for recursion, side effects, and shapes that depend on data."""
 
     def __init__(self, run: Callable[[Sequence[Array]], list[Array]], threads: int) -> None:
-        self._run, self._pacer = run, Pacer(threads)
+        self._run, self._adaptive = run, AdaptiveThreads(threads)
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         with self._lock:
-            return self._pacer.run(lambda: self._run(inputs))
+            return self._adaptive.run(lambda: self._run(inputs))

@@ -16,13 +16,13 @@ from .executables import OffHost, OnDevice
 from .host import missing_gpu
 from .program import Program
 
-_MOST_GRAPHS = 16
-# Steps that may wait for the GPU, and copy to the host on the default stream.
+_MAX_GRAPHS = 16
+# Kernel calls that may wait for the GPU, and copy to the host on the default stream.
 _WITH_THE_HOST = ("tvm", "loop")
 
 
 class _OnGpu(OnDevice):
-    """A run whose shapes and addresses were seen before is one CUDA graph."""
+    """Runs on one GPU. A run whose shapes and addresses were seen before is one CUDA graph."""
 
     def __init__(self, program: Program, number: int) -> None:
         super().__init__(program, program.module, tvm.cuda(number))
@@ -43,7 +43,7 @@ class _OnGpu(OnDevice):
             graph = self._graphs[key] = self._graphs.pop(key) or cuda_driver.CudaGraph(self._number, launch)
             return graph.launch
         self._graphs[key] = None
-        if len(self._graphs) > _MOST_GRAPHS:
+        if len(self._graphs) > _MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         return launch
 
@@ -68,7 +68,7 @@ class _OnGpu(OnDevice):
 
 
 class OnThisGpu(OffHost):
-    """The one that holds the inputs, or else the thread's current one. Each gets its own copy of the weights."""
+    """Runs on the GPU that holds the inputs, or else on the current one. Each gets its own copy of the weights."""
 
     def __init__(self, program: Program, needs: Sequence[str]) -> None:
         super().__init__(program)

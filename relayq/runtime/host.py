@@ -1,4 +1,4 @@
-"""What this machine has, and what it lacks of a model's needs."""
+"""Finds what this machine has, and what it lacks of a model's needs."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _cpu_flags() -> frozenset[str] | None:
 
 
 def has_feature(name: str) -> bool:
-    """By LLVM's name. The system's word counts, since a hypervisor may hide features that the CPU's model has."""
+    """Return whether the CPU has an LLVM feature. The system is asked, since a hypervisor may hide some."""
     if (flags := _cpu_flags()) is None:
         return llvm.has_feature(tvm.target.Target(llvm.named_host()), name)
     return _letters(name) in flags or _IN_LINUX.get(name) in flags
@@ -50,7 +50,7 @@ def may_use(feature: str) -> bool:
 
 
 def missing_for_cuda() -> str:
-    """What keeps this machine from running any CUDA code; empty if nothing."""
+    """Say what keeps this machine from running any CUDA code, or return "" if nothing does."""
     from ..compat import gpu
 
     if gpu.has_cuda_runtime():
@@ -71,7 +71,7 @@ def capability_of(device: TvmObject) -> int:
 
 
 def _wanted_capability(needs: Sequence[str]) -> int:
-    """0 if they are a CPU's."""
+    """Return the compute capability among `needs`, or 0 if they are a CPU's."""
     return next((int(need[3:]) for need in needs if need.startswith("sm_")), 0)
 
 
@@ -105,7 +105,7 @@ def missing_platform(needs: Sequence[str]) -> str:
 
 
 def missing_here(needs: Sequence[str]) -> str:
-    """Which of a device's `needs` this machine lacks, in words; empty if none."""
+    """Say which of a device's `needs` this machine lacks, or return "" if it has all."""
     if missing := missing_platform(needs):
         return missing
     if not _wanted_capability(needs):

@@ -1,4 +1,4 @@
-"""Memory that kernels can read and write."""
+"""Allocates memory that kernels can read and write."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def aligned_size(size: int) -> int:
 
 
 def aligned_bytes(size: int) -> Array:
-    """Bytes that TVM can share. Large blocks start on a huge page, which NumPy asks the system for."""
+    """Return bytes that TVM can share. Large blocks start on a huge page, which NumPy asks the system for."""
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else ALIGNMENT
     block = np.empty(size + SLACK + (2 * alignment if alignment == _HUGE_PAGE else alignment), "uint8")
     start = -block.ctypes.data % alignment
@@ -44,13 +44,13 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> Array:
 
 
 def address_of(array: Array) -> int:
-    """The usual way takes three times as long, but is the only one for some arrays."""
+    """Return an array's address. `ctypes.data` takes three times as long, but some arrays allow nothing else."""
     is_plain = array.size and array.flags.writeable
     return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if is_plain else array.ctypes.data
 
 
 def as_kernels_read(array: Array) -> Array:
-    """A copy, unless they can take it as it is."""
+    """Return the array if it is contiguous, writable and aligned, as kernels need, and otherwise a copy."""
     if array.flags.c_contiguous and array.flags.writeable and address_of(array) % ALIGNMENT == 0:
         return array
     (copy := aligned_empty(array.shape, array.dtype))[...] = array
@@ -58,13 +58,13 @@ def as_kernels_read(array: Array) -> Array:
 
 
 def release_free_memory() -> None:
-    """glibc keeps what a layer's arrays have freed, though it puts no large block there."""
+    """Give freed memory back to the system. glibc would keep it, and yet put no large block there."""
     if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
         trim(0)
 
 
 def mapped_file(descriptor: int, start: int, size: int, spare: int) -> Array:
-    """Part of a file, and then `spare` zeros. It is writable, as TVM needs, and a page is copied only if written."""
+    """Map part of a file, then `spare` zeros. It is writable, as TVM needs, and a page is copied only if written."""
     lead = start % mmap.PAGESIZE
     block = np.frombuffer(mmap.mmap(-1, lead + size + spare, mmap.MAP_PRIVATE), "uint8")
     # Python's own can't map a file into the front of a larger block.

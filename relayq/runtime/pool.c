@@ -12,15 +12,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, STACK_BYTES = 8 << 20, MOST_THREADS = 1024 };
+enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, STACK_BYTES = 8 << 20, MAX_THREADS = 1024 };
 enum { IDLE, OFFERED, TAKEN, DISMISSED };
 
-// A parallel loop, as TVM generates it: each of `shares` calls does its own part.
+// A parallel loop, as TVM generates it: each of `tasks` calls does its own part.
 typedef struct {
   void* barrier;
-  int32_t shares;
-} Team;
-typedef int (*Loop)(int share, Team* team, void* closure);
+  int32_t tasks;
+} ParallelEnv;
+typedef int (*Loop)(int task, ParallelEnv* env, void* closure);
 
 typedef struct Block {
   struct Block* next;
@@ -46,11 +46,11 @@ typedef struct {
 struct RelayqPool {
   Loop loop;
   void* closure;
-  Team team;
+  ParallelEnv env;
   atomic_int status;
   int spins, count;
   pid_t process;
-  Worker* workers[MOST_THREADS];  // the first stands for the caller
+  Worker* workers[MAX_THREADS];  // the first stands for the caller
 };
 
 // TVM's code passes no context to its runtime.
@@ -92,11 +92,11 @@ static void note_failure(RelayqPool* pool) {
   atomic_compare_exchange_strong(&pool->status, &(int){RELAYQ_DONE}, RELAYQ_FAILED);
 }
 
-static void run_share(int share) {
+static void run_task(int task) {
   jmp_buf here, *outer = self->escape;
   self->escape = &here, self->is_in_loop = true;
   if (!_setjmp(here))
-    if (self->pool->loop(share, &self->pool->team, self->pool->closure)) note_failure(self->pool);
+    if (self->pool->loop(task, &self->pool->env, self->pool->closure)) note_failure(self->pool);
   self->escape = outer, self->is_in_loop = false;
 }
 
@@ -128,7 +128,7 @@ static bool claim(Worker* worker, int state) {
 static void* serve(void* worker) {
   for (self = worker; atomic_load(&self->state) != DISMISSED; await_call(self)) {
     if (!claim(self, TAKEN)) continue;
-    run_share(self->number);
+    run_task(self->number);
     atomic_store(&self->state, IDLE);
   }
   return NULL;
@@ -136,15 +136,15 @@ static void* serve(void* worker) {
 
 static int launch(Loop loop, void* closure, int wanted) {
   RelayqPool* pool = self->pool;
-  int shares = pool->team.shares;
-  if (shares == 1 || self->is_in_loop) return loop(0, &(Team){.shares = 1}, closure);
+  int tasks = pool->env.tasks;
+  if (tasks == 1 || self->is_in_loop) return loop(0, &(ParallelEnv){.tasks = 1}, closure);
   pool->loop = loop, pool->closure = closure;
-  for (int n = 1; n < shares; ++n) call(pool->workers[n], OFFERED);
-  run_share(0);
+  for (int n = 1; n < tasks; ++n) call(pool->workers[n], OFFERED);
+  run_task(0);
   // A thread that has not begun by now may have no core, and would keep the others waiting.
-  for (int n = shares - 1; n > 0; --n)
-    if (claim(pool->workers[n], IDLE)) run_share(n);
-  for (int n = 1; n < shares; ++n)
+  for (int n = tasks - 1; n > 0; --n)
+    if (claim(pool->workers[n], IDLE)) run_task(n);
+  for (int n = 1; n < tasks; ++n)
     while (is_called(pool->workers[n])) sched_yield();
   return atomic_load(&pool->status) ? -1 : 0;
 }
@@ -178,7 +178,7 @@ static bool start_thread(Worker* worker) {
 }
 
 static bool add_worker(RelayqPool* pool) {
-  Worker* worker = pool->count < MOST_THREADS ? relayq_allocate(sizeof *worker) : NULL;
+  Worker* worker = pool->count < MAX_THREADS ? relayq_allocate(sizeof *worker) : NULL;
   if (!worker) return false;
   *worker = (Worker){
       .pool = pool, .number = pool->count, .lock = PTHREAD_MUTEX_INITIALIZER, .woken = PTHREAD_COND_INITIALIZER};
@@ -241,7 +241,7 @@ int relayq_pool_run(RelayqPool* pool, int threads, void (*entry)(void), RelayqTe
   // If the system refuses a thread, fewer give the same results.
   while (pool->count < threads && add_worker(pool)) continue;
   if (!pool->count) return RELAYQ_NO_MEMORY;
-  pool->team.shares = threads < pool->count ? threads : pool->count;
+  pool->env.tasks = threads < pool->count ? threads : pool->count;
   atomic_store(&pool->status, RELAYQ_DONE);
   jmp_buf here;
   self = pool->workers[0], self->escape = &here;

@@ -1,4 +1,4 @@
-"""Programs that measure a model on this machine: they give many tensors, and can stop at each layer."""
+"""Runs the programs that measure a model on this machine: they give many tensors, and can stop at each layer."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Edit = Callable[[Array], contextlib.AbstractContextManager[None]]
 
 @dataclass(frozen=True)
 class LayerData:
-    """Where a layer finds its data."""
+    """Says where a layer finds its data."""
 
     step: int
     tensor: int | None  # the number of the input or output that holds it; None for the arena
@@ -35,8 +35,7 @@ class LayerData:
 
 @dataclass(frozen=True)
 class ProbeProgram(Program):
-    """In place of the outputs, `run` takes one vector: the distance of each from the arena, in bytes.
-    Those of the `borrowed` weights follow.
+    """Takes, in place of the outputs, a vector of their distances from the arena, and then the `borrowed` weights'.
 
     LLVM's time grows with the square of a function's arguments.
     """
@@ -54,7 +53,7 @@ class ProbeOnThisCpu(OnThisCpu):
         return [*views, compat.tensor(distances), constants, base]
 
     def run_edited(self, inputs: Sequence[Tensor], edits: Mapping[str, Edit]) -> list[Array]:
-        """Like `run_in_place`, with the data of some layers, by name, changed for those layers alone."""
+        """Run as `run_in_place` does, with the data of some layers, by name, changed for those layers alone."""
         memory, done = self._filled(inputs), 0
         symbols = bind(self.program.inputs, shapes_of(inputs))
         for name in sorted(edits, key=lambda name: self.program.layers[name].step):
@@ -62,8 +61,8 @@ class ProbeOnThisCpu(OnThisCpu):
             block = memory.arena if data.tensor is None else [*memory.inputs, *memory.outputs][data.tensor]
             offset, *sizes = Formulas([data.byte_offset, *data.shape, *data.strides])(symbols)
             strides = [stride * np.dtype(data.dtype).itemsize for stride in sizes[len(data.shape) :]]
-            self._pacer.run_part(self._steps(done, data.step))
+            self._adaptive.run_part(self._steps(done, data.step))
             with edits[name](np.ndarray(sizes[: len(data.shape)], data.dtype, block, offset, strides)):
-                self._pacer.run_part(self._steps(data.step, done := data.step + 1))
-        self._pacer.run_part(self._steps(done, len(self.program.steps)))
+                self._adaptive.run_part(self._steps(data.step, done := data.step + 1))
+        self._adaptive.run_part(self._steps(done, len(self.program.steps)))
         return memory.outputs

@@ -1,4 +1,4 @@
-"""What the compiler hands the runtime: one TVM runtime module, and the memory that it needs."""
+"""Defines what the compiler hands the runtime: one TVM runtime module, and the memory that it needs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class StepInfo:
 
 @dataclass(frozen=True)
 class Packing:
-    """How a kernel's constant follows from a layer's weights, so that a file needn't hold both."""
+    """Says how a kernel's constant follows from a layer's weights, so that a file needn't hold both."""
 
     source: Node
     # Moves, repeats and pads with zeros the elements of any array of that shape.
@@ -57,7 +57,7 @@ class PackedWeights:
 
 @dataclass(frozen=True)
 class Program:
-    """`module["run"](*inputs, *outputs, constants, arena, first, last)` runs steps `first` to `last - 1`."""
+    """Holds code whose `run(*inputs, *outputs, constants, arena, first, last)` makes a range of kernel calls."""
 
     module: Library
     inputs: tuple[Node, ...]
@@ -66,14 +66,14 @@ class Program:
     arena_size: Dim
     steps: tuple[StepInfo, ...]
     sections: tuple[tuple[int, int], ...]  # the offset and size of each large tensor in `constants`
-    requirements: tuple[Requirement, ...]  # of the inputs' open dimensions. The code checks none.
+    requirements: tuple[Requirement, ...]  # of the inputs' dynamic dimensions. The code checks none.
     checks: tuple[Check, ...]  # of the data. If there are any, the last output is their status.
     library: bytes = b""  # the shared library that `module` was loaded from, if it was
     weights: tuple[PackedWeights, ...] | None = None  # None if it comes from a file
 
     @property
     def results(self) -> tuple[Node, ...]:
-        """The outputs that are the model's own."""
+        """Return the outputs that are the model's own."""
         return self.outputs[:-1] if self.checks else self.outputs
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""What a program's open dimensions come to for one request, and whether it can take them."""
+"""Evaluates a program's dynamic dimensions for one request, and checks that it can take them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def shapes_of(tensors: Iterable[Tensor]) -> Shapes:
 
 
 def symbol_places(inputs: Sequence[Node]) -> dict[Symbol, tuple[int, int]]:
-    """The first input and axis that has each symbol."""
+    """Return the first input and axis that has each symbol."""
     places = [(dim, (n, axis)) for n, x in enumerate(inputs) for axis, dim in enumerate(x.shape)]
     return {dim: place for dim, place in reversed(places) if isinstance(dim, Symbol)}
 
@@ -33,7 +33,7 @@ def _described(inputs: Sequence[Node], shapes: Shapes, places: Iterable[tuple[in
 
 
 def bind(inputs: Sequence[Node], shapes: Shapes) -> dict[Symbol, int]:
-    """The value of each symbol. Raises if the inputs disagree on one."""
+    """Return the value of each symbol. Raises if the inputs disagree on one."""
     values: dict[Symbol, int] = {}
     stated = [
         (dim, n, axis) for n, x in enumerate(inputs) for axis, dim in enumerate(x.shape) if not isinstance(dim, int)
@@ -51,15 +51,15 @@ def bind(inputs: Sequence[Node], shapes: Shapes) -> dict[Symbol, int]:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class RunSizes:
     inputs: Shapes
     outputs: Shapes
     arena: int
-    macs: tuple[int, ...]  # of each step
+    macs: tuple[int, ...]  # of each kernel call
 
     @property
     def work(self) -> int:
-        """A run's time grows no faster than this."""
+        """Return a measure of work, which a run's time grows no faster than."""
         return sum(self.macs) + self.arena + sum(map(math.prod, self.inputs))
 
 
@@ -73,7 +73,7 @@ class Sizer:
         macs: Iterable[Dim],
     ) -> None:
         self._inputs, self._outputs, self._requirements = inputs, outputs, requirements
-        self._last: Sizes | None = None
+        self._last: RunSizes | None = None
         self._checked = Formulas(dim for x in requirements for dim in (x.left, x.right))
         self._sizes = Formulas([*(dim for x in outputs for dim in x.shape), arena, *macs])
 
@@ -88,13 +88,13 @@ class Sizer:
             "Resize or pad the input."
         )
 
-    def __call__(self, shapes: Shapes) -> Sizes:
+    def __call__(self, shapes: Shapes) -> RunSizes:
         """Return the sizes for shapes that the caller knows the program to take."""
         if isinstance(sizes := self.match(shapes), Mismatch):
             raise QuantizationError(f"The model's code can't serve {sizes.reason}. Build it for those shapes.")
         return sizes
 
-    def match(self, shapes: Shapes) -> Sizes | Mismatch:
+    def match(self, shapes: Shapes) -> RunSizes | Mismatch:
         """Return the sizes, or a mismatch if only code compiled for these shapes can take them. Raise if none can.
 
         `shapes` must have the ranks and the static dimensions of the program's inputs.
@@ -107,5 +107,5 @@ class Sizer:
                 return self._unmet(requirement, shapes, left, right)
         values = iter(self._sizes(symbols))
         outputs = tuple(tuple(next(values) for _ in x.shape) for x in self._outputs)
-        self._last = sizes = Sizes(shapes, outputs, next(values), tuple(values))
+        self._last = sizes = RunSizes(shapes, outputs, next(values), tuple(values))
         return sizes

@@ -18,7 +18,7 @@ import numpy as np
 
 from ..compat import HAS_RELAY, Tensor, libraries, loading
 from ..ir import Array
-from .adaptive_threads import Pacer
+from .adaptive_threads import AdaptiveThreads
 from .executables import OnThisCpu
 from .memory import address_of
 from .program import ENTRY, Program
@@ -47,7 +47,7 @@ def pool_library(compiler: libraries.Linker) -> bytes:
 
 
 def needs_tvm(code: bytes) -> bool:
-    """Whether an object file or a library asks more of its runtime than `pool.c` has, as a sort does."""
+    """Return whether an object file or a library asks more of its runtime than `pool.c` has, as a sort does."""
     return any(name.decode() not in _SLOTS for name in re.findall(rb"__TVM([A-Z][A-Za-z]+)", code))
 
 
@@ -56,14 +56,14 @@ def entry_symbol(is_relay: bool) -> str:
 
 
 def dlpack_type(dtype: str, is_relay: bool) -> tuple[int, int]:
-    """Its kind and its bits."""
+    """Return DLPack's type code and bits for a dtype."""
     if dtype == "bool":
         return (1, 1) if is_relay else (6, 8)
     return "iuf".index(np.dtype(dtype).kind), 8 * np.dtype(dtype).itemsize
 
 
 def _release(owner: object, function: Callable[..., object], handle: int) -> None:
-    """When `owner` goes, but not at exit, when another thread may still be running it."""
+    """Call `function` when `owner` is freed, but not at exit, when another thread may still be running it."""
     weakref.finalize(owner, function, handle).atexit = False
 
 
@@ -74,7 +74,7 @@ class _Pool:
 
 
 class _Pools(threading.local):
-    """As with TVM's, each calling thread has one pool for all its models."""
+    """Gives each calling thread one pool for all its models, as TVM does."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library, self.own = library, _Pool(library)
@@ -90,7 +90,7 @@ def _pools(content: bytes) -> _Pools:
 
 
 class Standalone:
-    """In place of TVM's runtime module. It stays mapped for as long as it is held."""
+    """Stands in for TVM's runtime module. It stays mapped for as long as it is held."""
 
     def __init__(self, library: bytes, pool: bytes, is_relay: bool) -> None:
         self.pools, self.is_relay, code = _pools(pool), is_relay, loading.open_plain(library)
@@ -107,7 +107,7 @@ class OnOwnThreads(OnThisCpu):
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program, threads)
         self._code: Standalone = program.module
-        self._pacer = Pacer(threads, functools.partial(_with_threads, self._code.pools))
+        self._adaptive = AdaptiveThreads(threads, functools.partial(_with_threads, self._code.pools))
         ports = [*((x.rank, x.dtype) for x in (*program.inputs, *program.outputs)), (1, "uint8"), (1, "uint8")]
         starts = itertools.accumulate((8 * rank for rank, _ in ports), initial=0)
         fields = [
@@ -117,7 +117,7 @@ class OnOwnThreads(OnThisCpu):
         self._tensors = np.array(fields, _TENSOR)
 
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
-        """The tensors, and the array of their shapes, which must outlive them."""
+        """Return the tensors, and the array of their shapes, which must outlive them."""
         arrays, tensors = (*inputs, *outputs, self.program.constants, arena), self._tensors.copy()
         shapes = np.fromiter(itertools.chain.from_iterable(x.shape for x in arrays), "int64")
         tensors["data"] = list(map(address_of, arrays))

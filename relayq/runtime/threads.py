@@ -51,7 +51,7 @@ def spin_count() -> int:
 
 @functools.cache
 def _set_spin_count() -> None:
-    """TVM's first worker reads it from the environment for the whole process, so this has one do an empty task."""
+    """Set the spin count, which TVM's first worker reads from the environment, by giving one an empty task."""
     configure, two_cpus = _function("config_threadpool"), _listed(usable_cpus()[:1] * 2)
     task = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(lambda *_: 0)
 
@@ -72,7 +72,7 @@ def start_pool(threads: int = 1) -> None:
 
 
 def start_lone_pool() -> None:
-    """For a new thread that is one of many, and so runs code by itself."""
+    """Start a pool of one, for a new thread that is one of many, and so runs code by itself."""
     _start_pool(1, 1)
 
 
@@ -90,7 +90,7 @@ def _start_pool(threads: int, default: int) -> None:
 
 
 def call_with_threads(threads: int, function: Callable[[], T]) -> T:
-    """With no more threads than CPUs. Other code that uses TVM finds the pool as it was before."""
+    """Call `function` on that many threads, or one per CPU. Other users of TVM find the pool as it was."""
     start_pool(threads)
     threads = min(threads, _pool.cpu_count)
     if threads > _pool.size:

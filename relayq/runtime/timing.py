@@ -1,4 +1,4 @@
-"""Times a model as a whole, and step by step."""
+"""Times a model as a whole, and kernel by kernel."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WARM_UP_RUNS = 3
 
 @dataclass(frozen=True)
 class Timing:
-    """The time of one run, in milliseconds."""
+    """Holds the time of one run, in milliseconds."""
 
     median_ms: float
     min_ms: float
@@ -28,7 +28,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Step:
-    """One kernel: a layer with what is fused into it, or another op."""
+    """Holds the time of one kernel call: a layer with what is fused into it, or another op."""
 
     name: str
     op: str
@@ -62,13 +62,13 @@ def summarize(measure_once: Callable[[], float], runs: int) -> Timing:
 def profile(
     executable: Compiled, macs: Sequence[int], peak_of: Callable[[bool], float | None] | None, runs: int
 ) -> Profile:
-    """Steps run in their order, so that each finds the caches as it does in a whole run.
+    """Time each kernel call, in their order, so that each finds the caches as it does in a whole run.
 
     `peak_of(is_integer)` measures the most multiply-adds that the device does in a second.
     """
     infos = executable.program.steps
     ranges: Sequence[tuple[int, int]] = [(0, 0), (0, 0), *((number, number + 1) for number in range(len(infos)))]
-    # The first empty call brings the entry function back into the cache, as each step does for the next.
+    # The first empty call brings the entry function back into the cache, as each kernel call does for the next.
     _, call, *seconds = np.median([[executable.time_steps(*part) for part in ranges] for _ in range(runs)], 0)
     kinds = {"float" not in info.dtype for info, count in zip(infos, macs, strict=True) if count}
     peaks = {is_integer: peak_of(is_integer) if peak_of else None for is_integer in kinds}

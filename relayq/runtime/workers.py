@@ -18,11 +18,11 @@ from .threads import start_lone_pool
 T = TypeVar("T")
 R = TypeVar("R")
 # Python's share of each job leaves any more waiting for its lock.
-_MOST_FOR_NUMPY = 8
+_MAX_FOR_NUMPY = 8
 
 
 class Workers:
-    """With a `count` of one, the caller does each job itself."""
+    """Runs jobs on `count` threads. With a `count` of one, the caller does each job itself."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -45,7 +45,7 @@ class Workers:
         return [job.result() for job in [self.start(functools.partial(function, item)) for item in items]]
 
     def stream(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """The results in order. It reads just far enough ahead in `items` to keep every worker busy."""
+        """Yield the results in order, reading just far enough ahead in `items` to keep every worker busy."""
         started = collections.deque[Future[R]]()
         for item in items:
             started.append(self.start(functools.partial(function, item)))
@@ -56,7 +56,7 @@ class Workers:
 
 
 class _SerialBlas:
-    """The limit is the whole process's, so the first caller to come sets it, and the last to go lifts it."""
+    """Limits BLAS to one thread. That is process-wide, so the first caller sets it, and the last lifts it."""
 
     def __init__(self) -> None:
         self._lock, self._callers, self._limit = threading.Lock(), 0, contextlib.ExitStack()
@@ -81,8 +81,8 @@ _serial_blas = _SerialBlas()
 
 
 @contextlib.contextmanager
-def numpy_workers(most: int = _MOST_FOR_NUMPY) -> Iterator[Workers]:
-    """BLAS's own threads spin while they wait, and would starve these. Where they can't be stopped, they work alone."""
-    count = min(default_threads(), most, _MOST_FOR_NUMPY) if importlib.util.find_spec("threadpoolctl") else 1
+def numpy_workers(most: int = _MAX_FOR_NUMPY) -> Iterator[Workers]:
+    """Yield workers for NumPy, with BLAS on one thread. If BLAS can't be limited, its own threads do the work."""
+    count = min(default_threads(), most, _MAX_FOR_NUMPY) if importlib.util.find_spec("threadpoolctl") else 1
     with _serial_blas if count > 1 else contextlib.nullcontext(), Workers(count) as workers:
         yield workers

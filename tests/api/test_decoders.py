@@ -108,7 +108,7 @@ def test_a_cache_that_is_not_just_appended_to_is_copied():
     with sizes.tracking():
         new, past = of(net.input(1, 2)), of(net.input(Symbol("seen"), 2))
         built = nets.built(net.module(concatenate([past * 2, new], 0).node))
-    with pytest.warns(relayq.RelayqWarning, match="copies the cache"):
+    with pytest.warns(relayq.RelayqWarning, match="copies the KV cache"):
         session = built.session({"output0": "y"})
     assert [session.run([[n, 0]])[0][:, 0].tolist() for n in (1, 3, 5)] == [[1], [2, 3], [4, 6, 5]]
 

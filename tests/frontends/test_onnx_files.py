@@ -112,7 +112,7 @@ def scan(level, body):
 @pytest.mark.parametrize("outer", [loop, scan])
 @pytest.mark.parametrize(("most", "sines"), [(64, 27), (16, 9)], ids=["within the limit", "beyond it"])
 def test_nested_loops_share_one_limit(outer, most, sines, monkeypatch):
-    monkeypatch.setattr(expansion, "_MOST_TURNS_IN_A_NEST", most)
+    monkeypatch.setattr(expansion, "_MAX_NESTED_ITERATIONS", most)
     constants = "int64 n = {3}, bool yes = {1}, float[3] items = {0, 0, 0}"
     body = outer(2, loop(1, scan(0, "v0 = Sin(u0)")))
     mod = assert_exact(parsed(f"g (float[4] u3) => (float[4] v3) <{constants}> {{ {body} }}"))

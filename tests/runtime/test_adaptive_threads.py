@@ -5,24 +5,24 @@ import random
 import pytest
 
 from relayq.runtime import adaptive_threads
-from relayq.runtime.adaptive_threads import Callers, Pace, Pacer
+from relayq.runtime.adaptive_threads import AdaptiveThreads, Callers, ThreadTuner
 
 WORK = 0.008  # seconds, on one thread
 
 
 class Machine:
     def __init__(self, threads):
-        self.pace, self.now, self.rng = Pace(threads), 0.0, random.Random(0)
+        self.tuner, self.now, self.rng = ThreadTuner(threads), 0.0, random.Random(0)
 
     def run(self, seconds, free_cores, stall=0.2, spins=False):
         """The mean time of a run. With more threads than free cores it stalls, and the caller may spin meanwhile."""
         start, runs = self.now, 0
         while self.now < start + seconds:
-            count = self.pace.choose(self.now)
+            count = self.tuner.choose(self.now)
             own = WORK / count * self.rng.uniform(0.95, 1.05)
             taken = own + stall * (count > free_cores)
             self.now, runs = self.now + taken, runs + 1
-            self.pace.record(count, taken, taken if spins else own, self.now)
+            self.tuner.record(count, taken, taken if spins else own, self.now)
         return (self.now - start) / runs
 
 
@@ -52,10 +52,10 @@ def test_hiccups_are_ridden_out_and_a_long_pause_is_forgotten():
     for _ in range(5):
         machine.run(0.5, free_cores=2)
         machine.run(0.001, free_cores=0, stall=0.02)
-        assert machine.pace.count == 2
+        assert machine.tuner.count == 2
     machine.run(0.001, free_cores=0, stall=3600)
     machine.run(31, free_cores=2)
-    assert machine.pace.count == 2
+    assert machine.tuner.count == 2
 
 
 def test_callers_count_for_a_moment_after_they_overlap():
@@ -73,5 +73,5 @@ def test_callers_share_the_cores(threads, others, expected, monkeypatch):
     monkeypatch.setattr(adaptive_threads, "call_with_threads", lambda count, function: count)
     monkeypatch.setattr(adaptive_threads, "_callers", callers := Callers())
     callers.running.update(range(others))
-    assert Pacer(threads).run(lambda: None) == expected
+    assert AdaptiveThreads(threads).run(lambda: None) == expected
     assert len(callers.running) == others

@@ -1,1 +1,1 @@
-"""Readers of label files."""
+"""Reads label files."""

@@ -1,4 +1,4 @@
-"""A label file with a line for each class, which names its folder."""
+"""Reads a label file that has a line for each class, which names its folder."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class ClassList:
         self._rows = self._rows_by_folder()
 
     def _starts_of(self, cell: str) -> list[str]:
-        """The folders whose name the cell starts with. Other words may follow."""
+        """Return the folders whose name the cell starts with. Other words may follow."""
         return [cell[: end.start()] for end in re.finditer(r"[\s,;]|$", cell) if cell[: end.start()] in self._folders]
 
     def _rows_by_folder(self) -> dict[str, list[Row]]:
@@ -37,7 +37,7 @@ class ClassList:
         return bool(self._folders) and all(len(self._rows.get(name, ())) == 1 for name in self._folders)
 
     def _stated_numbers(self) -> list[dict[int, int]]:
-        """For each column that numbers the classes, the number on each line. A header has none."""
+        """Return the number on each line, for each column that numbers the classes. A header has none."""
         rows, columns = self._table.rows, []
         for column in number_columns(rows):
             numbers = {row.line: n for row in rows if (n := whole_number(row[column])) is not None}
@@ -79,7 +79,7 @@ class ClassList:
         return choices[0] if choices else {line: number for number, line in enumerate(lines)}
 
     def numbers(self, classes: int) -> dict[str, int]:
-        """Each folder's class: the number beside its name, or else that of its line."""
+        """Return each folder's class: the number beside its name, or else that of its line."""
         for name in sorted(self._folders):
             if not (rows := self._rows.get(name)):
                 raise QuantizationError(f"{self._source} lists neither the class {name!r} nor its files. Add it.")

@@ -61,7 +61,7 @@ def _in_archive(path: Path) -> Array:
 
 
 def labels_of(data: Data, classes: int, source: Path | None) -> Iterator[int | Array]:
-    """For each file: the label of all its samples, or one for each."""
+    """Yield for each file the label of all its samples, or an array with one for each."""
     root = data.path if data.path.is_dir() else data.path.parent
     files = [PurePosixPath(file.relative_to(root).as_posix()) for file in data.files]
     if source:

@@ -1,4 +1,4 @@
-"""A label file with a line for each of the files in DATA."""
+"""Reads a label file that has a line for each of the files in DATA."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ class Table:
     rows: Sequence[Row]
 
     def matches(self, names_in: Callable[[str], Sequence[str]]) -> dict[int, set[str]]:
-        """By column, all that `names_in` finds in its cells."""
+        """Return, by column, all that `names_in` finds in the cells."""
         found = collections.defaultdict[int, set[str]](set)
         for row in self.rows:
             for column, cell in enumerate(row.cells):
@@ -54,7 +54,7 @@ class Table:
         return found
 
     def header(self, first: Row) -> Row | None:
-        """The row of headings above `first`, if there is one. A title may come before it."""
+        """Return the row of headings above `first`, if there is one. A title may come before it."""
         above = (row for row in self.rows if row.line < first.line and len(row.cells) > 1)
         texts = [row for row in above if all(whole_number(cell) is None for cell in row.cells)]
         named = [row for row in texts if any(map(is_label_heading, row.cells))]
@@ -71,7 +71,7 @@ def is_index_heading(cell: str) -> bool:
 
 
 def number_columns(rows: Sequence[Row]) -> list[int]:
-    """Those that mostly hold whole numbers."""
+    """Return the columns that mostly hold whole numbers."""
     counts = collections.Counter(n for row in rows for n, x in enumerate(row.cells) if whole_number(x) is not None)
     return sorted(column for column, count in counts.items() if 2 * count > len(rows))
 
@@ -97,7 +97,7 @@ def _name_and_number(text: str, pattern: str) -> Table:
 
 
 def readings(path: Path) -> list[Table]:
-    """The table under each delimiter, the most usual first."""
+    """Return the table under each delimiter, the most usual first."""
     content = path.read_bytes()
     # JSON's rule tells UTF-16 and a byte order mark, as Windows writes them.
     text = normalized(content.decode(json.detect_encoding(content), errors="replace"))

@@ -1,1 +1,1 @@
-"""The code generation that CPUs and GPUs share."""
+"""Holds the code generation that CPUs and GPUs share."""

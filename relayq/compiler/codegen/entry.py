@@ -1,4 +1,4 @@
-"""Writes the function that runs a plan's steps."""
+"""Writes the entry function, which makes a plan's kernel calls."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ _LARGE_TENSOR = 256  # bytes
 Listener = Callable[[str, PrimFunc], None]
 
 
-def describe(step: placement.KernelCall) -> StepInfo:
-    match step:
+def describe(call: placement.KernelCall) -> StepInfo:
+    match call:
         case placement.Compute(kernel) if kernel.anchor and isinstance(kernel.anchor, ops.Layer):
             macs = dims.product(kernel.anchor.shape) * kernel.anchor.depth
             return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[1].dtype, macs)
@@ -35,11 +35,11 @@ def describe(step: placement.KernelCall) -> StepInfo:
             return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[0].dtype, kernel.anchor.macs)
         case placement.Compute(kernel) if isinstance(kernel.anchor, GroupedDense):
             return StepInfo(kernel.name, kernel.anchor.op, "int8", kernel.anchor.macs)
-        case placement.Loop(steps, _, count, is_tiled):
-            inner = list(map(describe, steps))
+        case placement.Loop(body, _, count, is_tiled):
+            inner = list(map(describe, body))
             first = next((info for info in inner if info.macs), inner[0])
             return StepInfo(
-                first.name, "bands" if is_tiled else "loop", first.dtype, count * sum(info.macs for info in inner)
+                first.name, "tiled" if is_tiled else "loop", first.dtype, count * sum(info.macs for info in inner)
             )
         case placement.RowGroup(kernels):
             return StepInfo(next(filter(None, (x.name for x in kernels)), ""), "rows", kernels[-1].result.dtype, 0)
@@ -49,7 +49,7 @@ def describe(step: placement.KernelCall) -> StepInfo:
             return StepInfo(node.name, "tvm", tensors[-1].dtype, 0)
         case placement.Copy(_, target):
             return StepInfo("", "copy", target.dtype, 0)
-    return StepInfo("", "pad", step.targets[0].dtype, 0)
+    return StepInfo("", "pad", call.targets[0].dtype, 0)
 
 
 class Functions:
@@ -74,41 +74,41 @@ class Functions:
 
 @dataclass(frozen=True)
 class CallSite:
-    """One step: the views and sizes that it takes, and a function that writes it, given a pointer or value for each."""
+    """Holds the views and sizes that a kernel call takes, and a function that writes the call, given their values."""
 
     arguments: Sequence[View | Dim]
     write: Callable[[tir.Builder, list[tir.Expr]], None]
 
 
-def tvm_call_site(step: placement.CallPrimFunc, call: Callable[[tir.Builder, list[tir.Expr]], None]) -> CallSite:
-    """`call` writes it, given the step's tensors."""
+def tvm_call_site(call: placement.CallPrimFunc, invoke: Callable[[tir.Builder, list[tir.Expr]], None]) -> CallSite:
+    """Return the call site of a kernel of TVM's. `invoke` writes the call, given its tensors."""
 
     def write(b: tir.Builder, values: list[tir.Expr]) -> None:
-        with b.when(step.has_work(values)):
-            call(b, step.tensors_at(values))
+        with b.when(call.has_work(values)):
+            invoke(b, call.tensors_at(values))
 
-    return CallSite(step.arguments, write)
+    return CallSite(call.arguments, write)
 
 
 class _Sizes:
-    """The open dimensions of one entry function. Its inputs' shapes give the symbols."""
+    """Evaluates the dynamic dimensions in one entry function. Its inputs' shapes give the symbols."""
 
     def __init__(self, b: tir.Builder) -> None:
         self.b, self._known = b, dict[Dim, tir.Expr]()
 
     def declared(self, dim: Dim) -> tir.Expr | int:
-        """For the shape of an argument. One that isn't a symbol is taken on trust."""
+        """Return an extent for an argument's shape. One that isn't a symbol is not checked."""
         if isinstance(dim, Symbol):
-            return self._known.setdefault(dim, arith.variable("open"))
+            return self._known.setdefault(dim, arith.variable("dynamic"))
         return dim if isinstance(dim, int) else arith.variable("derived")
 
     @contextlib.contextmanager
-    def turns(self, loop: placement.Loop, is_shared: bool) -> Iterator[tir.Expr]:
-        """Gives the first that the running thread takes."""
+    def iterations(self, loop: placement.Loop, is_parallel: bool) -> Iterator[tir.Expr]:
+        """Open a loop over the running thread's iterations, and yield the first of them."""
         b, outside, count = self.b, dict(self._known), self(loop.count)
-        share = b.each_thread(count) if is_shared else contextlib.nullcontext((0, count))
-        with share as (start, end), b.loop(end - start) as turn:
-            self._known[loop.turn] = b.hidden(start + turn)
+        partition = b.each_thread(count) if is_parallel else contextlib.nullcontext((0, count))
+        with partition as (start, end), b.loop(end - start) as iteration:
+            self._known[loop.iteration] = b.hidden(start + iteration)
             yield start
         self._known = outside
 
@@ -119,40 +119,40 @@ class _Sizes:
 
 
 class Entry:
-    """Lays out memory for a plan's steps, and writes the function that runs them.
+    """Lays out memory for a plan, and writes the entry function that makes its kernel calls.
 
     A plan may be that of one sample in `batch`. Then `workers` threads share the samples, each with its own arena.
-    Or, with `parallel_tiles`, threads share the turns of each loop over bands.
+    Or, with `parallel_tiles`, threads share the tiles of each depth-first loop.
     """
 
     def __init__(
         self,
         plan: placement.Plan,
-        call_of: Callable[[placement.KernelCall], CallSite],
+        site_of: Callable[[placement.KernelCall], CallSite],
         batch: int = 1,
         workers: int = 1,
         parallel_tiles: bool = False,
     ) -> None:
         self.plan, self.batch, self.workers = plan, batch, workers
-        # One for a step, and for a loop one for each of its own.
-        self.calls = [list(map(call_of, x.calls if isinstance(x, placement.Loop) else [x])) for x in plan.calls]
-        touched = [[[x.storage for x in call.arguments if isinstance(x, View)] for call in step] for step in self.calls]
-        uses = [[storage for used in step for storage in used] for step in touched]
+        # A kernel call has one site, and a loop has one for each call in it.
+        self.sites = [list(map(site_of, x.calls if isinstance(x, placement.Loop) else [x])) for x in plan.calls]
+        touched = [[[x.storage for x in site.arguments if isinstance(x, View)] for site in own] for own in self.sites]
+        uses = [[storage for used in own for storage in used] for own in touched]
         self.constants, self._constant_offsets = memory.pack_constants(storage for used in uses for storage in used)
         borrowed = dict.fromkeys(storage for used in uses for storage in used if storage.is_borrowed)
         self._borrowed = {storage: number for number, storage in enumerate(borrowed, len(plan.outputs))}
-        self._shares_bands, self._in_bands = parallel_tiles, dict[Storage, tuple[Storage, Dim, Dim]]()
+        self._parallel_tiles, self._in_tiles = parallel_tiles, dict[Storage, tuple[Storage, Dim, Dim]]()
         counts = collections.Counter(storage for used in uses for storage in set(used))
-        for number, step in enumerate(plan.calls):
-            if isinstance(step, placement.Loop) and step.is_tiled:
-                # What lives for one turn has a block for each turn at which a thread may start.
-                share, offsets = memory.plan_arena([[x for x in used if counts[x] == 1] for used in touched[number]])
-                block = Storage((share := aligned_size(dims.estimate(share))) * (step.count if parallel_tiles else 1))
-                self._in_bands |= {storage: (block, share, offset) for storage, offset in offsets.items()}
+        for number, call in enumerate(plan.calls):
+            if isinstance(call, placement.Loop) and call.is_tiled:
+                # What lives for one iteration has a block for each iteration at which a thread may start.
+                stride, offsets = memory.plan_arena([[x for x in used if counts[x] == 1] for used in touched[number]])
+                block = Storage((stride := aligned_size(dims.estimate(stride))) * (call.count if parallel_tiles else 1))
+                self._in_tiles |= {storage: (block, stride, offset) for storage, offset in offsets.items()}
                 uses[number] = [block, *(storage for storage in uses[number] if storage not in offsets)]
         size, self._arena_offsets = memory.plan_arena(uses)
-        self._arena_share = aligned_size(size) if isinstance(size, int) else 0
-        self.arena_size = workers * self._arena_share or size
+        self._arena_stride = aligned_size(size) if isinstance(size, int) else 0
+        self.arena_size = workers * self._arena_stride or size
 
     def _whole(self, x: Node) -> Node:
         return ops.var(x.name, (*(self.batch * dim for dim in x.shape[:1]), *x.shape[1:]), x.dtype)
@@ -163,7 +163,7 @@ class Entry:
         whole = enumerate(map(self._whole, nodes))
         return [declare(f"{side}{n}", list(map(sizes.declared, x.shape)), x.dtype) for n, x in whole]
 
-    def _calls(
+    def _writers(
         self,
         sizes: _Sizes,
         tensors: Sequence[tir.Buffer],
@@ -171,7 +171,7 @@ class Entry:
         arena: tir.Buffer,
         distances: tir.Buffer = None,
     ) -> Iterator[Callable[[], None]]:
-        """Opens the loops over samples, and gives a function that writes each step.
+        """Open the loops over samples, and yield a function that writes each kernel call.
 
         The outputs that `tensors` lacks, and then any borrowed weights, lie at `distances` from the arena.
         """
@@ -180,7 +180,7 @@ class Entry:
         def distant(number: int, offset: tir.Expr) -> tir.Expr:
             return tir.address(arena, tir.reinterpret(tir.load(distances, 8 * number, 8), "int64") + offset)
 
-        def value(argument: View | Dim, worker: tir.Expr, sample: tir.Expr, first_turn: tir.Expr = 0) -> tir.Expr:
+        def value(argument: View | Dim, worker: tir.Expr, sample: tir.Expr, first_iteration: tir.Expr = 0) -> tir.Expr:
             if not isinstance(argument, View):
                 return sizes(argument)
             storage, offset = argument.storage, sizes(argument.byte_offset)
@@ -194,36 +194,36 @@ class Entry:
                 return distant(self._borrowed[storage], offset)
             if storage.constant is not None:
                 return tir.address(constants, self._constant_offsets[storage] + offset)
-            if storage in self._in_bands:
-                storage, share, own = self._in_bands[storage]
-                offset += first_turn * share + own
-            return tir.address(arena, worker * self._arena_share + (sizes(self._arena_offsets[storage]) + offset))
+            if storage in self._in_tiles:
+                storage, stride, own = self._in_tiles[storage]
+                offset += first_iteration * stride + own
+            return tir.address(arena, worker * self._arena_stride + (sizes(self._arena_offsets[storage]) + offset))
 
-        def repeat(loop: placement.Loop, calls: Sequence[CallSite], worker: tir.Expr, sample: tir.Expr) -> None:
-            with sizes.turns(loop, loop.is_tiled and self._shares_bands) as first:
-                for call in calls:
-                    call.write(b, [value(x, worker, sample, first) for x in call.arguments])
+        def repeat(loop: placement.Loop, sites: Sequence[CallSite], worker: tir.Expr, sample: tir.Expr) -> None:
+            with sizes.iterations(loop, loop.is_tiled and self._parallel_tiles) as first:
+                for site in sites:
+                    site.write(b, [value(x, worker, sample, first) for x in site.arguments])
 
         with b.loop(self.workers, "parallel") as worker:
             start, end = (b.let((worker + n) * self.batch // self.workers) for n in (0, 1))
-            with b.loop(end - start) as turn:
-                for step, calls in zip(self.plan.calls, self.calls, strict=True):
-                    if isinstance(step, placement.Loop):
-                        yield functools.partial(repeat, step, calls, worker, start + turn)
+            with b.loop(end - start) as iteration:
+                for call, sites in zip(self.plan.calls, self.sites, strict=True):
+                    if isinstance(call, placement.Loop):
+                        yield functools.partial(repeat, call, sites, worker, start + iteration)
                     else:
                         yield functools.partial(
-                            calls[0].write, b, [value(x, worker, start + turn) for x in calls[0].arguments]
+                            sites[0].write, b, [value(x, worker, start + iteration) for x in sites[0].arguments]
                         )
 
     def function(self, is_probe: bool = False) -> PrimFunc:
-        """The function of a `Program`, or of a `ProbeProgram`."""
+        """Return the function of a `Program`, or of a `ProbeProgram`."""
         sizes, outputs = _Sizes(b := tir.Builder()), self.plan.outputs
         tensors = self._tensors(b.tensor_argument, sizes, (*self.plan.declared, *(() if is_probe else outputs)), "t")
         distances = b.tensor_argument("distances", [len(outputs) + len(self._borrowed)], "int64") if is_probe else None
         constants = b.tensor_argument("constants", self.constants.shape, "uint8")
         arena = b.tensor_argument("arena", [sizes.declared(self.arena_size)], "uint8")
         first, last = b.scalar_argument("first"), b.scalar_argument("last")
-        for number, write in enumerate(self._calls(sizes, tensors, constants, arena, distances)):
+        for number, write in enumerate(self._writers(sizes, tensors, constants, arena, distances)):
             with b.when(tir.tir.And(first <= tir.index(number), tir.index(number) < last)):
                 write()
         return b.entry()
@@ -236,9 +236,9 @@ class Entry:
             sizes.b.require(left <= right if wanted.is_order else tir.tir.EQ(left, right), message)
 
     def as_operator(self, on_gpu: bool) -> PrimFunc:
-        """A function that TVM's executors can call: `(*inputs, constants, *outputs, arena)`.
+        """Return a function that TVM's executors can call: `(*inputs, constants, *outputs, arena)`.
 
-        A fixed arena passes for one more result, so that the executor plans its memory. An open one comes from TVM's
+        A fixed arena passes for one more result, so that the executor plans its memory. A dynamic one comes from TVM's
         pool.
         """
         sizes = _Sizes(b := tir.Builder())
@@ -254,12 +254,12 @@ class Entry:
                 arena = b.on_device("uint8", sizes(self.arena_size))
             else:
                 arena = stack.enter_context(b.workspace("uint8", sizes(self.arena_size)))
-            for write in self._calls(sizes, [*inputs, *outputs], constants, arena):
+            for write in self._writers(sizes, [*inputs, *outputs], constants, arena):
                 write()
         return b.entry()
 
     def program(self, module: Library, library: bytes = b"") -> Program:
-        """`module` offers its `function`."""
+        """Return the program whose entry function `module` offers."""
         inputs, outputs = (tuple(map(self._whole, side)) for side in (self.plan.declared, self.plan.outputs))
         steps = tuple(replace(info, macs=self.batch * info.macs) for info in map(describe, self.plan.calls))
         sizes = ((offset, dims.estimate(x.size)) for x, offset in self._constant_offsets.items())
@@ -279,9 +279,9 @@ class Entry:
         return LayerData(number, data.storage.argument, offset, data.dtype, data.shape, data.strides, is_residual)
 
     def probe_program(self, module: Library) -> ProbeProgram:
-        """It can't stop at a layer in a loop, be that one over samples."""
+        """Return a program that can stop at each layer, except in a loop, be that one over samples."""
         steps = enumerate(self.plan.calls if self.batch == 1 else ())
-        kernels = ((number, step.kernel) for number, step in steps if isinstance(step, placement.Compute))
+        kernels = ((number, call.kernel) for number, call in steps if isinstance(call, placement.Compute))
         layers = {
             layer.name: self._layer_data(number, kernel, layer)
             for number, kernel in kernels

@@ -1,4 +1,4 @@
-"""Elementwise ops as TIR, computed exactly as their references define them."""
+"""Writes elementwise ops as TIR, exactly as their references define them."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ _CONSTRUCTORS: dict[type[Node], str] = {
 
 _PASSES_NAN = (ops.Add, ops.Subtract, ops.Multiply, ops.Divide, ops.Maximum, ops.Minimum, ops.Clip, ops.Relu)
 
-# A device's own spelling of an op on its operands, or None for the common one.
-Spelling = Callable[[Node, list[Expr]], Expr | None]
+# A device's own code for an op on its operands, or None for the common one.
+Override = Callable[[Node, list[Expr]], Expr | None]
 
 
 def _is_float(x: Expr) -> bool:
@@ -43,7 +43,7 @@ def _is_float(x: Expr) -> bool:
 
 
 def limited(op: str, x: Expr, bound: Expr, keeps_nan: bool = True) -> Expr:
-    """The "max" or "min" of `x` and a bound that is no NaN. If `x` is NaN, that or else the bound."""
+    """Return the "max" or "min" of `x` and a bound that is no NaN. A NaN in `x` stays only if `keeps_nan`."""
     if not (keeps_nan and _is_float(x)):
         return (tir.tir.Max if op == "max" else tir.tir.Min)(x, bound)
     # One instruction on a CPU. CUDA's own max and min drop NaN, whichever operand it is.
@@ -51,7 +51,7 @@ def limited(op: str, x: Expr, bound: Expr, keeps_nan: bool = True) -> Expr:
 
 
 def extreme(op: str, a: Expr, b: Expr) -> Expr:
-    """The "max" or "min", which is NaN if either operand is."""
+    """Return the "max" or "min", which is NaN if either operand is."""
     return tir.tir.Select(tir.tir.EQ(a, a), limited(op, b, a), a) if _is_float(a) else limited(op, a, b)
 
 
@@ -92,7 +92,7 @@ def _extreme(node: Node, args: list[Expr], keeps_nan: bool) -> Expr:
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
-    """Of integers. A CPU would end the process for a divisor of 0, or for the lowest integer over -1."""
+    """Divide integers safely. A CPU would end the process for a divisor of 0, or for the lowest integer over -1."""
     is_zero = tir.tir.EQ(b, like(0, b))
     quotient, is_unsafe = like(0, a), is_zero
     if not tir.element_dtype(a).startswith("u"):
@@ -128,7 +128,7 @@ def _elementwise(node: Node, args: list[Expr], keeps_nan: bool) -> Expr:
 
 
 def _only_rounded(members: Sequence[Node]) -> set[Node]:
-    """Those that only reach a cast to an integer, where NaN has no right answer, and a bound is as good as any."""
+    """Return the members that only reach a cast to an integer, and so need not preserve NaN."""
     needed = set(members[-1:])
     for node in reversed(members):
         is_rounding = isinstance(node, ops.Cast) and not node.is_float and node.dtype != "bool"
@@ -137,8 +137,8 @@ def _only_rounded(members: Sequence[Node]) -> set[Node]:
     return set(members) - needed
 
 
-def evaluate(b: Builder, kernel: Kernel, root: Node, operand: Callable[[Node], Expr], spelling: Spelling) -> Expr:
-    """The value of `root`, where `operand` supplies what `kernel` doesn't compute on the way."""
+def evaluate(b: Builder, kernel: Kernel, root: Node, operand: Callable[[Node], Expr], override: Override) -> Expr:
+    """Return the value of `root`, where `operand` supplies what `kernel` doesn't compute on the way."""
     values: dict[Node, Expr] = {}
 
     def value(node: Node) -> Expr:
@@ -150,7 +150,7 @@ def evaluate(b: Builder, kernel: Kernel, root: Node, operand: Callable[[Node], E
     rounded = _only_rounded(members)
     for node in members:
         args = [value(source) for source in node.inputs]
-        own = spelling(node, args)
+        own = override(node, args)
         if isinstance(node, ops.Cast) and "float16" in (node.dtype, node.inputs[0].dtype):
             own = (float16.narrowed if node.dtype == "float16" else float16.widened)(b, *args)
         values[node] = b.let(_elementwise(node, args, node not in rounded) if own is None else own)

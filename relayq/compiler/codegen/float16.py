@@ -1,4 +1,4 @@
-"""Conversions between float32 and the bits of a float16, in integer arithmetic that every target vectorizes."""
+"""Converts between float32 and the bits of a float16, in integer arithmetic that every target vectorizes."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ def widened(b: Builder, half: Expr) -> Expr:
     bits = b.let(tir.cast(half, "int32"))
     size = b.let(bits & like(0x7FFF, bits))
     rebias = _Select(size < like(_HALF_INFINITY, size), like(_REBIAS, size), like(2 * _REBIAS, size))
-    steps = tir.cast(size, "float32")
-    denormal = _as("int32", steps * like(2.0**-24, steps))
+    mantissa = tir.cast(size, "float32")
+    denormal = _as("int32", mantissa * like(2.0**-24, mantissa))
     magnitude = _Select(size < like(_SMALLEST_NORMAL, size), denormal, (size << like(13, size)) + rebias)
     return _as("float32", magnitude | ((bits ^ size) << like(16, bits)))
 
 
 def narrowed(b: Builder, x: Expr) -> Expr:
-    """To the nearest, and ties to even."""
+    """Round to the nearest float16, with ties to even."""
     bits = b.let(_as("int32", x))
     size = b.let(bits & like(0x7FFFFFFF, bits))
     is_odd = (size >> like(13, size)) & like(1, size)

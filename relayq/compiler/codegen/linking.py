@@ -15,12 +15,12 @@ from ...runtime.cores import default_threads
 from ...runtime.workers import Workers
 
 # Each part starts LLVM anew, and the linker takes about as long as a few kernels do.
-_KERNELS_IN_A_PART, _FEWEST_TO_LINK = 4, 8
+_KERNELS_IN_A_PART, _MIN_TO_LINK = 4, 8
 _BYTES_PER_KERNEL = 1 << 16  # several times what one takes
 
 
 def _object_code(code: Code, entries: Mapping[str, PrimFunc], kernels: int) -> bytes:
-    with libraries.folder_with_room(_BYTES_PER_KERNEL * kernels) as folder:
+    with libraries.folder_with_space(_BYTES_PER_KERNEL * kernels) as folder:
         return libraries.write_object(code.compile(entries), folder / "part.o").read_bytes()
 
 
@@ -34,7 +34,7 @@ class Parts(Workers):
 
     def add(self, name: str, kernel: PrimFunc) -> None:
         self._waiting[name] = kernel
-        if len(self._waiting) >= (_KERNELS_IN_A_PART if self._jobs else _FEWEST_TO_LINK):
+        if len(self._waiting) >= (_KERNELS_IN_A_PART if self._jobs else _MIN_TO_LINK):
             self._start_waiting()
 
     def _start_waiting(self) -> None:
@@ -44,7 +44,7 @@ class Parts(Workers):
 
     @contextlib.contextmanager
     def object_files(self, code: Code, entries: Mapping[str, PrimFunc]) -> Iterator[list[Path]]:
-        """Of all of `code`, in a temporary folder."""
+        """Compile all of `code`, and yield its object files, in a temporary folder."""
         for name in [name for name in code.kernels if name not in self._started and name not in self._waiting]:
             self.add(name, code.kernels[name])
         if self._waiting:
@@ -52,7 +52,7 @@ class Parts(Workers):
         # The entries call the functions that TVM supplies.
         first = _object_code(replace(code, kernels={}, host=self._target), entries, len(code.kernels))
         contents = [first, *(job.result() for job in self._jobs)]
-        with libraries.folder_with_room(0) as folder:
+        with libraries.folder_with_space(0) as folder:
             paths = [folder / f"{number}.o" for number in range(len(contents))]
             for path, content in zip(paths, contents, strict=True):
                 path.write_bytes(content)
@@ -61,7 +61,7 @@ class Parts(Workers):
     def linked(
         self, code: Code, entries: Mapping[str, PrimFunc], linker: libraries.Linker
     ) -> tuple[Library, bytes] | None:
-        """The module, and the shared library that it was loaded from. None if `code` should be compiled whole."""
+        """Return the module and its shared library, or None if `code` should be compiled whole."""
         # Unlike saving, building must work with a broken linker, or a temporary folder that is full.
         with contextlib.suppress(OSError, libraries.LinkError):
             if self._jobs:

@@ -1,4 +1,4 @@
-"""What every kernel is written with: its arguments, and loops that walk several views together."""
+"""Provides what every kernel is written with: its arguments, and loops that walk several views together."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def memory_order(view: View) -> list[int]:
 
 
 def operation(op: str, left: Expr | int, right: Expr | int) -> Expr:
-    """One step of a dimension's arithmetic."""
+    """Write one operation of a dimension's arithmetic."""
     divides = op in ("//", "%") and not isinstance(right, int)
     operands = tir.as_index(left), tir.as_index(right)
     if divides:
@@ -36,7 +36,7 @@ def operation(op: str, left: Expr | int, right: Expr | int) -> Expr:
 
 @dataclass(frozen=True)
 class Rows:
-    """The only ones that the kernels being written take, of all but the last axis of their tensors."""
+    """Limits the kernels that are being written to a range of rows. A row is a tensor's last axis."""
 
     first: Expr
     count: Expr
@@ -46,7 +46,7 @@ _ROWS = Symbol("rows of a block")
 
 
 class KernelWriter:
-    """An open dimension, or any expression of them, becomes an argument of the kernel where it is first used."""
+    """Collects a kernel's arguments. A view or a dynamic dimension becomes one where it is first used."""
 
     def __init__(self, b: tir.Builder, views: Mapping[Node, View]) -> None:
         self.b = b
@@ -71,7 +71,7 @@ class KernelWriter:
         return sum(at * self.size(stride) for at, stride in pairs if stride and not (isinstance(at, int) and not at))
 
     def unravel(self, position: Expr, extents: Sequence[Dim]) -> list[Expr]:
-        """None of `extents` is 0."""
+        """Split a flat position into coordinates. None of `extents` may be 0."""
         coordinates = []
         for axis, extent in enumerate(extents):
             inner = 1 if extent == 1 else dims.product(extents[axis + 1 :])
@@ -83,7 +83,7 @@ class KernelWriter:
         return coordinates
 
     def buffer(self, view: View, dtype: str = "") -> Buffer:
-        """The argument that points to the view's first element, and may read it as another `dtype`.
+        """Return the argument that points to the view's first element, and may read it as another `dtype`.
 
         There is one for each place, since the compiler is told that what one argument writes, no other reads.
         """
@@ -96,7 +96,7 @@ class KernelWriter:
         return self.buffer(View.of_constant(array, packing))
 
     def scratch(self, size: Dim, dtype: str) -> Buffer:
-        """Part of the arena, for this kernel alone."""
+        """Reserve part of the arena for this kernel alone."""
         return self.buffer(View.whole(ops.var("", (size,), dtype)))
 
     @contextlib.contextmanager
@@ -111,7 +111,7 @@ def stored_dtype(dtype: str) -> str:
 
 
 class IndexSpace:
-    """The fewest loops that walk several views of one shape together."""
+    """Finds the fewest loops that walk several views of one shape together."""
 
     def __init__(
         self,

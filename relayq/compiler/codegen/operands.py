@@ -1,4 +1,4 @@
-"""How a layer, a pool or a gather finds its operands, as views over the axes of its result."""
+"""Describes the operands of a layer, a pool or a gather as views over the axes of its result."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from .loops import IndexSpace, ViewKey
 
 
 def is_per_channel(node: Node) -> bool:
-    """Whether each channel sees only its own window."""
+    """Return whether each channel sees only its own window."""
     return isinstance(node, ops.Pool) or ops.is_depthwise(node)
 
 
 def positions_view(node: ops.Window, data: View, channel_stride: Dim) -> View:
-    """The first element of each output's window, for a channels-last convolution or pool."""
+    """Return the first element of each output's window, for a channels-last convolution or pool."""
     spatial = (stride * step for stride, step in zip(data.strides[1:-1], node.strides, strict=True))
     return replace(data, shape=node.shape, strides=(data.strides[0], *spatial, channel_stride))
 
@@ -27,7 +27,7 @@ def tap_strides(node: ops.Window, data: View) -> list[Dim]:
 
 
 def take_views(node: ops.Take | Interpolation, data: View, indices: View) -> dict[ViewKey, View]:
-    """Each output's index, and the element that it would read if that were zero."""
+    """Return each output's index, and the element that it would read if that were zero."""
     axis, count = node.axis, len(indices.shape)
     before, after = data.strides[:axis], data.strides[axis + 1 :]
     return {
@@ -38,7 +38,7 @@ def take_views(node: ops.Take | Interpolation, data: View, indices: View) -> dic
 
 @dataclass(frozen=True)
 class Product:
-    """Each output sums over runs of `length` contiguous data, one run for each tap."""
+    """Describes a layer as a matmul: each output sums over a run of `length` contiguous values for each tap."""
 
     data: View  # the first element for each output of the first group
     weights: View  # likewise
@@ -74,6 +74,6 @@ class Product:
 
 
 def batch_and_positions(space: IndexSpace) -> tuple[list[Dim], list[Dim]]:
-    """The leading axes along which the weights change are separate products; the rest share their weights."""
+    """Split the leading extents into the batch, along which the weights change, and positions that share them."""
     count = max((axis + 1 for axis, stride in enumerate(space.strides["weights"][:-1]) if stride), default=0)
     return space.extents[:count], space.extents[count:-1]

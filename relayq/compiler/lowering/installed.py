@@ -1,4 +1,4 @@
-"""The lowering of the installed TVM's dialect."""
+"""Picks the lowering of the installed TVM's dialect."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from .regions import replace_regions
 
 @dataclass(frozen=True)
 class Operator:
-    """`function` takes a region's inputs and `constants`, and fills its results. A fixed arena is the last."""
+    """Holds a region's code: `function` takes its inputs and `constants`, and fills its results and static arena."""
 
     symbol: str
     function: PrimFunc
@@ -37,7 +37,7 @@ class Operator:
 
 
 def _symbol(region: Graph, backend: Backend) -> str:
-    """By content, since the operators of several models may be linked into one library."""
+    """Name an operator by its content, since those of several models may be linked into one library."""
 
     def digest_of(constant: Node) -> str:
         return f"{constant.type} {hashlib.sha256(constant.value.tobytes()).hexdigest()}"
@@ -52,7 +52,7 @@ def _symbol(region: Graph, backend: Backend) -> str:
 
 
 class Lowering(ABC):
-    """Of one module. Each distinct region is written once."""
+    """Lowers the regions of one module. Each distinct region is written once."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -63,7 +63,7 @@ class Lowering(ABC):
         """Return the dialect's call of `operator`, as a tuple, if the dialect can state its results' shapes."""
 
     def link(self, mod: Module) -> Module:
-        """`mod`, with whatever TVM needs beside the calls to find the operators."""
+        """Return `mod`, with whatever TVM needs beside the calls to find the operators."""
         return mod
 
     def with_operators(self, graph: Graph) -> Graph:

@@ -10,7 +10,7 @@ from ...ir.passes.manager import explain
 from ..passes.decompose import lacks_kernels
 
 # Below this, a region without a layer is likely to compute a shape, and isn't worth a call.
-_FEWEST_ELEMENTS = 1024
+_MIN_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class _Region:
     @property
     def is_worth_a_call(self) -> bool:
         return any(
-            isinstance(x, ops.Layer) or (not isinstance(x, ops.View) and x.size >= _FEWEST_ELEMENTS) for x in self.nodes
+            isinstance(x, ops.Layer) or (not isinstance(x, ops.View) and x.size >= _MIN_ELEMENTS) for x in self.nodes
         )
 
     @property
@@ -58,13 +58,13 @@ def _regions(graph: Graph) -> list[_Region]:
 
 
 def layers_left(graph: Graph) -> list[Node]:
-    """Those that no region has."""
+    """Return the layers that are in no region, and so get TVM's kernels."""
     taken = {node for region in _regions(graph) for node in region.nodes}
     return [node for node in graph.nodes if ops.is_layer(node) and node not in taken]
 
 
 def replace_regions(graph: Graph, make_call: Callable[[Graph, Sequence[Node]], Sequence[Node] | Mismatch]) -> Graph:
-    """`make_call(region, operands)` gives the nodes that stand for the outputs of a region's own graph."""
+    """Replace each region's outputs by what `make_call(region, operands)` gives, unless that is a mismatch."""
     results: dict[Node, Node] = {}
     for region in _regions(graph):
         sources, outputs = region.sources, region.results(graph)

@@ -26,7 +26,7 @@ class DialectLowering(Lowering):
         stated = (zip(x.shape, dimensions(x.dialect_type), strict=False) for x in operands if isinstance(x, ops.Var))
         symbols = {dim: variable for pairs in stated for dim, variable in pairs if isinstance(dim, Symbol)}
         if not symbols_of(operator.type) <= symbols.keys():
-            return Mismatch("an input that doesn't name its open dimensions")
+            return Mismatch("an input that doesn't name its dynamic dimensions")
         results = [relax.TensorType([dims.to_tvm(dim, symbols) for dim in x.shape], x.dtype) for x in operator.results]
 
         # With exec_mode="compiled", only a function that is a value is looked for in the external modules.
@@ -48,7 +48,7 @@ class DialectLowering(Lowering):
 
 
 def _quantized_functions(mod: Module) -> list[str]:
-    """By their own marks too, since `detach_params` and others drop a module's attributes."""
+    """Return the quantized functions' names. Their own marks count, since passes drop a module's attributes."""
     return [name for name in dialect.function_names(mod) if metadata.is_quantized(mod) or MARK in mod[name].attrs]
 
 
@@ -71,7 +71,7 @@ def legalize(pipeline: TvmObject, mod: Module) -> Module:
 
 
 def _before_legalizing(mod: Module) -> Module:
-    """The quantized module that `legalize` turned into `mod`, if no function was scheduled or changed since."""
+    """Return the quantized module that `legalize` turned into `mod`, if no function was scheduled or changed since."""
     functions = list(mod.functions.values())
     for known in _legalized:
         if len(functions) == len(known.functions) and all(any(map(x.same_as, known.functions)) for x in functions):

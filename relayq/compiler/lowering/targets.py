@@ -22,7 +22,7 @@ def backend_as_tvm_reads(target: Target) -> Backend:
 
 
 def platform(target: Target) -> str:
-    """What two TVM targets must share for the code of one to be of any use beside that of the other."""
+    """Return what two TVM targets must share for the code of one to be of any use beside that of the other."""
     return llvm.architecture(target) if target.kind.name == "llvm" else str(target.kind.name)
 
 

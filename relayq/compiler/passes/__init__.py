@@ -1,1 +1,1 @@
-"""Rewrites that bring a graph to the ops that have kernels. `compiler.pipeline` gives their order."""
+"""Holds the rewrites that bring a graph to the ops that have kernels. `compiler.pipeline` orders them."""

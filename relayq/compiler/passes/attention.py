@@ -1,4 +1,4 @@
-"""Finds attention, however a graph spells it, and makes it one op that stores no score for longer than a few rows."""
+"""Matches attention in its many forms, and fuses it into one op that keeps only a few rows of scores."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Guard: TypeAlias = Literal["nan", "masked"] | None
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Attention(ops.Op):
-    """`softmax(scores(query @ key)) @ value`. Its operands are those three, and then what else the scores read.
+    """Computes `softmax(scores(query @ key)) @ value`. Any other operands are what else the scores read.
 
     The query and the key are float32, or bytes.
     Along the last axis before the queries, consecutive heads may share one of `key` and `value`.
@@ -42,7 +42,7 @@ class Attention(ops.Op):
 
     @property
     def group(self) -> int:
-        """The number of heads that share."""
+        """Return the number of query heads that share a head of keys and values."""
         query, key, *_ = self.inputs
         return 1 if query.rank < 3 or query.shape[-3] == key.shape[-3] else query.dims[-3] // key.dims[-3]
 
@@ -68,7 +68,7 @@ def _padded(shape: Shape, rank: int) -> Shape:
 
 
 def _reshaped_operand(x: Node, old: Shape, new: Shape) -> Node | None:
-    """`x`, which broadcasts to `old`, for the same elements in the shape `new`. Both end in queries and keys."""
+    """Return `x`, which broadcasts to `old`, for the same elements in the shape `new`. Both end in queries and keys."""
     own = _padded(x.shape, len(old))
     if dims.are_equal(old[-2], new[-2]):
         leading, wanted, rest = own[:-2], new[:-2], own[-2:]
@@ -80,7 +80,7 @@ def _reshaped_operand(x: Node, old: Shape, new: Shape) -> Node | None:
 
 
 class _Scores:
-    """Builds their expression, with every shape op moved up to operands that lack the queries or the keys."""
+    """Builds the scores' expression, with every shape op moved up to operands that lack the queries or the keys."""
 
     def __init__(self, graph: Graph, shape: Shape) -> None:
         self.graph, self.shape = graph, shape
@@ -94,7 +94,7 @@ class _Scores:
         return self.operands.setdefault(x, ops.var("", x.shape, x.dtype))
 
     def of(self, node: Node, shape: Shape) -> Node:
-        """The expression for `node`, reshaped to `shape`."""
+        """Return the expression for `node`, reshaped to `shape`."""
         if (node, shape) not in self._known:
             self._known[node, shape] = self._expression(node, shape) or self._operand(ops.reshape(node, shape))
         return self._known[node, shape]
@@ -133,7 +133,7 @@ def _before_reshapes(node: Node) -> Node:
 
 
 def _unrepeated(x: Node) -> Node:
-    """Keys or values from before each head was repeated for its group, if it was."""
+    """Return keys or values from before each head was repeated for its group, if it was."""
     if isinstance(x, ops.Transpose) and x.rank > 2 and x.axes[:-2] == tuple(range(x.rank - 2)):
         return ops.transpose(_unrepeated(x.inputs[0]), x.axes)
     if not (
@@ -166,7 +166,7 @@ def _by_head(x: Node, product: Node, shape: Shape) -> Node | None:
 
 
 def _sees_nothing(condition: Node, scores: Node) -> bool:
-    """Whether it is `not any(scores != -inf)` along each row."""
+    """Return whether it is `not any(scores != -inf)` along each row."""
     steps = []
     while condition is not scores and condition.inputs:
         if isinstance(condition, ops.Equal):
@@ -180,7 +180,7 @@ def _sees_nothing(condition: Node, scores: Node) -> bool:
 
 
 def _unguarded(weights: Node) -> tuple[Node, Guard]:
-    """The softmax, from before PyTorch's exporters set the weights of some rows to zero."""
+    """Return the softmax, from before PyTorch's exporters set the weights of some rows to zero."""
     if isinstance(weights, ops.Where) and isinstance(x := weights.inputs[2], ops.Softmax):
         condition, fill, _ = weights.inputs
         fill = fill.inputs[0] if isinstance(fill, ops.BroadcastTo) else fill
@@ -205,7 +205,7 @@ def _with_other_heads(x: Node, other: Node) -> Node | None:
 
 
 def _from_bytes(graph: Graph) -> set[Node]:
-    """The nodes that an 8-bit layer leads to, with no float one after it."""
+    """Return the nodes that an 8-bit layer leads to, with no float one after it."""
     found: set[Node] = set()
     for node in graph.nodes:
         follows = node.multiplies_bytes if isinstance(node, ops.Layer) else not found.isdisjoint(node.inputs)
@@ -252,7 +252,7 @@ def _attention(
 
 
 def _maximum_over_queries(graph: Graph, node: ops.Max) -> Node | None:
-    """With every op of its operand at the full shape, where all fuse into it. Calibration finds padding so."""
+    """Broadcast the operands of a maximum over queries, so that all its ops fuse. Calibration has such maxima."""
     [source] = node.inputs
     if source.rank < 3 or node.axis != (source.rank - 2,) or not graph.has_one_use(source):
         return None

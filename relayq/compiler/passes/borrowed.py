@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...ir import Array, Graph, Node, TensorType, ops
 from ...ir.types import Type
 
-# A packed copy makes a layer faster, and a smaller model has room for one.
+# A packed copy makes a layer faster, and a smaller model has memory for one.
 _LARGE_MODEL, _LARGE_MATRIX = 100_000_000, 1 << 16  # weights
 
 
@@ -25,7 +25,7 @@ def _is_worth_borrowing(x: Node) -> bool:
 
 
 def borrow_weights(graph: Graph) -> Graph:
-    """Those of dense layers, and embedding tables."""
+    """Borrow the large weights of dense layers and embedding tables, if the model is large."""
     if sum(x.size for x in graph.nodes if x.is_const) < _LARGE_MODEL:
         return graph
 

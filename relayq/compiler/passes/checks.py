@@ -15,7 +15,7 @@ _HAS_TUPLES_LAST = dialect.name == "Relax"
 
 
 class _ForProgram(Expansion):
-    """A loop stacks the status of each turn."""
+    """A loop stacks the status of each iteration."""
 
     def rebuilt(self, node: Node, inputs: list[Node]) -> tuple[Node, int]:
         if not isinstance(node, Repeat):
@@ -28,7 +28,7 @@ class _ForProgram(Expansion):
 
 
 class _ForVirtualMachine(Expansion):
-    """A loop stops at a failure, and gives the negated status as its number of turns, so its type stays the same."""
+    """Stops a loop at a failure, and gives the negated status as its iteration count, so that its type stays."""
 
     def __init__(self, graph: Graph, bodies: dict[str, Graph | None], codes: Codes | None = None) -> None:
         super().__init__(graph, _HAS_TUPLES_LAST, codes)
@@ -54,18 +54,18 @@ class _ForVirtualMachine(Expansion):
         if node.body not in self._bodies:
             self._bodies[node.body] = self._checked_body(node.body)
         loop, size = node.with_inputs(inputs), len(getattr(node.type, "fields", ()))
-        # What no turn changes is computed before the loop, even if that has no turns.
+        # What no iteration changes is computed before the loop, even if that has no iterations.
         bits = self.bits_of(node.inputs[:size]) | self.chosen(inputs[0], self.bits_of(node.inputs[size:]), 0)
         return loop, bits | (self.term(ops.Negative.of(ops.get_item(loop, 1))) if self._bodies[node.body] else 0)
 
 
 def for_program(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
-    """For a graph whose shapes are resolved."""
+    """Expand the status of a graph whose shapes are resolved."""
     return _ForProgram(graph, _HAS_TUPLES_LAST).run()
 
 
 def for_virtual_machine(graph: Graph) -> tuple[Graph, tuple[Check, ...]]:
-    """The result's module has the loops' new bodies."""
+    """Expand the status, and write the loops' checked bodies into the result's module."""
     bodies: dict[str, Graph | None] = {}
     graph, checks = _ForVirtualMachine(graph, bodies).run()
     for body in filter(None, bodies.values()):

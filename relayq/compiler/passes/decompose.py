@@ -89,7 +89,7 @@ def drop_checking_takes(graph: Graph) -> Graph:
 
 
 def takes_to_slices(graph: Graph) -> Graph:
-    """A slice of an open axis is spelled as a gather, whose indices are evenly spaced once the shape is fixed."""
+    """Turn each gather of evenly spaced indices into a slice. Importers write slices of dynamic axes so."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.rebuild(node, inputs)
@@ -128,7 +128,7 @@ def _reduction(node: ops.Reduction) -> Node:
 
 
 def is_compound(node: Node, has_kernel: Callable[[Node], bool]) -> bool:
-    """Whether `decompose` must replace it. Quantize waits until its signedness is chosen."""
+    """Return whether `decompose` must replace it. Quantize waits until its signedness is chosen."""
     if isinstance(node, ops.Composite):
         return not (isinstance(node, ops.Quantize) or has_kernel(node))
     if isinstance(node, ops.Reduction):
@@ -152,7 +152,7 @@ def _decomposed(node: Node) -> Node:
 
 
 def decompose(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
-    """Make padding explicit, and spell compound ops with elementwise ops and reductions."""
+    """Make padding explicit, and decompose compound ops into elementwise ops and reductions."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.rebuild(node, inputs)
@@ -210,7 +210,7 @@ def merge_small_groups(graph: Graph, lanes: int) -> Graph:
 
 
 def pad_channels(graph: Graph, multiple: int) -> Graph:
-    """Add input channels with zero weights to integer convolutions, until each position starts on a whole word."""
+    """Add input channels with zero weights to integer convolutions, until their number is a `multiple`."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         if isinstance(node, ops.Conv) and (node.multiplies_bytes or node.multiplies_int16) and node.groups == 1:

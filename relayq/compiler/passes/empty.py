@@ -1,4 +1,4 @@
-"""Passes for empty tensors: those that always are, and those that an open dimension may make so."""
+"""Rewrites empty tensors: those that always are, and those that a dynamic dimension may make so."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ def _filled(node: Node, value: float) -> Node:
 
 
 def _identity(node: ops.Reduction) -> float:
-    """Its result for no elements."""
+    """Return the reduction's result for no elements."""
     if node.dtype == "bool":
         return isinstance(node, ops.Min)
     return math.nan if isinstance(node, ops.Mean) else ops.identity(node.op, node.dtype)
 
 
 def fold_empty(graph: Graph) -> Graph:
-    """An empty tensor is then a broadcast of a constant, which only an output or an op of TVM's may read."""
+    """Replace each empty tensor by a broadcast constant, which only an output or an op of TVM's may then read."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         if is_always_empty(node):
@@ -47,13 +47,13 @@ def fold_empty(graph: Graph) -> Graph:
 
 
 def _with_one_more(x: Node, axes: Iterable[int], value: float) -> Node:
-    """Along each of `axes` that is open."""
+    """Append one `value` along each of `axes` that is dynamic."""
     chosen = {axis % x.rank for axis in axes}
     return ops.pad(x, [(0, int(n in chosen and not isinstance(dim, int))) for n, dim in enumerate(x.shape)], value)
 
 
 def pad_products(graph: Graph) -> Graph:
-    """TVM's kernel for a reduction writes nothing if its axis is empty, so an open one gets an element more."""
+    """Pad the dynamic axes of each `prod` with a 1, since TVM's kernel writes nothing for an empty axis."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         if isinstance(node, ops.Opaque) and node.op_name == "prod" and not isinstance(inputs[0], ops.Pad):
@@ -67,7 +67,7 @@ def pad_products(graph: Graph) -> Graph:
 
 
 def pad_reductions(graph: Graph) -> Graph:
-    """Likewise for TVM's virtual machine, on which the graph's own reductions get TVM's kernels too."""
+    """Pad the dynamic axes of every reduction, for TVM's virtual machine, where all get TVM's kernels."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         match node:

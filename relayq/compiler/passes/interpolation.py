@@ -14,7 +14,7 @@ from ...ir.types import Type
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Interpolation(ops.Op):
-    """A sum of `take(data, indices) * weights`. After the data come the two vectors of each term."""
+    """Computes a sum of `take(data, indices) * weights`. After the data come the two vectors of each term."""
 
     axis: int
 

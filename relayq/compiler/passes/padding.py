@@ -1,4 +1,4 @@
-"""Padding that takes no memory, for kernels that test where each tap falls."""
+"""Defines padding that takes no memory, for kernels that test where each tap falls."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...ir import Array, Graph, Node, ops
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Bordered(ops.Window):
-    """A window whose padding holds `fill`, as that of quantized data holds their zero point."""
+    """Pads a window op with `fill`, such as the zero point of quantized data."""
 
     fill: float
 
@@ -37,20 +37,20 @@ _BORDERED: dict[type, type[Bordered]] = {ops.Conv: _Conv, ops.MaxPool: _MaxPool,
 
 
 class SpareChannels(ops.Pad):
-    """Integers that only meet weights of zero, and so need no value."""
+    """Adds channels that only meet weights of zero, and so need no value."""
 
     own_names = ("spare_channels",)
 
 
 def absorb_padding(graph: Graph) -> Graph:
-    """Into the channels-first windows that read it."""
+    """Fold explicit padding into the channels-first convolutions and pools that read it."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.rebuild(node, inputs)
         if type(new) not in _BORDERED or not isinstance(pad := inputs[0], ops.Pad):
             return new
         batch, channels, *spatial = pad.pad_width
-        # A product fills its last step with the border too, where a weight of zero must cancel it.
+        # A product fills its last k-iteration with the border too, where a weight of zero must cancel it.
         if any(batch + channels) or (isinstance(new, ops.Conv) and not math.isfinite(pad.pad_value)):
             return new
         own = {x.name: getattr(new, x.name) for x in fields(new) if x.init}

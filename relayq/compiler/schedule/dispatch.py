@@ -1,4 +1,4 @@
-"""Chooses the kernel that does each step of a plan."""
+"""Dispatches each kernel call of a plan to the device's function that writes it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Write = Callable[[W, Kernel, N], None]
 
 
 class AnchorKernels(Generic[W]):
-    """A device's kernels for the ops that elementwise ones fuse around."""
+    """Registers a device's kernels for the ops that elementwise ones fuse around."""
 
     def __init__(self) -> None:
         self._by_kind: dict[type, tuple[Callable[[Node], bool], Write[W, Node]]] = {}
@@ -47,7 +47,7 @@ class AnchorKernels(Generic[W]):
 
 @dataclass(frozen=True)
 class KernelSet(Generic[W]):
-    """All that a device has to write. Each function takes the device's writer first."""
+    """Holds all the kernels that a device must supply. Each function takes the device's writer first."""
 
     anchored: AnchorKernels[W]
     elementwise: Callable[[W, Kernel], None]
@@ -60,8 +60,8 @@ class KernelSet(Generic[W]):
         else:
             self.elementwise(writer, kernel)
 
-    def write(self, writer: W, step: placement.KernelCall) -> None:
-        match step:
+    def write(self, writer: W, call: placement.KernelCall) -> None:
+        match call:
             case placement.Compute(kernel):
                 self.compute(writer, kernel)
             case placement.Copy(source, target):

@@ -1,4 +1,4 @@
-"""An output that extends an input, as a decoder's keys do, in the very memory of that input."""
+"""Lets a decoder's KV cache grow in place: the output extends the input in the same memory."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ..views import View, contiguous_strides
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class InPlace(Node, op="in_place"):
-    """Its first operand, which starts with input number `past` along `axis`.
+class InPlaceKVCache(Node, op="in_place"):
+    """Marks its first operand as one that extends input number `past` along `axis`.
 
     Both lie in one tensor, which is as long on that axis as the second operand is.
     """
@@ -24,8 +24,8 @@ class InPlace(Node, op="in_place"):
         return self.inputs[0].type
 
     def views(self, graph: Graph) -> dict[Node, View]:
-        room, past = self.inputs[1], graph.inputs[self.past]
-        strides = contiguous_strides((*self.shape[: self.axis], *room.shape, *self.shape[self.axis + 1 :]))
+        capacity, past = self.inputs[1], graph.inputs[self.past]
+        strides = contiguous_strides((*self.shape[: self.axis], *capacity.shape, *self.shape[self.axis + 1 :]))
         # The input may be empty, and then has no address to rely on.
         view = replace(View.whole(self, len(graph.inputs) + graph.outputs.index(self)), strides=strides)
         return {past: replace(view, shape=past.shape), self: view}
@@ -33,7 +33,7 @@ class InPlace(Node, op="in_place"):
 
 def cache_mismatch(graph: Graph) -> Mismatch | None:
     """Say why a KV cache of the graph can't grow in place, if one can't."""
-    for cache in (x for x in graph.outputs if isinstance(x, InPlace)):
+    for cache in (x for x in graph.outputs if isinstance(x, InPlaceKVCache)):
         present, past = cache.inputs[0], graph.inputs[cache.past]
         extends = isinstance(present, ops.Concatenate) and (present.axis, present.inputs[0]) == (cache.axis, past)
         if not (extends and graph.has_one_use(past) and present.inputs.count(past) == 1):
@@ -41,11 +41,11 @@ def cache_mismatch(graph: Graph) -> Mismatch | None:
     return None
 
 
-def with_caches(graph: Graph, caches: Mapping[int, tuple[int, int]]) -> Graph:
-    """Given an input's number and an axis for some outputs' numbers. A last input's length is the caches' room."""
-    room = ops.var("the cache's room", (Symbol(),), "uint8")
+def with_kv_caches(graph: Graph, caches: Mapping[int, tuple[int, int]]) -> Graph:
+    """Add an input whose length is the capacity. `caches` maps an output's number to an input's and an axis."""
+    capacity = ops.var("the KV cache's capacity", (Symbol(),), "uint8")
     outputs = (
-        InPlace((x, room), past=caches[number][0], axis=caches[number][1]) if number in caches else x
+        InPlaceKVCache((x, capacity), past=caches[number][0], axis=caches[number][1]) if number in caches else x
         for number, x in enumerate(graph.outputs)
     )
-    return replace(graph, inputs=(*graph.inputs, room), outputs=tuple(outputs))
+    return replace(graph, inputs=(*graph.inputs, capacity), outputs=tuple(outputs))

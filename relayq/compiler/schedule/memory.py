@@ -13,7 +13,7 @@ _RELEASED_AT_ONCE = 32 << 20
 
 
 def pack_constants(storages: Iterable[Storage]) -> tuple[Array, dict[Storage, int]]:
-    """One block of bytes, in the order of first use, and the offset of each constant in it.
+    """Return one block of bytes, in the order of first use, and the offset of each constant in it.
 
     Those that a file leaves out come last.
     """
@@ -34,7 +34,7 @@ def pack_constants(storages: Iterable[Storage]) -> tuple[Array, dict[Storage, in
     return block, offsets
 
 
-Lives = Mapping[Storage, tuple[int, int]]  # the first and the last step that touches each
+Lives = Mapping[Storage, tuple[int, int]]  # the first and the last call that touches each
 
 
 def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
@@ -42,7 +42,7 @@ def _overlap(a: tuple[int, int], b: tuple[int, int]) -> bool:
 
 
 def _pack_fixed(sizes: Mapping[Storage, int], lives: Lives) -> tuple[int, dict[Storage, int]]:
-    """The largest tensors go first, each as low as it fits, so that the same few cache lines serve again and again."""
+    """Place the largest tensors first, each as low as it fits, so that the same few cache lines are reused."""
     offsets: dict[Storage, int] = {}
     for storage in sorted(sizes, key=lambda storage: -sizes[storage]):
         offset, rivals = 0, [other for other in offsets if _overlap(lives[other], lives[storage])]
@@ -55,7 +55,7 @@ def _pack_fixed(sizes: Mapping[Storage, int], lives: Lives) -> tuple[int, dict[S
 
 
 def _slots(storages: Iterable[Storage], lives: Lives) -> list[list[Storage]]:
-    """No gap is sure to fit a tensor of open size, so those that are never alive together share a slot."""
+    """No gap is sure to fit a tensor of dynamic size, so those that are never alive together share a slot."""
     slots: list[list[Storage]] = []
     for storage in sorted(storages, key=lambda storage: -dims.estimate(storage.size)):
         free = (slot for slot in slots if not any(_overlap(lives[other], lives[storage]) for other in slot))
@@ -66,19 +66,19 @@ def _slots(storages: Iterable[Storage], lives: Lives) -> list[list[Storage]]:
 
 
 def _slot_size(slot: Iterable[Storage]) -> Dim:
-    """It is only ever evaluated, so it is left unsimplified."""
+    """Return the size of a slot's largest tensor. It is only ever evaluated, so it is left unsimplified."""
     by_unit = {dims.quotient(x.size, dims.known_factor(x.size)): x.size for x in reversed(list(slot))}
     largest = functools.reduce(functools.partial(dims.Binary, "max"), by_unit.values())
     return dims.Binary("*", dims.Binary("//", dims.Binary("+", largest, ALIGNMENT - 1), ALIGNMENT), ALIGNMENT)
 
 
 def plan_arena(uses: Sequence[Sequence[Storage]]) -> tuple[Dim, dict[Storage, Dim]]:
-    """The arena's size and each tensor's offset, given what each step touches."""
+    """Return the arena's size and each tensor's offset, given what each kernel call touches."""
     lives: dict[Storage, tuple[int, int]] = {}
-    for step, storages in enumerate(uses):
+    for call, storages in enumerate(uses):
         for storage in storages:
             if storage.constant is None and storage.argument is None:
-                lives[storage] = (lives.get(storage, (step,))[0], step)
+                lives[storage] = (lives.get(storage, (call,))[0], call)
     fixed_size, fixed = _pack_fixed({x: x.size for x in lives if isinstance(x.size, int)}, lives)
     offsets: dict[Storage, Dim] = dict(fixed)
     end: Dim = aligned_size(fixed_size)

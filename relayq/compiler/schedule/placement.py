@@ -1,4 +1,4 @@
-"""Gives every stored tensor a view, and lists the steps that compute them.
+"""Gives every stored tensor a view, and lists the kernel calls that compute them.
 
 A kernel writes its result straight into the padded tensor, concatenation or output that it is part of,
 whenever its other readers can follow those strides. Only what can't be placed that way is copied.
@@ -24,22 +24,22 @@ from ...ir.shapes.requirements import Requirement
 from ...ir.types import Type
 from ..fusion import Kernel, fuse
 from ..passes.borrowed import Borrowed
-from ..passes.depth_first.nodes import AllBands, Band, Stored
+from ..passes.depth_first.nodes import StoreTile, Tile, TileLoop
 from ..passes.dynamic_shapes.loops import Carried, Repeat
 from ..passes.empty import is_always_empty
 from ..passes.padding import SpareChannels
 from ..views import Storage, View, coalesce
-from .kv_cache import InPlace
+from .kv_cache import InPlaceKVCache
 
 
 class _Copied(Node, op="copy"):
-    """Its operand, in memory of its own."""
+    """Copies its operand into memory of its own."""
 
     def infer_type(self) -> Type:
         return self.inputs[0].type
 
 
-_ASSEMBLIES = (ops.Pad, ops.Concatenate, _Copied, Stored, InPlace)
+_ASSEMBLIES = (ops.Pad, ops.Concatenate, _Copied, StoreTile, InPlaceKVCache)
 _SHARED = 1 << 12  # a constant of more elements may be a layer's weights too
 _LONGEST_STEP = 8  # the most bytes of data that a micro-kernel takes at once
 
@@ -68,16 +68,16 @@ class CallPrimFunc:
 
     @property
     def arguments(self) -> list[View | Dim]:
-        """Each tensor, followed by its shape."""
+        """Return each tensor, followed by its shape."""
         return [part for view in self.tensors for part in (view, *view.shape)]
 
     def tensors_at(self, values: Sequence[tir.Expr]) -> list[tuple[tir.Expr, Sequence[tir.Expr], str]]:
-        """Given the value of each of its `arguments`."""
+        """Group the values of its `arguments` into a pointer, a shape and a dtype for each tensor."""
         left = iter(values)
         return [(next(left), [next(left) for _ in view.shape], view.dtype) for view in self.tensors]
 
     def has_work(self, values: Sequence[tir.Expr]) -> tir.Expr | bool:
-        """Whether any result has an element. TVM's kernels may divide by an empty axis, or write to its first place."""
+        """Return whether any result has an element. TVM's kernels may divide by an empty axis, or write to it."""
         if self.node.is_static:
             return True
         shapes = (shape for _, shape, _ in self.tensors_at(values)[len(self.node.inputs) :])
@@ -87,17 +87,17 @@ class CallPrimFunc:
 
 @dataclass(frozen=True)
 class RowGroup:
-    """Kernels that each take a few rows in turn, which stay in the cache. No row depends on another."""
+    """Runs its kernels together on a few rows at a time, which stay in the cache. No row depends on another."""
 
     kernels: tuple[Kernel, ...]
 
 
 @dataclass(frozen=True)
 class Loop:
-    """Its steps run `count` times, and their offsets may name the `turn`."""
+    """Makes its calls `count` times. Their offsets may depend on the symbol `iteration`."""
 
     calls: tuple[KernelCall, ...]
-    turn: Symbol
+    iteration: Symbol
     count: Dim
     is_tiled: bool = False
 
@@ -111,7 +111,7 @@ class Plan:
     outputs: tuple[Node, ...]
     calls: list[KernelCall]
     views: dict[Node, View]
-    declared: tuple[Node, ...]  # the inputs, before any open dimensions were taken to be equal
+    declared: tuple[Node, ...]  # the inputs, before any dynamic dimensions were taken to be equal
     requirements: tuple[Requirement, ...] = ()
     checks: tuple[Check, ...] = ()  # if there are any, the last output is their status
 
@@ -135,14 +135,14 @@ def _can_read(user: Node, view: View) -> bool:
 
 
 def _view_if_contiguous(node: Node) -> View:
-    """The view of `node` if the tensor that it is a view of were contiguous."""
+    """Return the view of `node` if the tensor that it is a view of were contiguous."""
     if isinstance(node, ops.View):
         return cast(View, _view_if_contiguous(node.inputs[0]).through(node))
     return View.whole(node, argument=0 if isinstance(node, ops.Var) else None)
 
 
 def _insert_copies(graph: Graph) -> Graph:
-    """Afterwards every reader can follow its operands' strides if all computed tensors are contiguous."""
+    """Copy the views that their readers can't follow, assuming that all computed tensors are contiguous."""
     copies: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
@@ -155,20 +155,20 @@ def _insert_copies(graph: Graph) -> Graph:
         return node.with_inputs(inputs)
 
     graph = graph.rewrite(visit)
-    return graph.with_outputs(x if isinstance(x, InPlace) else _Copied((x,)) for x in graph.outputs)
+    return graph.with_outputs(x if isinstance(x, InPlaceKVCache) else _Copied((x,)) for x in graph.outputs)
 
 
 def _parts(node: Node, view: View) -> Iterator[tuple[Node, View]]:
-    """Each input of an assembly, with the part of `view` that it fills."""
+    """Yield each input of a pad, concatenation or copy, with the part of `view` that it fills."""
     start: Dim = 0
-    for source in node.inputs[:1] if isinstance(node, InPlace) else node.inputs:
+    for source in node.inputs[:1] if isinstance(node, InPlaceKVCache) else node.inputs:
         ranges = [ops.Span(0, dim) for dim in source.shape]
         if isinstance(node, ops.Pad):
             ranges = [ops.Span(pad[0], dim) for pad, dim in zip(node.pad_width, source.shape, strict=True)]
         elif isinstance(node, ops.Concatenate):
             ranges[node.axis] = ops.Span(start, source.shape[node.axis])
             start += source.shape[node.axis]
-        elif isinstance(node, Stored):
+        elif isinstance(node, StoreTile):
             ranges[node.axis] = ops.Span(node.start, source.shape[node.axis])
         yield source, view.sliced(ranges)
 
@@ -189,7 +189,7 @@ class _Placer:
         tensors = (*graph.inputs, *graph.outputs)
         self.views = {node: View.whole(node, argument) for argument, node in enumerate(tensors)}
         for node in graph.outputs:
-            self.views |= node.views(graph) if isinstance(node, InPlace) else {}
+            self.views |= node.views(graph) if isinstance(node, InPlaceKVCache) else {}
 
     def readers_accept(self, node: Node, view: View) -> bool:
         return all(
@@ -202,16 +202,16 @@ class _Placer:
         while view and isinstance(node, ops.Transpose | ops.Reshape):
             undo = np.argsort(node.axes).tolist() if isinstance(node, ops.Transpose) else None
             node, view = node.inputs[0], view.transposed(undo) if undo else view.reshaped(node.inputs[0].shape)
-        if view and isinstance(node, ops.TupleGetItem) and isinstance(bands := node.inputs[0], AllBands):
-            node, view = bands.inputs[node.index], view if self.readers_accept(node, view) else None
+        if view and isinstance(node, ops.TupleGetItem) and isinstance(tiles := node.inputs[0], TileLoop):
+            node, view = tiles.inputs[node.index], view if self.readers_accept(node, view) else None
         if view is None or node in self.views or not (node in self.kernels or isinstance(node, _ASSEMBLIES)):
             return
         stores_rows = node in self.kernels and self.kernels[node].anchor is not None
         if (view.has_contiguous_rows or not stores_rows) and self.readers_accept(node, view):
             self.views[node] = view
 
-    def steps(self, node: Node) -> Iterator[KernelCall]:
-        """Those that compute `node`. Its inputs have their views by now."""
+    def calls_for(self, node: Node) -> Iterator[KernelCall]:
+        """Yield the kernel calls that compute `node`. Its inputs have their views by now."""
         views = self.views
         if isinstance(node, ops.View):
             views[node] = cast(View, views[node.inputs[0]].through(node))
@@ -228,7 +228,7 @@ class _Placer:
                 results = [read.get(i) or ops.get_item(node, i) for i in range(len(node.type.fields))]
             views.update({result: View.whole(result) for result in results})
             yield CallPrimFunc(node, tuple(views[x] for x in (*node.inputs, *results)))
-        elif isinstance(node, ops.TupleGetItem) and isinstance(node.inputs[0], AllBands):
+        elif isinstance(node, ops.TupleGetItem) and isinstance(node.inputs[0], TileLoop):
             views[node] = views[node.inputs[0].inputs[node.index]]
         elif isinstance(node, Borrowed):
             views[node] = replace(View.whole(node), storage=Storage(node.array.nbytes, node.array, is_borrowed=True))
@@ -242,34 +242,36 @@ class _Placer:
             if isinstance(node, ops.Pad) and not isinstance(node, SpareChannels):
                 yield Fill(node.pad_value, tuple(_borders(node, views[node])))
 
-    def end_of_turn(self, node: Repeat) -> Iterator[KernelCall]:
-        """Items are stored before the state changes, since one may be that state."""
+    def end_of_iteration(self, node: Repeat) -> Iterator[KernelCall]:
+        """Yield the copies that end an iteration. Items are stored before the state changes, as one may be that."""
         views, carried, following = self.views, node.inputs[: node.kept], node.inputs[node.kept : 2 * node.kept]
         for result in (user for user in self.graph.users[node] if isinstance(user, ops.TupleGetItem)):
             if result.index < node.kept:
                 views[result] = views[carried[result.index]]
                 continue
             item, views[result] = node.inputs[node.kept + result.index], View.whole(result)
-            place = views[result].sliced([ops.Span(node.turn, 1), *[None] * item.rank])
+            place = views[result].sliced([ops.Span(node.iteration, 1), *[None] * item.rank])
             yield Copy(views[item].broadcast(place.shape), place)
         yield from (Copy(views[new], views[old]) for old, new in zip(carried, following, strict=True) if new is not old)
 
-    def all_steps(self) -> list[KernelCall]:
-        """Those that depend on a loop's state wait until that loop ends, and are then its body."""
-        steps: dict[Symbol | None, list[KernelCall]] = collections.defaultdict(list)
+    def all_calls(self) -> list[KernelCall]:
+        """List all kernel calls. Those that depend on a loop's state become that loop's body."""
+        calls: dict[Symbol | None, list[KernelCall]] = collections.defaultdict(list)
         loops: dict[Node, Symbol | None] = {}
         for node in self.graph.nodes:
             loops[node] = next(filter(None, map(loops.get, node.inputs)), None)
-            steps[loops[node]] += self.steps(node)
-            if isinstance(node, Carried | Band):
-                loops[node] = node.turn
-            elif isinstance(node, AllBands):
+            calls[loops[node]] += self.calls_for(node)
+            if isinstance(node, Carried | Tile):
+                loops[node] = node.iteration
+            elif isinstance(node, TileLoop):
                 loops[node] = None
-                steps[None].append(Loop(tuple(steps.pop(node.turn)), node.turn, node.count, is_tiled=True))
+                calls[None].append(Loop(tuple(calls.pop(node.iteration)), node.iteration, node.count, is_tiled=True))
             elif isinstance(node, Repeat):
                 loops[node] = None
-                steps[None].append(Loop((*steps.pop(node.turn), *self.end_of_turn(node)), node.turn, node.count))
-        return steps[None]
+                calls[None].append(
+                    Loop((*calls.pop(node.iteration), *self.end_of_iteration(node)), node.iteration, node.count)
+                )
+        return calls[None]
 
 
 def _same_elements(a: View, b: View) -> bool:
@@ -283,4 +285,4 @@ def plan(graph: Graph) -> Plan:
         if isinstance(node, _ASSEMBLIES):
             for source, part in _parts(node, placer.views.setdefault(node, View.whole(node))):
                 placer.try_to_place(source, part)
-    return Plan(graph.inputs, graph.outputs, placer.all_steps(), placer.views, graph.inputs)
+    return Plan(graph.inputs, graph.outputs, placer.all_calls(), placer.views, graph.inputs)

@@ -1,4 +1,4 @@
-"""Joins the steps of a norm, a softmax or a quantize by token, and their elementwise neighbours, into one."""
+"""Joins the kernels of a norm, a softmax or a per-token quantize, and their elementwise neighbours, into one."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _SHORTEST_ROW = 8
 
 
 def row_space(kernel: Kernel) -> Shape:
-    """The shape that its loops walk."""
+    """Return the shape that the kernel's loops walk."""
     return (kernel.anchor.inputs[0] if isinstance(kernel.anchor, ops.Reduction) else kernel.result).shape
 
 
-def _rows_of(step: KernelCall, views: dict[Node, View], longest: int | None) -> Shape | None:
-    """All axes but the last, if the step treats each row apart, and finds them evenly spaced in every tensor."""
-    if not isinstance(step, Compute) or len(shape := row_space(kernel := step.kernel)) < 2:
+def _rows_of(call: KernelCall, views: dict[Node, View], longest: int | None) -> Shape | None:
+    """Return all axes but the last, if the kernel treats each row apart, and rows are evenly spaced everywhere."""
+    if not isinstance(call, Compute) or len(shape := row_space(kernel := call.kernel)) < 2:
         return None
     if isinstance(anchor := kernel.anchor, ops.Reduction):
         if anchor.axis != (anchor.rank - 1,) or shape[-1] == 1:
@@ -35,7 +35,7 @@ def _rows_of(step: KernelCall, views: dict[Node, View], longest: int | None) -> 
 
 
 def _reads_own_rows(kernel: Kernel, earlier: list[Kernel], views: dict[Node, View]) -> bool:
-    """Of what the `earlier` ones write, it must read just what they do, so that a row needs no other."""
+    """Return whether the kernel reads the `earlier` ones' results as they wrote them, so no row needs another."""
     written = [views[x.result] for x in earlier]
     return all(views[x] in written or all(views[x].storage is not y.storage for y in written) for x in kernel.reads)
 
@@ -46,21 +46,21 @@ def _joined(kernels: list[Kernel]) -> list[KernelCall]:
 
 
 def _grouped(given: Sequence[KernelCall], views: dict[Node, View], longest: int | None) -> list[KernelCall]:
-    steps, group, shared_rows = list[KernelCall](), list[Kernel](), None
-    for step in given:
-        rows = _rows_of(step, views, longest)
-        if not (rows == shared_rows and isinstance(step, Compute) and _reads_own_rows(step.kernel, group, views)):
-            steps += _joined(group)
+    calls, group, shared_rows = list[KernelCall](), list[Kernel](), None
+    for call in given:
+        rows = _rows_of(call, views, longest)
+        if not (rows == shared_rows and isinstance(call, Compute) and _reads_own_rows(call.kernel, group, views)):
+            calls += _joined(group)
             group, shared_rows = [], rows
-        if rows and isinstance(step, Compute):
-            group.append(step.kernel)
+        if rows and isinstance(call, Compute):
+            group.append(call.kernel)
         else:
-            steps.append(
-                replace(step, calls=tuple(_grouped(step.calls, views, longest))) if isinstance(step, Loop) else step
+            calls.append(
+                replace(call, calls=tuple(_grouped(call.calls, views, longest))) if isinstance(call, Loop) else call
             )
-    return steps + _joined(group)
+    return calls + _joined(group)
 
 
 def group_rows(plan: Plan, longest: int | None = None) -> Plan:
-    """Rows of any length, if there are several. Or even a single one, of at most the `longest` length."""
+    """Group kernels that have several rows or, if `longest` is given, any rows of at most that length."""
     return replace(plan, calls=_grouped(plan.calls, plan.views, longest))

@@ -1,4 +1,4 @@
-"""Relax, on apache-tvm."""
+"""Implements the Relax dialect, on apache-tvm."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .refine import NOT_OPS, Refiner
 
 
 def _whole(value: Value) -> Node:
-    """The node whose result `value` is, whether or not that was unpacked."""
+    """Return the node whose result `value` is, whether or not that was unpacked."""
     return value if isinstance(value, Node) else _whole(value[0]).inputs[0]
 
 
@@ -29,7 +29,7 @@ def _not_an_op(node: Opaque) -> Mismatch | None:
 
 
 def _all_but(mod: Any, name: str) -> dict[Any, Any]:
-    """Every function but that one and its branches."""
+    """Return every function but the named one and its branches."""
     return {var: body for var, body in mod.functions.items() if var.name_hint.partition(writer.BRANCH)[0] != name}
 
 
@@ -93,7 +93,7 @@ class RelaxDialect(Dialect):
         return Refiner(graph, shapes, may_run)
 
     def _trace(self, build: Callable[..., Any], inputs: Sequence[Node], mod: Any = None) -> tuple[Any, list[Node]]:
-        """A module whose `traced` function calls `build`, and the nodes that its parameters stand for."""
+        """Return a module whose `traced` function calls `build`, and the nodes that its parameters stand for."""
         passed = [node for node in dict.fromkeys(inputs) if not node.is_const]
         sizes = dims.variables_for(x.shape for x in passed)
         types = (relax.TensorType([sizes.get(dim, dim) for dim in x.shape], x.dtype) for x in passed)

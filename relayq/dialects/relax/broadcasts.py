@@ -1,4 +1,4 @@
-"""Relax has no kernel for operands whose open dimensions may differ, since it can't tell which one broadcasts."""
+"""Relax has no kernel for operands whose dynamic dimensions may differ, since it can't tell which one broadcasts."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .reader import dimensions
 
 @relax.expr_functor.mutator
 class _Explicit(relax.PyExprMutator):
-    """Each operand is gathered to the larger length. Clipped indices repeat one of length 1, and keep any other."""
+    """Gathers each operand to the larger length. Clipped indices repeat one of length 1, and keep any other."""
 
     def visit_call_(self, call: Any) -> Any:
         call = self.visit_expr_post_order(call)

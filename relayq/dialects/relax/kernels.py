@@ -20,7 +20,7 @@ def _stored_values(function: Any) -> list[Any]:
 
 
 def multiplies_and_adds(function: Any) -> bool:
-    """Whether it sums products of two different tensors, as a convolution or a matrix product does."""
+    """Return whether it sums products of two different tensors, as a convolution or a matrix product does."""
 
     def source(value: Any) -> Any:
         return source(value.value) if isinstance(value, tvm.tirx.Cast) else getattr(value, "source", None)
@@ -51,7 +51,7 @@ def _pad(function: Any, tensor: Any, x: Node, value: Any, shape: Sequence[int]) 
 
 
 def recognize(mod: Any, call: Any, args: Sequence[Node], result: Any) -> Node | None:
-    """The canonical form of a `call_tir`, if it is known to have one."""
+    """Return the canonical form of a `call_tir`, if it is known to have one."""
     name = call.args[0].name_hint.rstrip("0123456789")
     if name not in ("maximum", "minimum", "pad") or not all(arg.is_tensor for arg in args):
         return None

@@ -14,7 +14,7 @@ from ..reading import check_params
 
 
 def _weights(function: Any, count: int) -> list[Any]:
-    """The parameters after the inputs. With no `num_input`, the last `count`."""
+    """Return the parameters after the inputs. With no `num_input`, the last `count`."""
     return list(function.params)[int(function.attrs.get("num_input", len(function.params) - count)) :]
 
 
@@ -57,14 +57,14 @@ def _packed(mod: Any, given: Mapping[str, Any]) -> list[Any]:
 
 
 def _from_export(pairs: Sequence[Any]) -> dict[str, Any]:
-    """What `nn.Module.export_tvm` returns beside the module."""
+    """Read the parameters that `nn.Module.export_tvm` returns beside the module."""
     for name in (name for name, value in pairs if getattr(value, "data", value) is None):
         raise QuantizationError(f"The parameter {name!r} has no data. Load the weights before you export the model.")
     return {name: value.data if isinstance(value, Parameter) else value for name, value in pairs}
 
 
 def by_name(mod: Any, name: str, params: Any) -> Mapping[str, Any]:
-    """`params` may be by name, a list, or what `detach_params` gives. The function may also list its own."""
+    """Return the weights by name, from a dict, a list, `detach_params`, or the function's own attributes."""
     function = mod[name]
     listed = function.attrs.get("params")
     if hasattr(params, "get") and isinstance(params.get(name), list | tuple):
@@ -75,8 +75,8 @@ def by_name(mod: Any, name: str, params: Any) -> Mapping[str, Any]:
         elif _weights(function, 0):
             listed, params = params, None
     named, weights = check_params(params), _weights(function, 0)
-    spelled = {_identifier(key): value for key, value in named.items()}
+    by_identifier = {_identifier(key): value for key, value in named.items()}
     if named and _is_packed(weights) and weights[0].name not in named:
-        return {**named, weights[0].name: _packed(mod, spelled)}
-    renamed = {var.name: spelled[var.name] for var in weights if var.name in spelled}
+        return {**named, weights[0].name: _packed(mod, by_identifier)}
+    renamed = {var.name: by_identifier[var.name] for var in weights if var.name in by_identifier}
     return {**(_by_position(function, listed) if listed else {}), **renamed, **named}

@@ -1,4 +1,4 @@
-"""Relay, on TVM 0.19."""
+"""Implements the Relay dialect, on TVM 0.19."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ def _without_lowering() -> Any:
 
 
 def _supply_shape_functions() -> None:
-    """Without one, the virtual machine can't run an op on a shape that it learns at run time."""
+    """Register the shape functions that Relay lacks, without which these ops can't take dynamic shapes."""
     for op in ("abs", "atan", "cos", "erf", "sin"):
         if relay.op.get(op).get_attr("FShapeFunc") is None:
             relay.op.op.register_shape_func(op, False, relay.op._tensor.elemwise_shape_func)
 
 
 def read_expression(expr: Any, mod: Any) -> tuple[Graph, list[Any]]:
-    """Part of a function of `mod`, and the variables that the graph's inputs stand for. Calls are not inlined."""
+    """Read part of a function, without inlining calls. Return its graph, and the variables of its inputs."""
     variables, name = list(relay.analysis.free_vars(expr)), relay.GlobalVar("relayq_expression")
     mod = typed(functions.with_functions(mod, {**mod.functions, name: relay.Function(variables, expr)}))
     return reader.read(mod, None, name.name_hint, kept=mod.get_global_vars()), variables
@@ -164,7 +164,7 @@ class RelayDialect(Dialect):
         return PrimFuncCall(tuple(passed), function=function, declared=node.type, name=node.name)
 
     def _read_parts(self, mod: Any, inputs: Sequence[Node]) -> Node:
-        """For ops such as instance norm, which Relay has no kernel for and spells with simpler ones."""
+        """Read the simpler ops into which Relay decomposed one that it has no kernel for, such as instance norm."""
         main = mod["main"]
         [result] = flatten(
             reader.Reader(mod, dict(zip(main.params, map(unpacked, inputs), strict=True))).read(main.body)

@@ -1,4 +1,4 @@
-"""Relay modules as sets of functions: copies, type inference, and which functions are in use."""
+"""Copies Relay modules, infers their types, and finds which of their functions are in use."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...errors import QuantizationError
 
 
 def with_functions(mod: Any, functions: Mapping[Any, Any]) -> Any:
-    """A new module, with the types and attributes of `mod`."""
+    """Return a new module, with the types and attributes of `mod`."""
     return tvm.IRModule(dict(functions), mod.type_definitions, mod.attrs)
 
 
@@ -21,7 +21,7 @@ def replaced(mod: Any, name: str, function: Any) -> Any:
 
 
 def returning(function: Any, type_: Any) -> Any:
-    """A call can be checked only against a function that states its type."""
+    """Give a function its return type, without which a call of it can't be checked."""
     return relay.Function(function.params, function.body, type_, attrs=function.attrs)
 
 
@@ -37,14 +37,14 @@ def typed(mod: Any) -> Any:
 
 
 def parts(expr: Any, kind: type) -> list[Any]:
-    """Its subexpressions of that class."""
+    """Return the subexpressions of that class."""
     found: list[Any] = []
     relay.analysis.post_order_visit(expr, found.append)
     return [x for x in found if isinstance(x, kind)]
 
 
 def callees(expr: Any) -> set[str]:
-    """The names of the global functions that it mentions."""
+    """Return the names of the global functions that `expr` mentions."""
     return set() if isinstance(expr, tvm.tir.PrimFunc) else {x.name_hint for x in parts(expr, relay.GlobalVar)}
 
 
@@ -68,7 +68,7 @@ def _has_data_type(type_: Any) -> bool:
 
 
 def _is_of_the_prelude(function: Any) -> bool:
-    """Each of those is generic, or takes or gives one of its data types."""
+    """Return whether it is from Relay's prelude, whose functions are generic or use its data types."""
     if not isinstance(function, relay.Function):
         return False
     signature = [*(x.type_annotation for x in function.params), function.ret_type]
@@ -76,7 +76,7 @@ def _is_of_the_prelude(function: Any) -> bool:
 
 
 def own_copy(mod: Any) -> Any:
-    """Without the hundreds of the prelude's functions that nothing calls, whose types take seconds to infer.
+    """Copy a module without the prelude's unused functions, whose types take seconds to infer.
 
     InferType writes each function's type into its GlobalVar, so those can't be the caller's.
     """

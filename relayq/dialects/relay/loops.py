@@ -17,7 +17,7 @@ from . import functions, reader, writer
 
 
 def _is_while_loop(let: Any) -> bool:
-    """`let loop = fn(...) { if (...) { loop(...) } else { ... } }; loop`"""
+    """Match `let loop = fn(...) { if (...) { loop(...) } else { ... } }; loop`."""
     if not (isinstance(let, relay.Let) and let.body == let.var and isinstance(let.value, relay.Function)):
         return False
     choice = let.value.body
@@ -25,7 +25,7 @@ def _is_while_loop(let: Any) -> bool:
 
 
 def _source(expr: Any, mod: Any) -> Any:
-    """The operand that a global function only passes on, if `expr` is such a field of its result. Otherwise `expr`."""
+    """Return the operand that a global function passes on, if `expr` is such a field of its result, or else `expr`."""
     call = expr.tuple_value if isinstance(expr, relay.TupleGetItem) else None
     if not (isinstance(call, relay.Call) and isinstance(call.op, relay.GlobalVar)):
         return expr
@@ -40,7 +40,7 @@ def _has_layers(expr: Any, mod: Any) -> bool:
 
 
 def _body(results: Sequence[Any], constants: Mapping[Any, Any]) -> tuple[Any, list[Any]]:
-    """A function that computes `results`, and the variables that its parameters stand for."""
+    """Return a function that computes `results`, and the variables that its parameters stand for."""
     free = [x for x in relay.analysis.free_vars(relay.Tuple(results)) if x not in constants]
     params = {x: relay.Var(x.name_hint, x.checked_type) for x in free}
     body = relay.bind(relay.Tuple(results), {**constants, **params})
@@ -61,8 +61,8 @@ class _Outliner:
         has_flat_operands = (len(inputs) - 1, len(closure.inputs)) == (len(loop.params), len(free))
         if not (has_flat_operands and _has_layers(loop.body.true_branch, self.mod)):
             return node.with_inputs(inputs)
-        turns = zip(loop.params, loop.body.true_branch.args, inputs[1:], strict=True)
-        invariant = {param: first for param, update, first in turns if _source(update, self.mod) == param}
+        iterations = zip(loop.params, loop.body.true_branch.args, inputs[1:], strict=True)
+        invariant = {param: first for param, update, first in iterations if _source(update, self.mod) == param}
         captured = dict(zip(free, closure.inputs, strict=True))
         constants = {var: writer.expression(x, []) for var, x in (invariant | captured).items() if x.is_const}
         outlined, type_ = self._outlined(let, constants, node)
@@ -75,7 +75,7 @@ class _Outliner:
         return ops.Opaque((*map(captured.__getitem__, variables), *firsts), callee="call", write=write, declared=type_)
 
     def _outlined(self, let: Any, constants: Mapping[Any, Any], call: Node) -> tuple[Any, Any]:
-        """The same loop, which calls its body and has no parameters for `constants`; and the type of its result."""
+        """Return the same loop, which calls its body and has no parameters for `constants`, and its result's type."""
         loop, choice = let.value, let.value.body
         kept = {
             param: x for param, x in zip(loop.params, choice.true_branch.args, strict=True) if param not in constants
@@ -98,7 +98,7 @@ class _Outliner:
 
 
 def outline_loops(graph: Graph) -> Graph:
-    """The same function of a new module, which lacks the functions that only the old loops called."""
+    """Return the same function of a new module, which lacks the functions that only the old loops called."""
     assert graph.origin
     if not any(node.op_name == "let" for node in graph.nodes):
         return graph

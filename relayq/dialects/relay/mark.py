@@ -13,7 +13,7 @@ from tvm import relay
 from ...compat import tvm
 
 OP, _SCOPE = "on_device", "relayq"
-_SAME_SHAPE = [-2]  # as a reshape spells it
+_SAME_SHAPE = [-2]  # in a reshape's codes
 
 
 def hides_a_layout(expr: Any) -> bool:
@@ -47,5 +47,5 @@ def is_marked(function: Any) -> bool:
 
 
 def is_mark(attrs: Any) -> bool:
-    """For the attributes of a call of `OP`."""
+    """Return whether these attributes of a call of `OP` are relayq's mark."""
     return attrs.virtual_device.memory_scope == _SCOPE

@@ -45,7 +45,7 @@ def _changed(expr: Any, mod: Any, change: Change) -> Any:
 
 
 def _as_bytes(typed: Any, operand: Any) -> Any:
-    """None if it was never 8-bit."""
+    """Return the 8-bit operand that was widened to this one, or None if it was never 8-bit."""
     if typed.checked_type.dtype != writer.WIDE:
         return None
     if isinstance(typed, relay.Constant):
@@ -80,7 +80,7 @@ def widened(expr: Any, mod: Any) -> Any:
 
 
 def in_each_function(mod: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """A new module, with `narrowed` or `widened` applied to the functions that TVM itself compiles."""
+    """Return a new module, with `narrowed` or `widened` applied to the functions that TVM itself compiles."""
     result = mod.clone()
     for name, function in mod.functions.items():
         if isinstance(function, relay.Function) and not (function.type_params or "Compiler" in (function.attrs or ())):
@@ -90,7 +90,7 @@ def in_each_function(mod: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 
 def weight_shapes(expr: Any, mod: Any) -> set[tuple[int, ...]]:
-    """Those of the integer layers' second operands that are fixed."""
+    """Return the static shapes of the integer layers' weights."""
     shapes = set()
 
     def note(typed: Sequence[Any], operands: Sequence[Any]) -> Sequence[Any]:

@@ -11,12 +11,12 @@ _OF_THE_MODEL = re.compile(r'// (Input|Output) \d+: ".*", \w+ \[.*\]|enum \{ \w+
 
 
 def _lines(text: str) -> set[str]:
-    """A checkout may change their ends, and an enum's last one gains a comma as that grows."""
+    """Return the lines without their ends and trailing commas, which a checkout or a longer enum may change."""
     return {line.rstrip(",") for line in text.splitlines() if not _OF_THE_MODEL.fullmatch(line)}
 
 
 def is_as_exported(file: str, content: bytes, name: str) -> bool:
-    """Whether replacing it loses nothing that the user wrote."""
+    """Return whether replacing it loses nothing that the user wrote."""
     if file.endswith(".so"):
         return all(f"{name}_{function}\0".encode() in content for function in FUNCTIONS)
     text = content.decode(errors="replace")

@@ -28,7 +28,7 @@ FUNCTIONS = ("create", "destroy", "input", "output", "resize", "run", "error")
 
 
 def template(file: str, name: str) -> str:
-    """With `name` for "model" in every identifier and file name."""
+    """Return a template with `name` for "model" in every identifier and file name."""
     text = Path(__file__).with_name(file).read_text()
     return re.sub(r"\b(model|MODEL)(?=_|\.h)|(?<=-l)model", lambda x: name.upper() if x[1] == "MODEL" else name, text)
 
@@ -55,10 +55,10 @@ def _written(graph: Graph, backend: Backend) -> tuple[Entry, Code]:
     converted = with_shape_ops(graph)
     written = converted if isinstance(converted, Mismatch) else backend.write(with_status(converted))
     if isinstance(written, Mismatch):
-        is_open = not all(x.is_static for x in graph.inputs)
+        is_dynamic = not all(x.is_static for x in graph.inputs)
         raise QuantizationError(
             f"A C library can't hold this model: it has {written.reason}, and so needs TVM as it runs. "
-            f"{'Fix the shapes of its inputs, or cut' if is_open else 'Cut'} that part off, and do it in your own code."
+            f"{'Fix its input shapes, or cut' if is_dynamic else 'Cut'} that part off, and do it in your own code."
         )
     return written
 
@@ -73,7 +73,7 @@ def _refuse_tvms_runtime(objects: Sequence[Path]) -> None:
 
 
 def library_files(graph: Graph, output_names: Sequence[str], backend: Backend, name: str) -> dict[str, bytes]:
-    """By their names. CFLAGS goes to the C compiler."""
+    """Return the contents of the library's files, by name. CFLAGS goes to the C compiler."""
     compiler, (entry, code) = _compiler(backend.device), _written(graph, backend)
     program = entry.program(None)
     outputs = [x.named(own) for x, own in zip(program.results, output_names, strict=True)]
@@ -86,7 +86,7 @@ def library_files(graph: Graph, output_names: Sequence[str], backend: Backend, n
         "exports": f"{{ global: {' '.join(f'{name}_{function};' for function in FUNCTIONS)} local: *; }};",
     }
     options = [
-        *(f"-I{POOL_SOURCE.parent}", f"-DENTRY={entry_symbol(HAS_RELAY)}", f"-DMOST_AXES={most_axes}", *POOL_OPTIONS),
+        *(f"-I{POOL_SOURCE.parent}", f"-DENTRY={entry_symbol(HAS_RELAY)}", f"-DMAX_AXES={most_axes}", *POOL_OPTIONS),
         *(f"-Wl,--version-script=exports,-soname,lib{name}.so", *shlex.split(os.environ.get("CFLAGS", ""))),
     ]
     with Parts(code.host) as parts, parts.object_files(code, {ENTRY: entry.function()}) as objects:

@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
   const char *name, *dtype;
-  int element_bytes, kind, bits, rank, shape[MOST_AXES];
+  int element_bytes, kind, bits, rank, shape[MAX_AXES];
 } Declared;
 
 typedef struct {
@@ -53,8 +53,8 @@ struct model_context {
   bool has_sizes;
   model_tensor described[TENSORS];
   RelayqTensor tensors[TENSORS];
-  size_t room[TENSORS];
-  int64_t shapes[TENSORS][MOST_AXES], values[FORMULAS];
+  size_t capacity[TENSORS];
+  int64_t shapes[TENSORS][MAX_AXES], values[FORMULAS];
 };
 
 static _Thread_local char message[1024];
@@ -81,27 +81,27 @@ static bool apply(enum Op op, int64_t a, int64_t b, int64_t* result) {
   return *result = op == QUOTIENT ? a / b - rounds_up : a % b + rounds_up * b, true;
 }
 
-static bool is_fixed(int tensor, int axis) { return formulas[declared[tensor].shape[axis]].op == NUMBER; }
+static bool is_static(int tensor, int axis) { return formulas[declared[tensor].shape[axis]].op == NUMBER; }
 
-static bool is_open(int tensor) {
+static bool is_dynamic(int tensor) {
   for (int axis = 0; axis < declared[tensor].rank; ++axis)
-    if (!is_fixed(tensor, axis)) return true;
+    if (!is_static(tensor, axis)) return true;
   return false;
 }
 
 static void forget_sizes(model_context* context) {
   context->has_sizes = false;
   for (int n = 0; n < TENSORS; ++n) {
-    size_t bytes = is_open(n) ? 0 : declared[n].element_bytes;
+    size_t bytes = is_dynamic(n) ? 0 : declared[n].element_bytes;
     for (int axis = 0; axis < declared[n].rank; ++axis)
-      bytes *= context->shapes[n][axis] = is_fixed(n, axis) ? formulas[declared[n].shape[axis]].left : -1;
+      bytes *= context->shapes[n][axis] = is_static(n, axis) ? formulas[declared[n].shape[axis]].left : -1;
     context->described[n].bytes = bytes;
   }
 }
 
 static model_status too_large(void) { return fail(MODEL_BAD_SHAPE, "The shapes are too large."); }
 
-static model_status evaluate(int64_t* values, int64_t shapes[][MOST_AXES]) {
+static model_status evaluate(int64_t* values, int64_t shapes[][MAX_AXES]) {
   for (int n = 0; n < FORMULAS; ++n) {
     Formula x = formulas[n];
     if (x.op == NUMBER || x.op == DIMENSION) values[n] = x.op == NUMBER ? x.left : shapes[x.left][x.right];
@@ -129,19 +129,19 @@ static model_status fit(model_context* context, int n) {
     if (__builtin_mul_overflow(bytes, context->shapes[n][axis] = context->values[declared[n].shape[axis]], &bytes))
       return too_large();
   context->described[n].bytes = bytes;
-  if (n == CONSTANTS || (tensor->data && bytes <= context->room[n])) return MODEL_OK;
+  if (n == CONSTANTS || (tensor->data && bytes <= context->capacity[n])) return MODEL_OK;
   free(tensor->data);
-  if (!(tensor->data = relayq_allocate(context->room[n] = bytes)))
+  if (!(tensor->data = relayq_allocate(context->capacity[n] = bytes)))
     return fail(MODEL_NO_MEMORY, "There is no memory for %zu bytes.", bytes);
   memset(tensor->data, 0, bytes);
   return MODEL_OK;
 }
 
 static model_status set_sizes(model_context* context, const int64_t* const* given) {
-  int64_t shapes[TENSORS][MOST_AXES];
+  int64_t shapes[TENSORS][MAX_AXES];
   for (int n = 0; n < MODEL_INPUTS; ++n) {
     const int64_t* shape = given ? given[n] : NULL;
-    if (!shape && is_open(n)) return fail(MODEL_BAD_ARGUMENT, "Input '%s' is open, and needs a shape.", declared[n].name);
+    if (!shape && is_dynamic(n)) return fail(MODEL_BAD_ARGUMENT, "Input '%s' is dynamic, and needs a shape.", declared[n].name);
     for (int axis = 0; axis < declared[n].rank; ++axis)
       if ((shapes[n][axis] = (shape ? shape : context->shapes[n])[axis]) < 0)
         return fail(MODEL_BAD_SHAPE, "Dimension %d of input '%s' is negative.", axis, declared[n].name);
@@ -204,7 +204,7 @@ static model_status outcome_of_checks(const model_context* context) {
   for (size_t n = 0; HAS_STATUS && n < context->described[STATUS].bytes / sizeof worst; ++n)
     if (statuses[n] > worst) worst = statuses[n];
   if (!worst) return MODEL_OK;
-  const Check* check = &checks[MOST_CHECKS - worst / unit];
+  const Check* check = &checks[MAX_CHECKS - worst / unit];
   const model_status status = check->is_of_index ? MODEL_BAD_INDEX : MODEL_BAD_VALUE;
   if (!*check->after_index) return fail(status, "%s", check->message);
   return fail(status, "%s%" PRId64 "%s", check->message, worst % unit - (unit / 2 - 1), check->after_index);
@@ -213,7 +213,7 @@ static model_status outcome_of_checks(const model_context* context) {
 model_status model_run(model_context* context, const void* const* inputs, void* const* outputs) {
   if (!context || (MODEL_INPUTS > 0 && !inputs) || !outputs) return fail(MODEL_BAD_ARGUMENT, "An argument of model_run is null.");
   for (int n = 0; n < MODEL_INPUTS && !context->has_sizes; ++n)
-    if (is_open(n)) return fail(MODEL_BAD_SHAPE, "Input '%s' has open dimensions. Call model_resize first.", declared[n].name);
+    if (is_dynamic(n)) return fail(MODEL_BAD_SHAPE, "Input '%s' has dynamic dimensions. Call model_resize first.", declared[n].name);
   model_status status = context->has_sizes ? MODEL_OK : model_resize(context, NULL);
   for (int n = 0; n < PORTS && !status; ++n)
     if (context->described[n].bytes && !(n < MODEL_INPUTS ? inputs[n] : outputs[n - MODEL_INPUTS]))

@@ -34,7 +34,7 @@ _UNCHECKED = (AMX_INT8, "movbe")
 
 
 def literal(text: str) -> str:
-    """Safe in a comment too."""
+    """Return a C string literal that is safe in a comment too."""
     escaped = re.sub(rb"[^\w .,:/#()\[\]+-]", lambda byte: b"\\%03o" % byte[0][0], text.encode(errors="replace"))
     return f'"{escaped.decode()}"'
 
@@ -44,7 +44,7 @@ def _row(*fields: object) -> str:
 
 
 def _table(kind: str, name: str, rows: Iterable[str]) -> str:
-    """It ends with a row of zeros, so it is never empty."""
+    """Write a C array that ends with a row of zeros, so that it is never empty."""
     return "\n  ".join([f"static const {kind} {name}[] = {{", *(f"{row}," for row in rows), "{0}};"])
 
 
@@ -90,7 +90,7 @@ def write_tables(program: Program, outputs: Sequence[Node], needs: Sequence[str]
     checks = (_row(literal(x.message), literal(x.after_index), int(x.kind == "index")) for x in program.checks)
     parts = [
         f"enum {{ STEPS = {len(program.steps)}, HAS_STATUS = {int(bool(program.checks))} }};",
-        f"enum {{ INDEX_BITS = {codes.INDEX_BITS}, MOST_CHECKS = {codes.MOST_CHECKS} }};",
+        f"enum {{ INDEX_BITS = {codes.INDEX_BITS}, MAX_CHECKS = {codes.MAX_CHECKS} }};",
         _table("Formula", "formulas", formula.rows),
         _table("Declared", "declared", tensors),
         _table("Requirement", "requirements", requirements),

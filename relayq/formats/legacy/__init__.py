@@ -1,1 +1,1 @@
-"""Readers of what earlier releases stored. They are frozen."""
+"""Reads what earlier releases stored. This code is frozen."""

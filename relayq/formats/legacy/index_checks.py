@@ -47,12 +47,12 @@ def _is_shape(node: Node) -> bool:
 
 
 def in_numpy(graph: Graph) -> CheckInputs | None:
-    """It needs no TVM. None if the status needs a layer, an op that only TVM knows, or a shape that it can't tell."""
+    """Return a check that runs in NumPy, or None if the status needs a layer, an opaque op or an unknown shape."""
     expanded, checks = _OfIndices(with_status(graph), has_tuples_last=False).run()
     # A shape is known without its tensor.
-    steps = topological(expanded.outputs[-1:] if checks else (), stop=_is_shape)
-    shapes = {x: x.inputs[0].shape for step in steps for x in step.inputs if _is_shape(x)}
-    is_plain = all(x.is_leaf or (isinstance(x, ops.Op) and not isinstance(x, ops.Layer)) for x in steps)
+    nodes = topological(expanded.outputs[-1:] if checks else (), stop=_is_shape)
+    shapes = {x: x.inputs[0].shape for node in nodes for x in node.inputs if _is_shape(x)}
+    is_plain = all(x.is_leaf or (isinstance(x, ops.Op) and not isinstance(x, ops.Layer)) for x in nodes)
     if not (is_plain and all(symbols_of(x.inputs[0].type) <= symbol_places(graph.inputs).keys() for x in shapes)):
         return None
 
@@ -60,8 +60,8 @@ def in_numpy(graph: Graph) -> CheckInputs | None:
         if checks:
             symbols = bind(graph.inputs, shapes_of(inputs))
             given = {x: np.array(Formulas(shape)(symbols), "int64") for x, shape in shapes.items()}
-            given |= {x: on_host(value) for x, value in zip(graph.inputs, inputs, strict=True) if x in steps}
-            raise_for(evaluate_nodes(steps, given)[expanded.outputs[-1]], checks)
+            given |= {x: on_host(value) for x, value in zip(graph.inputs, inputs, strict=True) if x in nodes}
+            raise_for(evaluate_nodes(nodes, given)[expanded.outputs[-1]], checks)
 
     return check
 
@@ -81,7 +81,7 @@ def has_checked_takes(graph: Graph) -> bool:
 
 
 def of_bounds(inputs: Sequence[Node], bounds: Sequence[Sequence[int]]) -> CheckInputs:
-    """From version 5's rows of an input's number, its least value and its table's size, which need no graph."""
+    """Return a check from version 5's rows of an input's number, its least value and its table's size."""
     return functools.partial(_check_bounds, inputs, bounds)
 
 

@@ -1,1 +1,1 @@
-"""MXNet and Gluon."""
+"""Imports MXNet and Gluon models."""

@@ -1,4 +1,4 @@
-"""MXNet's ops on bounding boxes."""
+"""Converts MXNet's ops on bounding boxes."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import numpy as np
 
 from ...dialects import dialect
 from ...ir import Node, ops
-from .converters import Call, converts
+from .converters import MXNetCall, converts
 
 # Small enough to keep the order of positive scores, and large enough to square in float32.
-_LEAST_SCORE = 2.0**-40
+_MIN_SCORE = 2.0**-40
 
 
 @converts("_contrib_box_decode")
-def _box_decode(call: Call) -> Node:
+def _box_decode(call: MXNetCall) -> Node:
     (offsets, anchors), stds = call.args, np.array([call.get(f"std{k}", 1) for k in range(4)])
     (shift, growth), (center, size) = (
         [ops.slice_axis(x, -1, range(k, k + 2)) for k in (0, 2)] for x in (offsets, anchors)
@@ -34,13 +34,13 @@ def _columns(rows: Node, start: int, count: int = 1) -> Node:
 
 
 def _positive(scores: Node) -> Node:
-    """In the same order."""
-    below = ops.divide(_LEAST_SCORE**2, ops.binary(ops.Subtract, _LEAST_SCORE, scores))
-    return ops.Where.of(ops.binary(ops.Greater, scores, 0), ops.add(scores, _LEAST_SCORE), below)
+    """Map scores to positive ones in the same order."""
+    below = ops.divide(_MIN_SCORE**2, ops.binary(ops.Subtract, _MIN_SCORE, scores))
+    return ops.Where.of(ops.binary(ops.Greater, scores, 0), ops.add(scores, _MIN_SCORE), below)
 
 
-def _candidates(call: Call, rows: Node) -> Node:
-    """Rows of class, score and corners, on which TVM's suppression chooses as MXNet's does on `rows`.
+def _candidates(call: MXNetCall, rows: Node) -> Node:
+    """Return rows of class, score and corners, on which TVM's suppression chooses as MXNet's does on `rows`.
 
     TVM drops every negative class and every score up to 0, and takes a box that is inside out for a real one.
     """
@@ -59,8 +59,8 @@ def _candidates(call: Call, rows: Node) -> Node:
     return ops.concatenate([classes, scores, first, ops.binary(ops.Maximum, first, second)], -1)
 
 
-def _survivors(call: Call, candidates: Node) -> Node:
-    """For each image, the numbers of the rows that are kept, best first, and then -1."""
+def _survivors(call: MXNetCall, candidates: Node) -> Node:
+    """Return for each image the numbers of the rows that are kept, best first, and then -1."""
     vision, fields = dialect.ops.vision, {"id_index": 0, "score_index": 1}
     counted = dialect.call(lambda x: vision.get_valid_counts(x, 0.0, **fields), [candidates])
     count, valid, indices = (ops.get_item(counted, index) for index in range(3))
@@ -79,7 +79,7 @@ def _survivors(call: Call, candidates: Node) -> Node:
 
 
 @converts("_contrib_box_nms")
-def _box_nms(call: Call) -> Node:
+def _box_nms(call: MXNetCall) -> Node:
     if call.get("in_format", "corner") != call.get("out_format", "corner"):
         raise call.refusal("out_format" if "out_format" in call.attrs else "in_format", "Use one format for both.")
     if call.get("overlap_thresh", 0.5) < 0:

@@ -1,4 +1,4 @@
-"""MXNet's ops as canonical nodes. MXNet has inferred the shape of each result, which spares most of the rules."""
+"""Converts MXNet's ops to canonical nodes. MXNet has already inferred the shape of each result."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...ir import Node, composites, ops
 
 
 @dataclass(frozen=True)
-class Call:
+class MXNetCall:
     op: str
     name: str
     args: Sequence[Node]
@@ -44,13 +44,13 @@ class Call:
         )
 
     def choice(self, key: str, *supported: object) -> Untyped:
-        """An attribute whose default is the first of `supported`."""
+        """Return an attribute that must be one of `supported`, the first of which is its default."""
         if (value := self.get(key, supported[0])) not in supported:
             raise self.refusal(key)
         return value
 
 
-Converter = Callable[[Call], Node | list[Node]]
+Converter = Callable[[MXNetCall], Node | list[Node]]
 CONVERTERS: dict[str, Converter] = {}
 
 
@@ -67,14 +67,14 @@ def _in_float(x: Node) -> Node:
     return x if x.is_float else ops.cast(x, "float32")
 
 
-def _binary(op: str, swapped: bool, call: Call) -> Node:
+def _binary(op: str, swapped: bool, call: MXNetCall) -> Node:
     a, b = call.data, call.args[1] if len(call.args) > 1 else ops.const(call.get("scalar", 1), call.data.dtype)
     a, b = map(_in_float, (a, b)) if op == "power" else (a, b)
     # MXNet's comparisons give numbers.
     return ops.cast(ops.binary(ops.OPS[op], *((b, a) if swapped else (a, b))), call.data.dtype)
 
 
-for _op, _spellings in {
+for _op, _aliases in {
     "add": "add plus",
     "subtract": "sub minus",
     "multiply": "mul",
@@ -83,7 +83,7 @@ for _op, _spellings in {
     "less_equal": "lesser_equal",
     **{op: op for op in ("power", "maximum", "minimum", "equal", "not_equal", "greater", "greater_equal")},
 }.items():
-    for _word in _spellings.split():
+    for _word in _aliases.split():
         converts(f"elemwise_{_word} broadcast_{_word} _{_word} _{_word}_scalar")(functools.partial(_binary, _op, False))
         converts(f"_r{_word}_scalar")(functools.partial(_binary, _op, True))
 
@@ -116,14 +116,14 @@ for _names, _convert in _SIMPLE.items():
 
 
 @converts("Dropout")
-def _dropout(call: Call) -> Node:
+def _dropout(call: MXNetCall) -> Node:
     if call.get("mode") == "always" and call.get("p", 0.5) > 0:
         raise call.refusal("mode", "It is random at inference too. Use mode='training', which then does nothing.")
     return call.data
 
 
 @converts("clip")
-def _clip(call: Call) -> Node:
+def _clip(call: MXNetCall) -> Node:
     x, low, high = call.data, call.get("a_min"), call.get("a_max")
     if low <= high:
         return ops.clip(x, low, high)
@@ -131,14 +131,14 @@ def _clip(call: Call) -> Node:
 
 
 @converts("_arange")
-def _arange(call: Call) -> Node:
+def _arange(call: MXNetCall) -> Node:
     starts_at_zero, dtype = call.get("stop") is None and not call.get("infer_range"), call.get("dtype", "float32")
     start, step = np.array([0 if starts_at_zero else call.get("start"), call.get("step", 1)]).astype(dtype)
     return ops.const(start + step * (np.arange(call.shape[0]) // call.get("repeat", 1)), dtype)
 
 
 @converts("Embedding take")
-def _lookup(call: Call) -> Node:
+def _lookup(call: MXNetCall) -> Node:
     """Only mode="raise" refuses an index that is out of range."""
     table, indices = call.args[::-1] if call.op == "Embedding" else call.args
     axis, mode = call.get("axis", 0), call.choice("mode", "clip", "wrap", "raise")
@@ -153,12 +153,12 @@ def _lookup(call: Call) -> Node:
     return ops.take(table, ops.wrapped(indices, ops.const(0)) if mode == "raise" else indices, axis)
 
 
-def _with_bias(layer: Node, call: Call, axis: int) -> Node:
+def _with_bias(layer: Node, call: MXNetCall, axis: int) -> Node:
     return ops.add(layer, ops.along(call.args[2], axis, layer.rank)) if len(call.args) > 2 else layer
 
 
 @converts("Convolution Deconvolution")
-def _conv(call: Call) -> Node:
+def _conv(call: MXNetCall) -> Node:
     call.choice("layout", "NCHW", "NCW", "NCDHW")
     (x, weight, *_), groups = call.args, call.get("num_group", 1)
     window = ops.window_attrs(x.rank - 2, *map(call.sizes, ("stride", "pad", "dilate")))
@@ -171,13 +171,13 @@ def _conv(call: Call) -> Node:
 
 
 @converts("FullyConnected")
-def _dense(call: Call) -> Node:
+def _dense(call: MXNetCall) -> Node:
     x = ops.reshape(call.data, (call.data.dims[0], -1)) if call.get("flatten", True) else call.data
     return _with_bias(ops.dense(x, call.args[1]).named(call.name), call, -1)
 
 
 @converts("dot batch_dot")
-def _product(call: Call) -> Node:
+def _product(call: MXNetCall) -> Node:
     if call.op == "dot" and any(x.rank != 2 for x in call.args):
         raise QuantizationError(f"from_mxnet converts dot only on matrices, unlike those at {call.name!r}.")
     a, b = (
@@ -187,14 +187,14 @@ def _product(call: Call) -> Node:
 
 
 @converts("BatchNorm _contrib_SyncBatchNorm")
-def _batch_norm(call: Call) -> Node:
+def _batch_norm(call: MXNetCall) -> Node:
     x, gamma, beta, mean, variance = call.args
     gamma = ops.const(np.ones(gamma.dims), gamma.dtype) if call.get("fix_gamma", True) else gamma
     return composites.batch_norm(x, gamma, beta, mean, variance, call.get("axis", 1), call.get("eps", 1e-3))
 
 
 @converts("LayerNorm InstanceNorm")
-def _norm(call: Call) -> Node:
+def _norm(call: MXNetCall) -> Node:
     (x, gamma, beta), is_instance = call.args, call.op == "InstanceNorm"
     axis = 1 if is_instance else call.get("axis", -1)
     axes = range(2, x.rank) if is_instance else [axis]
@@ -205,14 +205,14 @@ def _norm(call: Call) -> Node:
 
 
 @converts("L2Normalization")
-def _l2_normalize(call: Call) -> Node:
+def _l2_normalize(call: MXNetCall) -> Node:
     x, mode = call.data, call.choice("mode", "instance", "channel", "spatial")
     axes = [1] if mode == "channel" else range(1 if mode == "instance" else 2, x.rank)
     return ops.multiply(x, ops.Rsqrt.of(ops.add(ops.reduce(ops.Sum, ops.multiply(x, x), axes), call.get("eps", 1e-10))))
 
 
 @converts("LRN")
-def _local_response_norm(call: Call) -> Node:
+def _local_response_norm(call: MXNetCall) -> Node:
     x, size = call.data, call.get("nsize")
     squares = ops.pad(ops.multiply(x, x), [(size // 2,) * 2 if axis == 1 else (0, 0) for axis in range(x.rank)])
     total = functools.reduce(ops.add, (ops.slice_axis(squares, 1, range(k, k + x.dims[1])) for k in range(size)))
@@ -221,7 +221,7 @@ def _local_response_norm(call: Call) -> Node:
 
 
 @converts("Activation LeakyReLU")
-def _activation(call: Call) -> Node:
+def _activation(call: MXNetCall) -> Node:
     x = call.data
     match call.choice("act_type", "leaky", "relu", "sigmoid", "tanh", "softrelu", "softsign", "prelu", "elu", "gelu"):
         case "relu":
@@ -244,20 +244,20 @@ def _activation(call: Call) -> Node:
 
 
 @converts("softmax")
-def _softmax(call: Call) -> Node:
+def _softmax(call: MXNetCall) -> Node:
     call.choice("use_length", False)
     x = ops.multiply(call.data, 1 / call.get("temperature", 1))
     return ops.cast(ops.softmax(x, call.get("axis", -1) % x.rank), call.get("dtype", x.dtype))
 
 
 @converts("SoftmaxActivation")
-def _softmax_activation(call: Call) -> Node:
+def _softmax_activation(call: MXNetCall) -> Node:
     """An "instance" is the last axis alone, whatever MXNet's manual says."""
     return ops.softmax(call.data, 1 if call.get("mode") == "channel" else call.data.rank - 1)
 
 
 @converts("SoftmaxOutput")
-def _softmax_output(call: Call) -> Node:
+def _softmax_output(call: MXNetCall) -> Node:
     x = call.data
     if call.get("multi_output") or call.get("preserve_shape"):
         return ops.softmax(x, 1 if call.get("multi_output") else x.rank - 1)
@@ -265,7 +265,7 @@ def _softmax_output(call: Call) -> Node:
 
 
 @converts("Pooling")
-def _pool(call: Call) -> Node:
+def _pool(call: MXNetCall) -> Node:
     call.choice("layout", "NCHW", "NCW", "NCDHW")
     x, kind = call.data, call.choice("pool_type", "max", "avg")
     if call.get("global_pool"):
@@ -282,14 +282,14 @@ def _pool(call: Call) -> Node:
 
 
 @converts("_contrib_AdaptiveAvgPooling2D")
-def _adaptive_pool(call: Call) -> Node:
+def _adaptive_pool(call: MXNetCall) -> Node:
     if call.shape[2:] == (1, 1):
         return ops.reduce(ops.Mean, call.data, [2, 3])
     return dialect.call(lambda x: dialect.ops.nn.adaptive_avg_pool2d(x, call.shape[2:]), [call.data])
 
 
 @converts("_contrib_BilinearResize2D")
-def _resize(call: Call) -> Node:
+def _resize(call: MXNetCall) -> Node:
     """To a size of 1, MXNet takes the first row or column. TVM would take the middle one, or divide by zero."""
     mode = "align_corners" if call.get("align_corners", True) else "half_pixel"
     sides = call.shape[2:]
@@ -302,28 +302,28 @@ def _resize(call: Call) -> Node:
 
 
 @converts("sum mean max min")
-def _reduction(call: Call) -> Node:
+def _reduction(call: MXNetCall) -> Node:
     x, given = call.data, np.ravel(call.get("axis", ())).astype(int) % call.data.rank
     axes = [axis for axis in range(x.rank) if not len(given) or (axis in given) != bool(call.get("exclude"))]
     return ops.reshape(ops.reduce(ops.REDUCTIONS[call.op], x, axes), call.shape)
 
 
 @converts("where")
-def _where(call: Call) -> Node:
+def _where(call: MXNetCall) -> Node:
     condition, then, otherwise = call.args
     condition = condition if condition.rank == then.rank else ops.along(condition, 0, then.rank)
     return ops.Where.of(ops.cast(condition, "bool"), then, otherwise)
 
 
 @converts("SwapAxis swapaxes")
-def _swap_axes(call: Call) -> Node:
+def _swap_axes(call: MXNetCall) -> Node:
     axes, first, second = list(range(call.data.rank)), call.get("dim1", 0), call.get("dim2", 0)
     axes[first], axes[second] = axes[second], axes[first]
     return ops.transpose(call.data, axes)
 
 
 @converts("slice crop")
-def _slice(call: Call) -> Node:
+def _slice(call: MXNetCall) -> Node:
     if 0 in call.shape:
         # As from an end of -1 with a step of -1. No canonical slice is empty.
         rank = call.data.rank
@@ -336,13 +336,13 @@ def _slice(call: Call) -> Node:
 
 
 @converts("slice_axis")
-def _slice_axis(call: Call) -> Node:
+def _slice_axis(call: MXNetCall) -> Node:
     axis = call.get("axis")
     return ops.slice_axis(call.data, axis, range(call.data.dims[axis])[call.get("begin") : call.get("end")])
 
 
 @converts("SliceChannel split")
-def _split(call: Call) -> list[Node]:
+def _split(call: MXNetCall) -> list[Node]:
     axis = call.get("axis", 1)
     size = call.data.dims[axis] // len(call.shapes)
     parts = (ops.slice_axis(call.data, axis, range(k * size, (k + 1) * size)) for k in range(len(call.shapes)))
@@ -350,7 +350,7 @@ def _split(call: Call) -> list[Node]:
 
 
 @converts("repeat UpSampling")
-def _repeat(call: Call) -> Node:
+def _repeat(call: MXNetCall) -> Node:
     call.choice("sample_type", "nearest")
     call.choice("num_args", 1)
     x = ops.reshape(call.data, (-1,)) if len(call.shape) == 1 else call.data
@@ -358,12 +358,12 @@ def _repeat(call: Call) -> Node:
 
 
 @converts("tile")
-def _tile(call: Call) -> Node:
+def _tile(call: MXNetCall) -> Node:
     return composites.tile(call.data, call.shape)
 
 
 @converts("Pad pad")
-def _pad(call: Call) -> Node:
+def _pad(call: MXNetCall) -> Node:
     widths, mode = (
         np.reshape(call.get("pad_width"), (-1, 2)).tolist(),
         call.choice("mode", "constant", "edge", "reflect"),

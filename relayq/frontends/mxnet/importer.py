@@ -1,4 +1,4 @@
-"""MXNet and Gluon. apache-tvm has no importer for them, so this one serves both dialects."""
+"""Imports MXNet and Gluon models. apache-tvm has no importer for them, so this one serves both dialects."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ...errors import QuantizationError, suggestion
 from ...formats import output_names
 from ...ir import Array, Graph, Node, ops
 from . import boxes  # noqa: F401  It registers its converters.
-from .converters import CONVERTERS, Call
+from .converters import CONVERTERS, MXNetCall
 
 
 def _load_apart_from_tvm() -> None:
@@ -76,7 +76,7 @@ def _literal(text: str) -> object:
 def _output_shapes(
     symbol: Untyped, known: Mapping[str, Node], heads: Sequence[Json]
 ) -> dict[int, dict[int, tuple[int, ...]]]:
-    """The shape of each result of each node, by MXNet's own inference."""
+    """Return the shape of each result of each node, by MXNet's own inference."""
     try:
         _, shapes, _ = symbol.infer_shape_partial(**{name: node.dims for name, node in known.items()})
     except import_mxnet().MXNetError as error:
@@ -102,7 +102,7 @@ def _check_inputs(nodes: Sequence[Json], shape: Mapping[str, object], values: Ma
         raise QuantizationError(f"from_mxnet can't convert {', '.join(unknown)}. Export the model to ONNX instead.")
 
 
-def _convert(call: Call) -> list[Node]:
+def _convert(call: MXNetCall) -> list[Node]:
     # MXNet takes a size of 0 for an unknown one, so it can return an empty slice but not compute with it.
     if any(0 in x.dims for x in call.args) or (0 in call.shape and call.op not in ("slice", "crop")):
         raise QuantizationError(f"{call.op}, at {call.name!r}, reads or gives an empty tensor. Check its shapes.")
@@ -117,7 +117,7 @@ def _convert(call: Call) -> list[Node]:
 
 
 def _selected(entries: Sequence[Json], nodes: Sequence[Json], results: Sequence[Sequence[Node]]) -> list[Node]:
-    """The values that some of a symbol's `[node, index]` entries stand for. A loss's label has none."""
+    """Return the values that some of a symbol's `[node, index]` entries stand for. A loss's label has none."""
     for number, index, *_ in entries:
         if index >= len(results[number]) > 0:
             raise QuantizationError(
@@ -166,6 +166,6 @@ def from_mxnet(
             continue
         args = _selected(node["inputs"], nodes, results)
         attrs = {key: _literal(text) for key, text in node.get("attrs", {}).items()}
-        results.append(_convert(Call(node["op"], node["name"], args, attrs, shapes[position])))
+        results.append(_convert(MXNetCall(node["op"], node["name"], args, attrs, shapes[position])))
     outputs = _selected(heads[: len(symbol.list_outputs())], nodes, results)
     return output_names.attach(dialect.write(Graph.of(inputs, outputs)), symbol.list_outputs()), {}

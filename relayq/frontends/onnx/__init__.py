@@ -1,1 +1,1 @@
-"""ONNX."""
+"""Imports ONNX models."""

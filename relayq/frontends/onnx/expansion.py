@@ -1,4 +1,4 @@
-"""Limits on unrolling loops and inlining functions, which multiply a model's nodes when they are nested."""
+"""Limits the unrolling of loops and the inlining of functions, which multiply a model's nodes when nested."""
 
 from __future__ import annotations
 
@@ -11,26 +11,26 @@ from ...errors import QuantizationError
 from ...ir.ops import MAX_UNROLLED
 
 FunctionKey = tuple[str, str, str]  # the domain, the name and the overload
-_MOST_TURNS_IN_A_NEST, _MOST_NODES, _DEEPEST_CALL = 2 * MAX_UNROLLED, 1_000_000, 64
+_MAX_NESTED_ITERATIONS, _MAX_NODES, _DEEPEST_CALL = 2 * MAX_UNROLLED, 1_000_000, 64
 
 
 class Unrolling:
-    """Counts the turns that a loop and the loops inside it unroll together."""
+    """Counts the iterations that a loop and the loops inside it unroll together."""
 
     def __init__(self) -> None:
-        self._turns, self._too_long = 0, set[Hashable]()
+        self._iterations, self._too_long = 0, set[Hashable]()
 
-    def turns(self, loop: Hashable, count: int) -> Iterator[int]:
-        """The turns' numbers. They end early if the nest grows too long, and `loop` must then stay a loop."""
-        most = self._turns + _MOST_TURNS_IN_A_NEST
-        for turn in range(count):
-            if self._turns >= most:
+    def iterations(self, loop: Hashable, count: int) -> Iterator[int]:
+        """Yield the iterations' numbers. They end early if the nest grows too long, and `loop` must stay a loop."""
+        most = self._iterations + _MAX_NESTED_ITERATIONS
+        for iteration in range(count):
+            if self._iterations >= most:
                 # Otherwise each loop around this one would try again, and the time would double with each.
                 self._too_long.add(loop)
             if loop in self._too_long:
                 return
-            self._turns += 1
-            yield turn
+            self._iterations += 1
+            yield iteration
 
 
 def domain_of(named: NodeProto | OperatorSetIdProto | FunctionProto) -> str:
@@ -42,7 +42,7 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """These, and the nodes of their subgraphs."""
+    """Yield the nodes, and those of their subgraphs."""
     for node in nodes:
         yield node
         yield from all_nodes(inner for graph in subgraphs(node) for inner in graph.node)
@@ -60,8 +60,8 @@ def check_inlined_size(model: ModelProto, functions: Mapping[FunctionKey, Functi
             raise QuantizationError(f"The model's function {op[1]!r} calls itself. Export it with a loop instead.")
         return 1 + size(functions[op].node, depth + 1) if op in functions else 1
 
-    if functions and (total := size(model.graph.node, 0)) > _MOST_NODES:
+    if functions and (total := size(model.graph.node, 0)) > _MAX_NODES:
         raise QuantizationError(
-            f"With its functions inlined, the model has {total:,} nodes, and relayq reads {_MOST_NODES:,}. "
+            f"With its functions inlined, the model has {total:,} nodes, and relayq reads {_MAX_NODES:,}. "
             "Export it with a loop in place of the repeated calls."
         )

@@ -31,7 +31,7 @@ _READ_AT_ONCE = 1024  # elements
 
 
 def load_onnx(source: object) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the path of its file, if it came from one."""
+    """Return the model, and the path of its file, if it came from one."""
     if isinstance(source, onnx.ModelProto):
         return source, None
     if not isinstance(source, str | os.PathLike):
@@ -58,7 +58,7 @@ def _is_external(proto: TensorProto) -> bool:
 
 
 def has_external_data(part: object) -> bool:
-    """Whether any tensor does in this part of a model, such as a node with its attributes and subgraphs."""
+    """Return whether any tensor in this part of a model, such as a node and its subgraphs, has external data."""
     if isinstance(part, TensorProto):
         return part.data_location == TensorProto.EXTERNAL
     if isinstance(part, Message):
@@ -67,7 +67,7 @@ def has_external_data(part: object) -> bool:
 
 
 def _place(proto: TensorProto, model_path: Path | None, size: int) -> tuple[Path, int]:
-    """The file and the offset of external data."""
+    """Return the file and the offset of external data."""
     fields = {entry.key: entry.value for entry in proto.external_data}
     location, offset = Path(fields.get("location", "")), int(fields.get("offset", 0))
     if model_path is None:

@@ -18,31 +18,31 @@ from . import files
 from .converters.quantized import STATIC_OPS
 from .expansion import all_nodes
 from .reader import Reader, Refusal
-from .registry import Quantized, Value
+from .registry import QuantizationInfo, Value
 
 Shapes = Mapping[str, Sequence[int]]
 
 
 def _with_defaults(model: ModelProto) -> list[str]:
-    """The inputs that have an initializer. Some exporters list every weight so."""
+    """Return the inputs that have an initializer. Some exporters list every weight so."""
     constants = {x.name for x in (*model.graph.initializer, *(x.values for x in model.graph.sparse_initializer))}
     return [port.name for port in model.graph.input if port.name in constants]
 
 
 def _inputs(model: ModelProto, named: Collection[str]) -> dict[str, ValueInfoProto]:
-    """One with a default is a constant, unless it is `named`."""
+    """Return the model's inputs. One with a default is a constant instead, unless it is `named`."""
     constants = set(_with_defaults(model)).difference(named)
     return {port.name: port for port in model.graph.input if port.name not in constants}
 
 
-def open_dimensions(model: ModelProto, named: Collection[str]) -> dict[str, list[int | None]]:
-    """Each input's shape, with None where the file leaves it open. Some exporters write 0 or -1 for that."""
+def dynamic_dimensions(model: ModelProto, named: Collection[str]) -> dict[str, list[int | None]]:
+    """Return each input's shape, with None for a dynamic dimension. Some exporters write 0 or -1 for one."""
     shapes = {name: port.type.tensor_type.shape.dim for name, port in _inputs(model, named).items()}
     return {name: [dim.dim_value if dim.dim_value > 0 else None for dim in dims] for name, dims in shapes.items()}
 
 
 def _properties(model: ModelProto) -> Json:
-    """Serving code reads these, as it does a detector's class names."""
+    """Return the model's descriptive fields, which serving code reads, as for a detector's class names."""
     fields = {name: getattr(model, name) for name in ("doc_string", "domain", "model_version")}
     fields["metadata_props"] = [{"key": x.key, "value": x.value} for x in model.metadata_props]
     return {name: value for name, value in fields.items() if value}
@@ -84,11 +84,11 @@ def _outputs(port: ValueInfoProto, value: Value) -> list[Node]:
         raise ValueError(f"its output {port.name!r} holds nothing")
     if isinstance(value, list):
         return [x.node for x in value]
-    is_half = value.is_float and port.type.tensor_type.elem_type and _outer_dtype(port) == "float16"
-    return [ops.cast(value.node, "float16") if is_half else value.node]
+    is_float16 = value.is_float and port.type.tensor_type.elem_type and _outer_dtype(port) == "float16"
+    return [ops.cast(value.node, "float16") if is_float16 else value.node]
 
 
-def _has_grids(model: ModelProto) -> bool:
+def _is_statically_quantized(model: ModelProto) -> bool:
     nodes = all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
     return any(node.op_type in STATIC_OPS for node in nodes)
 
@@ -108,14 +108,16 @@ def _read(model: ModelProto, reader: Reader, shapes: Shapes) -> Module:
     return onnx_metadata.attach(mod, [name for name in _with_defaults(model) if name not in ports], _properties(model))
 
 
-def import_onnx(source: object, shapes: Shapes) -> tuple[Module, Quantized]:
+def import_onnx(source: object, shapes: Shapes) -> tuple[Module, QuantizationInfo]:
     model, path = files.load_onnx(source)
-    quantized = Quantized(_has_grids(model))
+    quantized = QuantizationInfo(_is_statically_quantized(model))
     try:
         return _read(model, Reader.of(model, path, quantized), shapes), quantized
     except Refusal as refusal:
-        still_open = [name for name, dims in open_dimensions(model, ()).items() if None in dims and name not in shapes]
-        hint = f" Giving the shapes of {', '.join(map(repr, still_open))} in `shape` may help." * bool(still_open)
+        still_dynamic = [
+            name for name, dims in dynamic_dimensions(model, ()).items() if None in dims and name not in shapes
+        ]
+        hint = f" Giving the shapes of {', '.join(map(repr, still_dynamic))} in `shape` may help." * bool(still_dynamic)
         raise QuantizationError(f"{refusal}{hint}") from refusal.__cause__
     except QuantizationError:
         raise

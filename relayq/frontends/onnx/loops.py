@@ -1,4 +1,4 @@
-"""Loops. One of a few turns, known now, is unrolled, so that its layers are calibrated and fused like any other."""
+"""Builds loops. A short one of known length is unrolled, so that its layers are calibrated and fused as usual."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from ...ir import Dim, Node, Symbol, dims, ops
 from ...ir.graph import topological
 from ...ir.ops import MAX_UNROLLED
 from ...ir.shapes import sizes
-from .registry import Call
+from .registry import OnnxCall
 
 Tensors: TypeAlias = Sequence[Tensor]
-# From the turn's number, the state and a name for the turn: whether to go on, the new state, and what to stack.
-Turn: TypeAlias = Callable[[Tensor, Tensors, str], tuple[Tensor, Tensors, Tensors]]
+# From an iteration's number, state and name: whether to go on, the new state, and what to stack.
+Iteration: TypeAlias = Callable[[Tensor, Tensors, str], tuple[Tensor, Tensors, Tensors]]
 
 
 def _variable(shape: Sequence[Dim], dtype: str) -> Tensor:
     return of(ops.var("", tuple(shape), dtype))
 
 
-def _converted(turn: Turn, number: Tensor, initial: Tensors) -> tuple[Tensors, Tensor, Tensors, Tensors]:
-    """The state's variables, and the turn's results. An axis that a turn changes is left open."""
+def _converted(iteration: Iteration, number: Tensor, initial: Tensors) -> tuple[Tensors, Tensor, Tensors, Tensors]:
+    """Return the state's variables and the body's results. An axis that the body changes becomes dynamic."""
     changing: set[tuple[int, int]] = set()
     while True:
         shapes = [
@@ -30,9 +30,9 @@ def _converted(turn: Turn, number: Tensor, initial: Tensors) -> tuple[Tensors, T
             for n, x in enumerate(initial)
         ]
         state = [_variable(shape, x.dtype) for shape, x in zip(shapes, initial, strict=True)]
-        again, new, items = turn(number, state, "turn")
+        again, new, items = iteration(number, state, "turn")
         if any((a.rank, a.dtype) != (b.rank, b.dtype) for a, b in zip(state, new, strict=True)):
-            raise ValueError("a turn changes the rank or the type of its state")
+            raise ValueError("an iteration changes the rank or the type of its state")
         pairs = enumerate(zip(state, new, strict=True))
         changed = {(n, axis) for n, (a, b) in pairs for axis in range(a.rank) if a.shape[axis] != b.shape[axis]}
         if changed <= changing:
@@ -41,7 +41,7 @@ def _converted(turn: Turn, number: Tensor, initial: Tensors) -> tuple[Tensors, T
 
 
 def _captured(state: Sequence[Node], results: Sequence[Node], outer: dict[Symbol, tuple[Node, int]]) -> list[Node]:
-    """What the body takes from outside: values that no turn changes, and tensors that define its symbols."""
+    """Return what the body takes from outside: values that it never changes, and tensors that define its symbols."""
     inside = set(state)
     for node in topological(results):
         if not inside.isdisjoint(node.inputs):
@@ -53,10 +53,12 @@ def _captured(state: Sequence[Node], results: Sequence[Node], outer: dict[Symbol
     return list(dict.fromkeys([*values, *(outer[x][0] for x in symbols if x in outer and x not in stated)]))
 
 
-def at_run_time(goes_on: Tensor, initial: Tensors, turn: Turn, count: Dim | None = None) -> tuple[Tensors, Tensors]:
-    """The last state, and the stacked items. `count` is the number of turns, if there is an expression for it."""
+def at_run_time(
+    goes_on: Tensor, initial: Tensors, iteration: Iteration, count: Dim | None = None
+) -> tuple[Tensors, Tensors]:
+    """Build a loop, and return its last state and stacked items. `count` is its length, if that is known."""
     outer, flag, number = dict(sizes.known().measured), _variable((), "bool"), _variable((), "int64")
-    state, again, new, items = _converted(turn, number, initial)
+    state, again, new, items = _converted(iteration, number, initial)
 
     def is_outer(dim: Dim) -> bool:
         return all(symbol in outer for symbol in dims.symbols(dim))
@@ -78,23 +80,23 @@ def at_run_time(goes_on: Tensor, initial: Tensors, turn: Turn, count: Dim | None
     operands = (*(x.node for x in starts), *_captured(variables, results, outer))
     shapes = tuple(tuple(dim if is_outer(dim) else Symbol() for dim in x.shape) for x in variables)
     loop = ops.Loop(operands, state=variables, results=results, out_shapes=shapes)
-    _, turns, *last = (of(ops.get_item(loop, index)) for index in range(len(variables)))
+    _, iterations, *last = (of(ops.get_item(loop, index)) for index in range(len(variables)))
     lengths = {dim: x.length() for dim, x in zip(inner, last[len(state) + len(items) :], strict=True)}
 
     def unflattened(flat: Tensor, item: Tensor) -> Tensor:
-        shape = (turns.length() if count is None else count, *(lengths.get(dim, dim) for dim in item.shape))
+        shape = (iterations.length() if count is None else count, *(lengths.get(dim, dim) for dim in item.shape))
         return flat.slice(0, 1, dims.product(shape)).reshape(*shape)
 
     return last[: len(state)], list(map(unflattened, last[len(state) :], items))
 
 
 def scan(
-    call: Call, count: Dim, state: Tensors, step: Callable[[Tensor, Tensors, str], tuple[Tensors, Tensors]]
+    call: OnnxCall, count: Dim, state: Tensors, step: Callable[[Tensor, Tensors, str], tuple[Tensors, Tensors]]
 ) -> tuple[Tensors, Tensors]:
-    """A loop of `count` turns, whose `step` has no say in that."""
+    """Build a loop of exactly `count` iterations of `step`, unrolled if they are few."""
     if isinstance(count, int) and 0 < count <= MAX_UNROLLED:
         latest, collected = state, []
-        for number in call.unrolled_turns(count):
+        for number in call.unrolled_iterations(count):
             latest, items = step(tensor(number), latest, str(number))
             collected.append(items)
         if len(collected) == count:

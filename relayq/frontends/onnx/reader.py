@@ -17,7 +17,7 @@ from ...ir import ops
 from . import converters, files, schemas  # noqa: F401  The converters register themselves.
 from .converters.quantized import carry_rounding
 from .expansion import FunctionKey, Unrolling, check_inlined_size, domain_of, subgraphs
-from .registry import CONVERTERS, Call, Quantized, Value
+from .registry import CONVERTERS, OnnxCall, QuantizationInfo, Value
 
 # They change no result in inference, or only its precision, which is float32 or better throughout.
 _WITHOUT_EFFECT = {
@@ -35,7 +35,7 @@ _DEEPEST_CALL = 64
 
 
 class Refusal(QuantizationError):
-    """Of one node."""
+    """Says why one node can't be read."""
 
     def __init__(self, node: NodeProto, opset: int | None, reason: str) -> None:
         op = f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
@@ -60,7 +60,7 @@ def _names_read(node: NodeProto) -> Iterator[str]:
 
 
 def _in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[int]:
-    """The positions of those that `outputs` need, operands first. Some tools don't sort a graph."""
+    """Return the positions of those that `outputs` need, operands first. Some tools don't sort a graph."""
     makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
     order: list[int] = []
     seen: set[int] = set()
@@ -78,11 +78,11 @@ def _in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[int]:
 
 @dataclass
 class Reader:
-    """Of one graph or function body."""
+    """Reads one graph or function body."""
 
     model_path: Path | None
     functions: Mapping[FunctionKey, FunctionProto]
-    quantized: Quantized
+    quantized: QuantizationInfo
     unrolling: Unrolling
     opsets: Mapping[str, int]
     values: collections.ChainMap[str, Value | onnx.TensorProto] = field(default_factory=collections.ChainMap)
@@ -91,7 +91,7 @@ class Reader:
     depth: int = 0
 
     @staticmethod
-    def of(model: onnx.ModelProto, model_path: Path | None, quantized: Quantized) -> Reader:
+    def of(model: onnx.ModelProto, model_path: Path | None, quantized: QuantizationInfo) -> Reader:
         functions = {(domain_of(x), x.name, x.overload): x for x in model.functions}
         check_inlined_size(model, functions)
         return Reader(model_path, functions, quantized, Unrolling(), _opsets(model.opset_import))
@@ -121,7 +121,7 @@ class Reader:
         if name and name not in self.values:
             raise ValueError(f"nothing gives {name!r}")
         if isinstance(value := self.values[name] if name else None, onnx.TensorProto):
-            # Where it was defined, so that every turn of a loop shares it.
+            # Where it was defined, so that every iteration of a loop shares it.
             next(scope for scope in self.values.maps if name in scope)[name] = value = self._constant(value)
         return value
 
@@ -142,7 +142,7 @@ class Reader:
         return value
 
     def _with_arguments(self, node: NodeProto) -> NodeProto:
-        """With the values of the attributes that refer to its function's."""
+        """Bind the node's attributes that refer to those of its function."""
         if not any(attribute.ref_attr_name for attribute in node.attribute):
             return node
         bound = helper.make_node(node.op_type, node.input, node.output, node.name, None, node.domain, node.overload)
@@ -180,7 +180,7 @@ class Reader:
     ) -> Sequence[Value]:
         attrs = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         call, convert = (
-            Call(node.op_type, name, opset, inputs, attrs, node.output, self),
+            OnnxCall(node.op_type, name, opset, inputs, attrs, node.output, self),
             CONVERTERS[domain_of(node), node.op_type],
         )
         results = convert(call)

@@ -1,4 +1,4 @@
-"""The converters of ONNX's ops, and what each is given."""
+"""Registers the converters of ONNX's ops, and defines what each is given."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _REQUIRED = object()
 
 
 class Runs(enum.Enum):
-    """What an op runs on, once its model is quantized."""
+    """Says what an op runs on, once its model is quantized."""
 
     INT8 = "int8"
     FLOAT = "float, on relayq's kernels"
@@ -29,17 +29,17 @@ class Runs(enum.Enum):
 
 
 @dataclass
-class Quantized:
-    """What a model says of a quantization of its own."""
+class QuantizationInfo:
+    """Records how a model that is already quantized was quantized."""
 
-    has_grids: bool  # whether it has ops that round onto fixed ones
-    has_rounding: bool = False  # whether an activation is read from such a grid
+    is_static: bool  # whether it has ops that quantize with constant scales
+    has_quantized_activations: bool = False  # whether an activation is dequantized with such a scale
     has_integer_layers: bool = False
     weight_scales: list[Array] = field(default_factory=list)
 
 
 class Scope(Protocol):
-    quantized: Quantized
+    quantized: QuantizationInfo
     unrolling: Unrolling
 
     def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "") -> list[Value]:
@@ -47,8 +47,8 @@ class Scope(Protocol):
 
 
 @dataclass
-class Call:
-    """One node. The reader refuses it if its converter leaves an operand or an attribute unread."""
+class OnnxCall:
+    """Gives a converter one node. The reader refuses it if its converter leaves an operand or an attribute unread."""
 
     op: str
     name: str
@@ -86,29 +86,29 @@ class Call:
         return value
 
     def choice(self, name: str, *choices: object) -> Untyped:
-        """The first is the default."""
+        """Return an attribute that must be one of `choices`, the first of which is its default."""
         if (value := self.get(name, choices[0])) not in choices:
             raise ValueError(f"relayq lacks {name}={value!r}")
         return value
 
     def integers(self, name: str, position: int) -> list[int] | None:
-        """An attribute that later opsets made an operand."""
+        """Return an attribute that later opsets made an operand."""
         operand = self.optional(position)
         return self.get(name, None) if operand is None else operand.value.reshape(-1).tolist()
 
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])
 
-    def unrolled_turns(self, count: int) -> Iterator[int]:
-        """The numbers of this loop's turns. They end before `count` if it must stay a loop."""
-        return self.scope.unrolling.turns((self.op, *self.outputs), count)
+    def unrolled_iterations(self, count: int) -> Iterator[int]:
+        """Yield the numbers of this loop's iterations. They end before `count` if it must stay a loop."""
+        return self.scope.unrolling.iterations((self.op, *self.outputs), count)
 
     def part(self, name: str) -> str:
-        """A name for one of several layers."""
+        """Return a name for one of several layers."""
         return self.name and f"{self.name}/{name}"
 
 
-Converter: TypeAlias = Callable[[Call], Value | tuple[Value, ...]]
+Converter: TypeAlias = Callable[[OnnxCall], Value | tuple[Value, ...]]
 CONVERTERS: dict[tuple[str, str], Converter] = {}  # by domain and op
 RUNS: dict[tuple[str, str], Runs] = {}
 

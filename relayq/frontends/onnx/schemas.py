@@ -1,4 +1,4 @@
-"""What the `onnx` package knows of an op: its defaults, the function that spells it, and its reference."""
+"""Asks the `onnx` package for an op's defaults, function body and reference implementation."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def function_body(schema: Untyped, node: NodeProto, opset: int, inputs: Sequence
 
 
 def evaluate(node: NodeProto, opset: int, inputs: Sequence[Tensor | None]) -> list[Array] | None:
-    """By ONNX's reference, on constants. None if that lacks the op."""
+    """Evaluate a node on constants by ONNX's reference, or return None if that lacks the op."""
     from onnx.reference import ReferenceEvaluator
 
     feed = {name: x.value for name, x in zip(node.input, inputs, strict=True) if x is not None}

@@ -1,4 +1,4 @@
-"""The ops that the graph has no record of, and TVM has kernels for. NumPy computes them on constants."""
+"""Builds the ops that have no record, and that TVM has kernels for. NumPy computes them on constants."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ def elementwise(op: str, *inputs: Tensor) -> Tensor:
 
 
 def accumulate(op: str, x: Tensor, axis: int) -> Tensor:
-    """ "cumsum" or "cumprod"."""
+    """Compute `op`, which is "cumsum" or "cumprod"."""
     axis, write = x.axis(axis), getattr(dialect.ops, op)
-    # TVM's kernel ends the process if the axis is empty, as an open one may be.
+    # TVM's kernel ends the process if the axis is empty, as a dynamic one may be.
     length = x.shape[axis]
     padded = x if isinstance(length, int) else x.pad_axis(axis, 0, 1)
     result = call(op, lambda x: write(x, axis), [padded], padded.shape, x.dtype, lambda x: getattr(np, op)(x, axis))
@@ -53,7 +53,7 @@ def accumulate(op: str, x: Tensor, axis: int) -> Tensor:
 def product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     axes = sorted(set(map(x.axis, axes)))
     shape = x.reduce(ops.Sum, axes, keepdims).shape
-    # TVM's kernel writes nothing if an axis is empty, as an open one may be.
+    # TVM's kernel writes nothing if an axis is empty, as a dynamic one may be.
     for axis in axes:
         x = x if isinstance(x.shape[axis], int) else x.pad_axis(axis, 0, 1, 1)
 
@@ -64,14 +64,14 @@ def product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 
 def _sortable(x: Tensor) -> Tensor:
-    """In the same order, and in a dtype that TVM sorts."""
+    """Map `x` to a dtype that TVM sorts, in the same order."""
     if x.is_float or x.dtype == "int64":
         return x
     return x.astype("int64") + (np.iinfo("int64").min if x.dtype == "uint64" else 0)
 
 
 def best(x: Tensor, axis: int, count: Dim, largest: bool) -> Tensor:
-    """The indices of the `count` largest or smallest, best first. Of equal ones, the earlier comes first."""
+    """Return the indices of the `count` largest or smallest, best first. Of equal ones, the earlier comes first."""
     axis, x = x.axis(axis), _sortable(x)
     # Relax asks whether to descend, and Relay whether to ascend.
     direction = largest == (dialect.name == "Relax")
@@ -95,7 +95,7 @@ def argsort(x: Tensor) -> Tensor:
 
 
 def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "update") -> Tensor:
-    """ONNX's ScatterElements. TVM doesn't check indices, so they are clipped first."""
+    """Compute ONNX's ScatterElements. TVM doesn't check indices, so they are clipped first."""
     if x.dtype == "bool":
         return scatter(x.astype("int32"), indices, updates.astype("int32"), axis, reduction).differs(0)
     if indices.node.is_empty:
@@ -120,7 +120,7 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: s
 
 
 def compact(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Where a vector is true, followed by filler up to its length; and how often it is."""
+    """Return the indices at which a vector is true, padded to its length, and their number."""
     [length], ones = mask.shape, mask.astype("int64")
     slots = where(mask, accumulate("cumsum", ones, 0) - 1, length)
     packed = scatter(full([length + 1], length, "int64"), slots, arange(length), 0)
@@ -128,6 +128,6 @@ def compact(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def where_true(mask: Tensor) -> Tensor:
-    """The indices, for a vector. Their number depends on the data."""
+    """Return the indices at which a vector is true. Their number depends on the data."""
     packed, count = compact(mask)
     return packed.slice(0, 0, count.length())

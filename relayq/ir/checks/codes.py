@@ -12,9 +12,9 @@ from ..graph import topological
 from ..node import Node
 from ..types import Array, symbols_of
 
-STEP_NAME = "check"  # in a profile
+PROFILE_NAME = "check"  # in a profile
 INDEX_BITS = 44
-MOST_CHECKS = (1 << (63 - INDEX_BITS)) - 1
+MAX_CHECKS = (1 << (63 - INDEX_BITS)) - 1
 LARGEST_INDEX = (1 << (INDEX_BITS - 1)) - 1  # that a status holds, either side of 0
 
 
@@ -33,7 +33,7 @@ class Codes:
         self.numbers: dict[Check, int] = {}
 
     def origin(self, node: Node) -> str:
-        """The start of a message about its values."""
+        """Return the start of a message about its values."""
         if node in self._inputs:
             return f"Input {node.name!r} has"
         sources = [x for x in topological([node]) if x in self._inputs]
@@ -42,19 +42,19 @@ class Codes:
         return f"From input {names}, the model computes" if names else "The model computes"
 
     def __call__(self, check: Check) -> int:
-        """The status of a failure, to which the index is added."""
+        """Return the status of a failure, to which the index is added."""
         number = self.numbers.setdefault(check, len(self.numbers))
-        return ((MOST_CHECKS - number) << INDEX_BITS) + LARGEST_INDEX
+        return ((MAX_CHECKS - number) << INDEX_BITS) + LARGEST_INDEX
 
 
 def zero_unless(condition: Node, status: Node | int) -> Node:
-    """As a product, since Relay's virtual machine can't run a `where` of a scalar and an empty tensor."""
+    """Return `status` where `condition` holds, as a product: Relay's `where` fails on an empty tensor."""
     return ops.multiply(ops.cast(condition, "int64"), status)
 
 
 def raise_for(status: Array, checks: Sequence[Check]) -> None:
-    """A program that takes its samples apart has a status for each."""
+    """Raise the error of the first check that failed. A program that splits its batch has a status per sample."""
     if (code := max(status.tolist())) > 0:
         rank, index = divmod(code, 1 << INDEX_BITS)
-        check = checks[MOST_CHECKS - rank]
+        check = checks[MAX_CHECKS - rank]
         raise QuantizationError(check.message + (check.after_index and f"{index - LARGEST_INDEX}{check.after_index}"))

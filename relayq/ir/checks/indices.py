@@ -23,7 +23,7 @@ _SAME_VALUES = (ops.Reshape, ops.DynamicReshape, ops.Transpose)
 
 @dataclass(frozen=True)
 class Lookup:
-    """`indices` pick from an axis of `length`."""
+    """Describes a lookup, in which `indices` pick from an axis of `length`."""
 
     indices: Node
     length: Dim
@@ -32,7 +32,7 @@ class Lookup:
     user: Node = field(compare=False)
 
     def at_its_source(self) -> Lookup | None:
-        """On the values that the user gave, since a narrowing cast may hide a bad one. None if it can't fail."""
+        """Return the lookup before any narrowing cast, which may hide a bad index, or None if it can't fail."""
         node, length = self.indices, self.length
         low, high = interval(node)
         if isinstance(length, int) and -length * self.may_be_negative <= low and high < length:
@@ -45,7 +45,7 @@ class Lookup:
         return self
 
     def _checks(self, start: str) -> tuple[Check, Check]:
-        """For an index that a status holds, and for any other."""
+        """Return the checks for an index that a status can hold, and for any other."""
         name = self.user.name or self.user.op_name
         if isinstance(length := self.length, int):
             least = -length * self.may_be_negative
@@ -56,7 +56,7 @@ class Lookup:
         return Check("index", f"{start} the index ", end), Check("index", f"{start} a huge or NaN index{end}")
 
     def statuses(self, codes: Codes) -> Node:
-        """One for each index."""
+        """Compute a status for each index."""
         (plain, huge), x = map(codes, self._checks(codes.origin(self.indices))), self.indices
         if x.is_float or x.dtype == "uint64":
             # No int64 may hold these. NaN fails the comparison.
@@ -81,7 +81,7 @@ def lookup_of(take: ops.Take, length_of: LengthOf) -> Lookup:
 
 
 def _indexed_axes(node: ops.Opaque, has_tuples_last: bool) -> Iterator[tuple[int, list[int], int | None]]:
-    """Each operand that holds indices, the data's axes that it covers, and the axis of its tuples if it has any."""
+    """Yield each operand that holds indices, the data's axes that it covers, and any axis of its tuples."""
     op, given, operands = node.op_name, node.arguments, node.inputs[: len(node.inputs) - node.waits]
     if op in _ALONG_AN_AXIS or (op == "take" and given.get("mode") == "fast" and given.get("axis") is not None):
         yield 1, [given["axis"] % operands[0].rank], None
@@ -94,7 +94,7 @@ def _indexed_axes(node: ops.Opaque, has_tuples_last: bool) -> Iterator[tuple[int
 
 
 def made_safe(node: ops.Opaque, length_of: LengthOf, has_tuples_last: bool) -> tuple[Node, list[Lookup]]:
-    """The op on indices that are clipped, so that it stays within its memory, and what to check of them."""
+    """Return the op on indices that are clipped, so that it stays within its memory, and what to check of them."""
     inputs, lookups = list(node.inputs), list[Lookup]()
     if not all(x.is_tensor for x in inputs[: len(inputs) - node.waits]):
         return node, []

@@ -1,4 +1,4 @@
-"""Finds where an input is first rounded, and checks that it is no NaN there, nor far from its calibrated range."""
+"""Checks, where an input is first quantized, that it is no NaN, and not far from its calibrated range."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from .. import ops
 from ..graph import Graph
 from ..node import Node
 from ..types import Array
-from .codes import STEP_NAME, Check, Codes, zero_unless
+from .codes import PROFILE_NAME, Check, Codes, zero_unless
 
 # A value is far if it lies this many times the range's width beyond it.
 _FAR = 3
-# A sample is refused if more than this share of it is far, and more than a few values are.
-_LARGEST_SHARE, _FEW = 0.05, 3
+# A sample is refused if more than this fraction of it is far, and more than a few values are.
+_MAX_FRACTION, _FEW = 0.05, 3
 _ON_A_CONSTANT = (ops.Add, ops.Multiply, ops.Maximum, ops.Minimum)
 
 
 def _has_fixed_range(node: ops.Quantize) -> bool:
-    levels = node.inputs[0]
-    return node.scheme.scale is not None and isinstance(levels, ops.Clip) and levels.is_float
+    quantized = node.inputs[0]
+    return node.scheme.scale is not None and isinstance(quantized, ops.Clip) and quantized.is_float
 
 
-def first_roundings(graph: Graph) -> set[Node]:
-    """Those that no other comes before. An input that joins later, such as a state, gets the first that it meets."""
+def first_quantizes(graph: Graph) -> set[Node]:
+    """Return the quantize ops that no other precedes, and the first that a later input, such as a state, meets."""
     sources: dict[Node, frozenset[Node]] = {}  # the inputs whose unrounded values reach each node
     rounded, found, checked = set[Node](), set[Node](), set[Node]()
     for node in graph.nodes:
@@ -47,34 +47,34 @@ def first_roundings(graph: Graph) -> set[Node]:
     return found
 
 
-def _scaled(levels: Node, factor: Array) -> tuple[Node, Node]:
-    """`levels * factor`, and the tensor that it starts from. It shares no step with `levels`, so none is stored."""
-    if not (isinstance(levels, _ON_A_CONSTANT) and levels.inputs[1].is_const):
-        return ops.binary(ops.Multiply, levels, factor), levels
-    source, constant = levels.inputs[0], levels.inputs[1].value * factor
-    if isinstance(levels, ops.Multiply):
+def _scaled(quantized: Node, factor: Array) -> tuple[Node, Node]:
+    """Return `quantized * factor` and its source. It shares no op with `quantized`, so that none is stored."""
+    if not (isinstance(quantized, _ON_A_CONSTANT) and quantized.inputs[1].is_const):
+        return ops.binary(ops.Multiply, quantized, factor), quantized
+    source, constant = quantized.inputs[0], quantized.inputs[1].value * factor
+    if isinstance(quantized, ops.Multiply):
         return ops.binary(ops.Multiply, source, constant), source
     inner, source = _scaled(source, factor)
-    return ops.binary(type(levels), inner, constant), source
+    return ops.binary(type(quantized), inner, constant), source
 
 
 def statuses(node: ops.Quantize, codes: Codes, length_of: Callable[[Node, int], Node]) -> Node:
-    """One for each sample."""
+    """Compute a status for each sample."""
     [clip], scheme = node.inputs, node.scheme
     assert scheme.scale is not None
     # Every channel is allowed the widest one's range, since one that calibration found quiet may wake.
-    steps, widest = 2**scheme.bits - 1, max(scheme.scale.max(), np.finfo("float32").tiny)
+    span, widest = 2**scheme.bits - 1, max(scheme.scale.max(), np.finfo("float32").tiny)
     factor = np.maximum(scheme.scale / widest, np.finfo("float32").tiny) * 2
     scaled, source = _scaled(clip.inputs[0], factor)
-    distance = ops.Abs.of(ops.subtract(scaled, factor * steps / 2))
+    distance = ops.Abs.of(ops.subtract(scaled, factor * span / 2))
     # This counts a far value as 1, and lets NaN through.
-    is_far = ops.clip(ops.subtract(distance, steps * (2 * _FAR + 1)), 0, 1)
+    is_far = ops.clip(ops.subtract(distance, span * (2 * _FAR + 1)), 0, 1)
     axes = range(int(node.rank > 1), node.rank)
-    count = ops.reduce(ops.Sum, is_far, axes).named(STEP_NAME)
+    count = ops.reduce(ops.Sum, is_far, axes).named(PROFILE_NAME)
     size: Node = ops.const(math.prod(x for x in node.shape[axes.start :] if isinstance(x, int)), "float32")
     for axis in (axis for axis in axes if not isinstance(node.shape[axis], int)):
         size = ops.multiply(size, ops.cast(length_of(is_far, axis), "float32"))
-    most = ops.Minimum.of(ops.binary(ops.Maximum, ops.multiply(size, _LARGEST_SHARE), _FEW), ops.multiply(size, 0.5))
+    most = ops.Minimum.of(ops.binary(ops.Maximum, ops.multiply(size, _MAX_FRACTION), _FEW), ops.multiply(size, 0.5))
     start = codes.origin(source.inputs[0] if isinstance(source, ops.Cast) else source)
     nan = Check("value", f"{start} NaN, which a quantized layer can't carry to the outputs. Mend the data.")
     far = Check(

@@ -12,7 +12,7 @@ from ..graph import Graph
 from ..node import Node
 from ..types import TensorType, Type
 from . import indices, ranges
-from .codes import STEP_NAME, Check, Codes
+from .codes import PROFILE_NAME, Check, Codes
 
 PASSED = ops.const(0, "int64")
 
@@ -52,7 +52,7 @@ class Expansion:
     def __init__(self, graph: Graph, has_tuples_last: bool, codes: Codes | None = None) -> None:
         """`has_tuples_last` says along which axis the dialect's `gather_nd` finds an index's parts."""
         self.graph, self.has_tuples_last, self.codes = graph, has_tuples_last, codes or Codes(graph.inputs)
-        self._roundings = ranges.first_roundings(graph)
+        self._quantizes = ranges.first_quantizes(graph)
         self._terms: list[Node] = []
         self._bits: dict[Node, int] = {}
         self._lookups: dict[indices.Lookup, int] = {}
@@ -63,20 +63,20 @@ class Expansion:
     def _largest(self, statuses: Node) -> Node:
         if statuses.is_static and statuses.size == 1:
             return ops.reshape(statuses, ())
-        return ops.reduce(ops.Max, statuses, range(statuses.rank), keepdims=False).named(STEP_NAME)
+        return ops.reduce(ops.Max, statuses, range(statuses.rank), keepdims=False).named(PROFILE_NAME)
 
     def bits_of(self, nodes: Iterable[Node]) -> int:
         return functools.reduce(operator.or_, (self._bits.get(x, 0) for x in nodes), 0)
 
     def term(self, statuses: Node) -> int:
-        """Its bit, or none if it can't fail."""
+        """Add a term, and return its bit, or 0 if it can't fail."""
         if (status := self._largest(statuses)).is_const and status.value <= 0:
             return 0
         self._terms.append(status)
         return 1 << (len(self._terms) - 1)
 
     def joined(self, bits: int) -> Node:
-        """As a tree, since an unrolled loop may have thousands."""
+        """Return the maximum of these terms, as a tree, since an unrolled loop may have thousands."""
         terms = [x for number, x in enumerate(self._terms) if bits >> number & 1] or [PASSED]
         while len(terms) > 1:
             terms = [*map(ops.Maximum.of, terms[::2], terms[1::2]), *terms[len(terms) // 2 * 2 :]]
@@ -98,7 +98,7 @@ class Expansion:
         return self._lookups[lookup]
 
     def rebuilt(self, node: Node, inputs: list[Node]) -> tuple[Node, int]:
-        """The node on its new inputs, and its bits. `node` itself is of the old graph."""
+        """Return the node on its new inputs, and its bits. `node` itself is of the old graph."""
         bits = self.bits_of(node.inputs)
         match node:
             case Status():
@@ -108,7 +108,7 @@ class Expansion:
                 bits = condition | self.chosen(inputs[0], then, otherwise)
             case ops.Take(is_checked=True):
                 bits |= self._checked(indices.lookup_of(replace(node, inputs=tuple(inputs)), self.length_of))
-            case ops.Quantize() if node in self._roundings:
+            case ops.Quantize() if node in self._quantizes:
                 bits |= self.term(ranges.statuses(replace(node, inputs=tuple(inputs)), self.codes, self.length_of))
             case ops.Opaque() if isinstance(new := node.with_inputs(inputs), ops.Opaque):
                 safe, lookups = indices.made_safe(new, self.length_of, self.has_tuples_last)
@@ -120,7 +120,7 @@ class Expansion:
         return new
 
     def run(self) -> tuple[Graph, tuple[Check, ...]]:
-        """The status is the last output if there are any checks, and is left out if not."""
+        """Return the graph and its checks. The status is the last output if there are any, and is left out if not."""
         new = (graph := self.graph).rewrite(self._visit)
         if not _has_status(graph):
             return new, ()

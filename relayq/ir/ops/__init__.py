@@ -1,6 +1,6 @@
-"""The ops, each one record under Relay's name, and functions that make them.
+"""Defines the ops, each one record under Relay's name, and functions that make them.
 
-The functions fold constants, and drop steps that do nothing.
+The functions fold constants, and drop ops that do nothing.
 """
 
 from collections.abc import Sequence
@@ -18,11 +18,14 @@ from .windows import *
 
 
 def make(op: str, *inputs: Node, name: str = "", **attrs: object) -> Node:
-    """By name, for ops that come from a file or a framework. `attrs` are spelled as `Node.attrs` has them."""
-    fields = {spelling: field for field, spelling in ATTRIBUTE_NAMES.items()}
+    """Make an op by its name, as from a file or a framework. `attrs` have the keys of `Node.attrs`."""
+    fields = {attribute: field for field, attribute in ATTRIBUTE_NAMES.items()}
     return OPS[op](inputs, name=name, **{fields.get(key, key): value for key, value in attrs.items()}).folded()
 
 
 def rebuild(node: Node, inputs: Sequence[Node]) -> Node:
-    """`node` on other inputs. An opaque node keeps its shape, and follows a change of its first input's dtype."""
+    """Return `node` on other inputs.
+
+    An opaque node keeps its shape, and follows a change of its first input's dtype.
+    """
     return node.with_inputs(inputs)

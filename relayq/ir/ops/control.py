@@ -1,4 +1,4 @@
-"""Branches, tuples, and what only TVM understands."""
+"""Defines branches, loops, tuples, and the nodes that only TVM understands."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..dims import Shape, Symbol, are_equal
 from ..node import Interval, Node, Op, interval_union
 from ..types import Array, TensorType, TupleType, Type
 
-# A loop of more turns takes too long to compile unrolled.
+# A loop of more iterations takes too long to compile unrolled.
 MAX_UNROLLED = 512
 
 
@@ -52,7 +52,7 @@ def get_item(fields: Node, index: int) -> Node:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Opaque(Node, op="opaque"):
-    """An expression that the graph doesn't model, with the means to write it back as it came."""
+    """Holds an expression that the graph doesn't model, with the means to write it back as it came."""
 
     callee: str  # Relay's name for its op, or the kind of expression
     write: Callable[[Sequence[Expr]], Expr]
@@ -109,7 +109,7 @@ class LoopCall(Opaque):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PrimFuncCall(Node, op="prim_func"):
-    """A kernel of TVM's, which takes the inputs and then the outputs."""
+    """Calls a kernel of TVM's, which takes the inputs and then the outputs."""
 
     function: PrimFunc
     declared: Type

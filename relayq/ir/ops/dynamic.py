@@ -1,6 +1,6 @@
-"""Shapes as values, and ops whose result has a shape that is known only at run time.
+"""Defines shapes as values, and ops whose result has a shape that is known only at run time.
 
-An importer writes these to a dialect. They are read back as opaque nodes, and `io.open_shapes` finds them again.
+An importer writes these to a dialect. They are read back as opaque nodes, which `dialects.dynamic_ops` converts.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class Unflatten(Op, op="relayq.unflatten"):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class DynamicShapeOp(Op):
-    """Its last operand is a vector that computes `out_shape`, which is what is known of that so far."""
+    """Takes its result's shape as a vector, its last operand. `out_shape` is what is known of that so far."""
 
     out_shape: Shape
 
@@ -57,7 +57,7 @@ class DynamicShapeOp(Op):
         return TensorType(self.out_shape, self.inputs[0].dtype)
 
     def with_shape(self, data: Node, shape: Shape) -> Node:
-        """The same op as a plain one. `data` stands for its first operand."""
+        """Return the plain op that gives `shape`. `data` stands for the first operand."""
         raise NotImplementedError
 
     def folded(self) -> Node:
@@ -99,7 +99,7 @@ class Arange(DynamicShapeOp, op="relayq.arange"):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Count(Op, op="relayq.count"):
-    """The vector of `length` integers from `start`. It is how the compiler turns dimensions into values."""
+    """Gives the vector of `length` integers from `start`. It is how the compiler turns dimensions into values."""
 
     start: Dim
     length: Dim
@@ -120,25 +120,25 @@ def count(start: Dim, length: Dim) -> Node:
 
 
 def value_of(dim: Dim) -> Node:
-    """As a scalar."""
+    """Return a dimension's value as a scalar, for the compiler."""
     return reshape(count(dim, 1), ())
 
 
 def axis_length(x: Node, axis: int) -> Node:
-    """As a scalar that a dialect can spell."""
+    """Return an axis's length as a scalar that a dialect can express."""
     length = x.shape[axis]
     return const(length, "int64") if isinstance(length, int) else take(ShapeOf((x,)), np.array(axis % x.rank), 0)
 
 
 def _is_embedding(table: Node, indices: Node, axis: int) -> bool:
-    """As TVM's front ends write one: rows of a constant matrix, for ids that are cast to int32."""
+    """Match an embedding as TVM's front ends write it: rows of a constant matrix, for ids cast to int32."""
     while isinstance(indices, Reshape):
         indices = indices.inputs[0]
     return table.is_const and (table.rank, axis) == (2, 0) and isinstance(indices, Cast) and indices.dtype == "int32"
 
 
 def take_in_mode(x: Node, indices: Node, axis: int, mode: str) -> Node:
-    """A dialect's take. In the mode "fast" a bad index has no result, and in "clip" the model has asked for one.
+    """Convert a dialect's take. In "fast" mode a bad index has no result, and in "clip" the model asks for one.
 
     Relay's front ends leave that mode on an embedding only because it is the default.
     """

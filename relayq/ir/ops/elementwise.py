@@ -1,4 +1,4 @@
-"""Ops on single elements, with NumPy's broadcasting.
+"""Defines ops on single elements, with NumPy's broadcasting.
 
 NaN passes through maxima, minima and clips. A cast to an integer truncates. An integer divided by zero is zero.
 """
@@ -27,7 +27,7 @@ def common_dtype(op: Node, operands: Sequence[Node]) -> str:
 
 
 class Elementwise(Op):
-    """Its reference is NumPy's function of the same name, unless it has its own."""
+    """Computes each element alone. Its reference is NumPy's function of the same name, unless it has its own."""
 
     # Whether every kernel gives the reference's last bit.
     is_exact: ClassVar[bool] = True
@@ -46,7 +46,7 @@ class Elementwise(Op):
 
 
 class FloatFunction(Elementwise):
-    """It takes no integers."""
+    """Ops of this kind take only floats."""
 
 
 class Transcendental(FloatFunction):
@@ -60,7 +60,7 @@ class Predicate(Elementwise):
 
 
 class Logical(Predicate):
-    """It takes only bools."""
+    """Ops of this kind take only bools."""
 
 
 # fmt: off
@@ -224,7 +224,7 @@ def binary(op: type[Op], a: Operand, b: Operand) -> Node:
 
 
 def _is_all(x: Operand, value: float, beside: Node) -> bool:
-    """Whether `x` is `value` throughout, and would not grow `beside` by broadcasting."""
+    """Return whether `x` is `value` throughout, and would not grow `beside` by broadcasting."""
     if isinstance(x, Node) or not np.all(np.asarray(x) == value) or np.ndim(x) > beside.rank:
         return False
     return all(size in (1, dim) for size, dim in zip(np.shape(x)[::-1], beside.shape[::-1], strict=False))

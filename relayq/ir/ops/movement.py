@@ -1,4 +1,4 @@
-"""Ops that only move or select elements, so that rounding before them equals rounding after them."""
+"""Defines ops that only move or select elements, so that quantizing commutes with them."""
 
 from __future__ import annotations
 
@@ -27,18 +27,18 @@ def _carried(scale: Array, pairs: AxisPairs, rank: int, new_rank: int) -> Array 
 
 
 class Movement(Op):
-    """Its result is quantized as its data is, as far as the scales can follow."""
+    """Moves or selects elements. Its result is quantized as its data is, as far as the scales can follow."""
 
     def infer_shape(self) -> Shape:
         raise NotImplementedError
 
     def kept_axes(self, shape: Shape) -> AxisPairs:
-        """Those that pass through whole, as (axis of the data, axis of the result, which has `shape`)."""
+        """Return the axes that pass through whole, as (axis of the data, axis of the result, which has `shape`)."""
         return []
 
     @property
     def moved(self) -> Sequence[Node]:
-        """The operands whose elements reach the result."""
+        """Return the operands whose elements reach the result."""
         return self.inputs
 
     def infer_quantization(self, shape: Shape) -> Quantization | None:
@@ -59,11 +59,11 @@ class Movement(Op):
         return TensorType(shape, common_dtype(self, self.moved), self.infer_quantization(shape))
 
     def scale_after(self, scale: Array) -> Array | None:
-        """The result's, if the data has `scale`, which broadcasts against it; None if there is none."""
+        """Return the result's scale if the data has `scale`, which broadcasts against it, or None if it has none."""
         return _carried(scale, self.kept_axes(self.shape), self.inputs[0].rank, self.rank)
 
     def scales_before(self, scale: Array) -> list[Array] | None:
-        """Those that the moved operands need for the result to have `scale`; None if there are none."""
+        """Return the scales that the moved operands need for the result to have `scale`, or None if none do."""
         pairs = [(after, before) for before, after in self.kept_axes(self.shape)]
         carried = _carried(scale, pairs, self.rank, self.inputs[0].rank)
         return None if carried is None else [carried] * len(self.moved)
@@ -73,7 +73,7 @@ class Movement(Op):
 
 
 class View(Movement):
-    """Strides can express it, so it need not copy."""
+    """Strides can express ops of this kind, so they need not copy."""
 
     def folded(self) -> Node:
         if isinstance(data := self.inputs[0], Constant) and data.on_demand and self.is_static:
@@ -83,7 +83,7 @@ class View(Movement):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Reshape(View, op="reshape"):
-    newshape: Shape  # may hold one -1. Only the compiler gives this or any other view an open dimension.
+    newshape: Shape  # may hold one -1. Only the compiler gives this or any other view a dynamic dimension.
 
     def infer_shape(self) -> Shape:
         data, others = self.inputs[0], product(dim for dim in self.newshape if dim != -1)
@@ -137,7 +137,7 @@ class BroadcastTo(View, op="broadcast_to"):
 
 @dataclass(frozen=True)
 class Span:
-    """A range that may be open."""
+    """Describes a range whose start and length may be dynamic."""
 
     start: Dim
     length: Dim
@@ -203,7 +203,7 @@ class Pad(Movement, op="nn.pad"):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class AlongAxis(Movement):
-    """It replaces one axis, and keeps the rest."""
+    """Ops of this kind replace one axis, and keep the rest."""
 
     axis: int
 
@@ -225,7 +225,7 @@ class AlongAxis(Movement):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Take(AlongAxis, op="take"):
-    """Indices out of range are clipped. If it `is_checked`, a `Model` refuses a run that has one."""
+    """Gathers along an axis, and clips the indices. If it `is_checked`, a `Model` refuses one out of range."""
 
     is_checked: bool = False
 
@@ -281,7 +281,7 @@ class Concatenate(AlongAxis, op="concatenate"):
 
 
 def reshape(x: Node, shape: Sequence[Dim]) -> Node:
-    """`shape` may hold one -1."""
+    """Reshape `x` to `shape`, which may hold one -1."""
     node = Reshape(x.inputs if isinstance(x, Reshape) else (x,), newshape=tuple(shape))
     if not node.is_static and node.newshape == node.inputs[0].shape:
         return node.inputs[0]
@@ -327,15 +327,15 @@ def concatenate(fields: Sequence[Node], axis: int) -> Node:
 
 
 def wrapped(indices: Node, length: Node) -> Node:
-    """`where(indices < 0, indices + length, indices)`, which is how importers count from the end.
+    """Return `where(indices < 0, indices + length, indices)`, which is how importers count from the end.
 
-    No dialect has a take that refuses a bad index, so this spelling stands for one. A `length` of 0 allows no negative.
+    No dialect has a take that refuses a bad index, so this pattern stands for one. A `length` of 0 allows no negative.
     """
     return Where.of(binary(Less, indices, 0), Add.of(indices, cast(length, indices.dtype)), indices)
 
 
 def given_indices(indices: Node, length: Dim) -> tuple[Node, bool] | None:
-    """The inverse of `wrapped` for an axis of `length`: the indices, and whether they may be negative."""
+    """Undo `wrapped` for an axis of `length`: return the indices, and whether they may be negative."""
     if not (isinstance(indices, Where) and isinstance(shifted := indices.inputs[1], Add)):
         return None
     (test, _, given), (same, shift) = indices.inputs, shifted.inputs

@@ -1,4 +1,4 @@
-"""Ops that scale each row by a statistic of its own."""
+"""Defines ops that scale each row by a statistic of its own."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Softmax(Normalization, op="nn.softmax"):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LayerNorm(Normalization, op="nn.layer_norm"):
-    """Along the last axis. Its operands are the data, a scale and a shift."""
+    """Normalizes along the last axis. Its operands are the data, a scale and a shift."""
 
     epsilon: float
 
@@ -70,7 +70,7 @@ class LayerNorm(Normalization, op="nn.layer_norm"):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RmsNorm(Normalization, op="nn.rms_norm"):
-    """Its operands are the data and a scale. Relay lacks it."""
+    """Divides each row by its root mean square. Its operands are the data and a scale. Relay lacks it."""
 
     axes: tuple[int, ...]
     epsilon: float

@@ -1,4 +1,4 @@
-"""Sums, means and extremes along axes."""
+"""Defines sums, means and extremes along axes."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from .elementwise import multiply, subtract
 
 
 def lowest(dtype: str) -> float:
-    """The value that never wins a maximum."""
+    """Return the value that never wins a maximum."""
     return -math.inf if "float" in dtype else np.iinfo(dtype).min
 
 
 def identity(op: str, dtype: str) -> float:
-    """What a reduction starts from."""
+    """Return what a reduction starts from."""
     if op == "min":
         return math.inf if "float" in dtype else np.iinfo(dtype).max
     return lowest(dtype) if op == "max" else 0
@@ -47,7 +47,7 @@ class Reduction(Op):
 
     @property
     def count(self) -> Dim:
-        """Of the elements that make one result."""
+        """Return the number of elements that make one result."""
         return product(self.inputs[0].shape[axis] for axis in self.axis)
 
     def bounds(self, args: Sequence[Interval]) -> Interval:

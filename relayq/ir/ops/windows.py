@@ -1,4 +1,4 @@
-"""Ops that slide a window over their data: pools here, and convolutions in `layers`."""
+"""Defines ops that slide a window over their data: pools here, and convolutions in `layers`."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def window_attrs(
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Window(Op):
-    """It has a name for each number of spatial axes."""
+    """Slides a window over its data. It has a name for each number of spatial axes."""
 
     strides: tuple[int, ...]
     padding: tuple[int, ...]  # every start, then every end
@@ -55,7 +55,7 @@ class Window(Op):
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The window's size."""
+        """Return the window's size."""
         raise NotImplementedError
 
     @property
@@ -75,7 +75,7 @@ class Window(Op):
         return (batch, *positions, channels) if self.channels_last else (batch, channels, *positions)
 
     def windows(self, data: Array, fill: float = 0) -> Array:
-        """A view of `data` with axes (batch, channel, *positions, *taps)."""
+        """Return a view of `data` with axes (batch, channel, *positions, *taps)."""
         data, rank = np.moveaxis(data, -1, 1) if self.channels_last else data, len(self.strides)
         if any(self.padding):
             widths = [(0, 0), (0, 0), *zip(self.padding[:rank], self.padding[rank:], strict=True)]
@@ -101,7 +101,7 @@ class Pool(Window):
 
 
 class MaxPool(Pool, Movement, op=(f"nn.max_pool{rank}d" for rank in (1, 2, 3))):
-    """NaN never wins."""
+    """Takes each window's maximum, ignoring NaN."""
 
     def infer_shape(self) -> Shape:
         return self.windowed_shape()
@@ -115,7 +115,7 @@ class MaxPool(Pool, Movement, op=(f"nn.max_pool{rank}d" for rank in (1, 2, 3))):
 
 
 class AvgPool(Pool, op=(f"nn.avg_pool{rank}d" for rank in (1, 2, 3))):
-    """Padding counts."""
+    """Takes each window's mean, counting the padding."""
 
     def infer_type(self) -> Type:
         return TensorType(self.windowed_shape(), self.inputs[0].dtype)
@@ -129,5 +129,5 @@ class AvgPool(Pool, op=(f"nn.avg_pool{rank}d" for rank in (1, 2, 3))):
         return math.prod(self.taps)
 
     def bounds(self, args: Sequence[Interval]) -> Interval:
-        """Of the sum, which must not overflow either."""
+        """Return the bounds of the sum, which must not overflow either."""
         return sum_bounds(args[0], self.count)

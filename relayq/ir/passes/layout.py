@@ -18,13 +18,13 @@ Order = tuple[int, ...]
 
 @dataclass(frozen=True)
 class _Permuted:
-    """A tensor whose axis `order[i]` is axis `i` of `node`."""
+    """Stands for a tensor whose axis `order[i]` is axis `i` of `node`."""
 
     node: Node
     order: Order | None = None
 
     def arranged(self, order: Order | None) -> Node:
-        """The tensor with its axes in `order`; None is their own order."""
+        """Return the tensor with its axes in `order`; None is their own order."""
         if order == self.order:
             return self.node
         rank = self.node.rank
@@ -37,17 +37,17 @@ def _permuted(node: Node, order: Sequence[int]) -> _Permuted:
 
 
 def _leading_order(node: Node, sources: Sequence[_Permuted]) -> Order | None:
-    """The order of the largest operand, preferring one that is already permuted."""
+    """Return the order of the largest operand, preferring one that is already permuted."""
     full = [source for source in sources if source.node.rank == node.rank and not source.node.is_const]
     return max(full, key=lambda source: (source.node.size, source.order is not None)).order if full else None
 
 
-def _all_in_order(node: Node, sources: Sequence[_Permuted], order: Order, may_be_open: bool) -> list[Node] | None:
+def _all_in_order(node: Node, sources: Sequence[_Permuted], order: Order, may_be_dynamic: bool) -> list[Node] | None:
     inputs = []
     for source in sources:
         missing = node.rank - source.node.rank
         if missing and source.node.rank:
-            if not (source.node.is_static or may_be_open):
+            if not (source.node.is_static or may_be_dynamic):
                 return None
             plain = source.arranged(None)
             source = _Permuted(ops.reshape(plain, (1,) * missing + plain.shape))
@@ -55,12 +55,12 @@ def _all_in_order(node: Node, sources: Sequence[_Permuted], order: Order, may_be
     return inputs
 
 
-def _in_order(node: Op, sources: Sequence[_Permuted], may_be_open: bool) -> _Permuted | None:
-    """`node` computed directly on permuted tensors, or None if it can't be."""
+def _in_order(node: Op, sources: Sequence[_Permuted], may_be_dynamic: bool) -> _Permuted | None:
+    """Return `node` computed directly on permuted tensors, or None if it can't be."""
     inputs: list[Node] | None
     if isinstance(node, ops.Elementwise | ops.Concatenate):
         order = _leading_order(node, sources)
-        inputs = _all_in_order(node, sources, order, may_be_open) if order else None
+        inputs = _all_in_order(node, sources, order, may_be_dynamic) if order else None
     else:
         order, inputs = sources[0].order, [sources[0].node, *(source.arranged(None) for source in sources[1:])]
     if not (order and inputs and (result := node.permuted(inputs, order))):
@@ -72,12 +72,12 @@ def _in_order(node: Op, sources: Sequence[_Permuted], may_be_open: bool) -> _Per
 
 
 def _reshaped(node: ops.Reshape, source: _Permuted) -> _Permuted:
-    """A fixed reshape joins and splits runs of axes. Each run stays where its last axis is held."""
+    """Reshape a permuted tensor. Each run of axes that is joined or split stays where its last axis is held."""
     old, new, held = node.inputs[0].dims, node.dims, source.order or ()
     ends = set(itertools.accumulate(old, operator.mul)) & set(itertools.accumulate(new, operator.mul))
 
     def runs(shape: Sequence[int]) -> dict[int, int]:
-        """For each axis of several elements, the number of them up to the end of its run."""
+        """Return, for each axis of several elements, the number of elements up to the end of its run."""
         sizes = enumerate(itertools.accumulate(shape, operator.mul))
         return {axis: min(end for end in ends if end >= size) for axis, size in sizes if shape[axis] > 1}
 
@@ -99,12 +99,12 @@ def _before_windows(graph: Graph) -> set[Node]:
 
 
 def sink_transposes(graph: Graph, channels_last: bool = False) -> Graph:
-    """With `channels_last`, windows take that layout, and reshapes may be open. No dialect is written so."""
+    """Cancel transposes. With `channels_last`, for the compiler alone, convolutions and pools take that layout."""
     held: dict[Node, _Permuted] = {}
     before_windows = _before_windows(graph)
 
     def is_last_enlargement(node: Node) -> bool:
-        """Such as the resize that ends a segmentation. The transpose has less to move before it."""
+        """Match an op like the resize that ends a segmentation, before which a transpose has less to move."""
         is_gather = not isinstance(node, ops.Elementwise | ops.View | ops.Pad | ops.Concatenate)
         return channels_last and is_gather and node not in before_windows and node.size > node.inputs[0].size
 
@@ -121,6 +121,6 @@ def sink_transposes(graph: Graph, channels_last: bool = False) -> Graph:
         elif channels_last and isinstance(node, ops.Reshape) and sources[0].order and node.inputs[0].is_static:
             result = _reshaped(node, sources[0])
         elif isinstance(node, Op) and any(source.order for source in sources) and not is_last_enlargement(node):
-            result = _in_order(node, sources, may_be_open=channels_last)
+            result = _in_order(node, sources, may_be_dynamic=channels_last)
         held[node] = result or _Permuted(node.with_inputs([source.arranged(None) for source in sources]))
     return graph.with_outputs(held[output].arranged(None) for output in graph.outputs)

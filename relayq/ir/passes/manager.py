@@ -40,9 +40,9 @@ def explain(outcome: str, mismatch: Mismatch) -> None:
 
 def run_passes(stage: str, passes: Sequence[Pass], graph: Graph) -> Graph:
     _dump(graph, f"{stage}-start")
-    for count, step in enumerate(passes, 1):
-        before, graph = graph, step.run(graph)
-        _dump(graph, f"{stage}-{step.name}")
+    for count, current in enumerate(passes, 1):
+        before, graph = graph, current.run(graph)
+        _dump(graph, f"{stage}-{current.name}")
         leftovers = (
             f"{node} is there, though {earlier.name} removes such ops"
             for earlier in passes[:count]
@@ -50,5 +50,7 @@ def run_passes(stage: str, passes: Sequence[Pass], graph: Graph) -> Graph:
             for node in filter(earlier.removes, graph.nodes)
         )
         for fault in itertools.chain(faults(before, graph), leftovers):
-            raise VerificationError(f"After the pass {step.name} of {stage}, {fault}. RELAYQ_DUMP=FOLDER shows each.")
+            raise VerificationError(
+                f"After the pass {current.name} of {stage}, {fault}. RELAYQ_DUMP=FOLDER shows each."
+            )
     return graph

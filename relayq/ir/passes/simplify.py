@@ -84,7 +84,7 @@ def hoist_over_reshapes(graph: Graph) -> Graph:
 
 
 def _per_output_channel(constant: Node, layer: ops.Layer) -> Array | None:
-    """`constant` as one value for each of `layer`'s output channels, or None if it varies along another axis."""
+    """Return `constant` as one value for each of `layer`'s output channels, or None if it varies along another axis."""
     if not constant.is_const or constant.rank > layer.rank:
         return None
     channels = layer.inputs[1].dims[0]
@@ -132,7 +132,7 @@ def fold_scales(graph: Graph) -> Graph:
 
 
 def _offset(node: Node) -> Array | None:
-    """What `node` adds to its first operand, an integer one, if that is all it does."""
+    """Return what `node` adds to its first operand, an integer one, if that is all it does."""
     if not isinstance(node, ops.Add | ops.Subtract) or "int" not in node.dtype:
         return None
     data, constant = node.inputs
@@ -142,7 +142,7 @@ def _offset(node: Node) -> Array | None:
 
 
 def merge_offsets(graph: Graph) -> Graph:
-    """Add consecutive constants to integers in one step, which is exact even where they wrap."""
+    """Add consecutive constants to integers in one op, which is exact even where they wrap."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.rebuild(node, inputs)
@@ -154,7 +154,7 @@ def merge_offsets(graph: Graph) -> Graph:
 
 
 def expand(graph: Graph, chosen: Callable[[Composite], bool]) -> Graph:
-    """Spell the `chosen` composite ops with simpler ones."""
+    """Decompose the `chosen` composite ops into simpler ones."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         new = ops.rebuild(node, inputs)

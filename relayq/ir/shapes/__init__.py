@@ -1,1 +1,1 @@
-"""Arithmetic and requirements on dynamic dimensions."""
+"""Holds the arithmetic and the requirements on dynamic dimensions."""

@@ -1,4 +1,4 @@
-"""What a compiled graph asks of its open dimensions."""
+"""Describes what a compiled graph asks of its dynamic dimensions."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Requirement:
         return left <= right if self.is_order else left == right
 
     def may_be_met_otherwise(self, left: int, right: int) -> bool:
-        """Whether code for these very sizes might run, where it doesn't hold."""
+        """Return whether code for these very sizes might run, where it doesn't hold."""
         return (
             self.relation == "assumed" or not self.is_certain or (self.relation == "broadcast" and 1 in (left, right))
         )

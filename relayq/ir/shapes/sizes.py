@@ -1,4 +1,4 @@
-"""Follows the arithmetic that exporters do on shapes, so that its results are expressions of the open dimensions."""
+"""Follows the arithmetic that exporters do on shapes, so that its results are expressions of the dynamic dimensions."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from ..dims import Dim, Symbol
 from ..node import Node
 from ..types import Array
 
-LONGEST = 64
+MAX_ENTRIES = 64
 # An element of a small tensor. None is one that isn't known before run time.
 Entry: TypeAlias = Dim | float | None
 
 
 @dataclass
 class Known:
-    """About the nodes of one model."""
+    """Holds what is known about the values of one model's nodes."""
 
     entries: dict[Node, Array] = field(default_factory=dict)  # of the nodes that are partly known
     measured: dict[Symbol, tuple[Node, int]] = field(default_factory=dict)  # the first axis of each length
@@ -81,14 +81,14 @@ _ON_INTEGERS: dict[type[Node], Callable[..., Entry]] = {
 
 
 def entries(node: Node) -> Array:
-    """Of a tensor with a static shape."""
+    """Return the entries of a tensor with a static shape, with None for each that is unknown."""
     if node.is_const:
         return node.value.astype(object)
     return known().entries.get(node, np.full(node.dims, None))
 
 
 def is_small(node: Node) -> bool:
-    return node.is_tensor and node.is_static and node.size <= LONGEST
+    return node.is_tensor and node.is_static and node.size <= MAX_ENTRIES
 
 
 def _each(function: Callable[..., Entry], *args: Array) -> Array:
@@ -96,7 +96,7 @@ def _each(function: Callable[..., Entry], *args: Array) -> Array:
 
 
 def moved(node: Node, args: list[Array]) -> Array | None:
-    """The entries of a shape op's result, given its operands'."""
+    """Return the entries of a shape op's result, given its operands'."""
     if isinstance(node, ops.View | ops.Concatenate):
         return np.asarray(node.reference(args), object)
     if isinstance(node, ops.Take) and node.inputs[1].is_const:
@@ -123,7 +123,7 @@ def _computed(node: Node) -> Array | None:
 
 
 def tracked(node: Node) -> Node:
-    """`node`, or a constant if the open dimensions cancel out of it."""
+    """Return `node`, or a constant if the dynamic dimensions cancel out of it."""
     if node.is_const or not node.is_tensor:
         return node
     for axis, dim in enumerate(node.shape):
@@ -140,7 +140,7 @@ def tracked(node: Node) -> Node:
 _OPS_BY_SIGN = {"+": ops.Add, "-": ops.Subtract, "*": ops.Multiply, "max": ops.Maximum, "min": ops.Minimum}
 
 
-def _spelled(dim: Dim) -> Node:
+def _as_node(dim: Dim) -> Node:
     if isinstance(dim, Symbol):
         node, axis = known().measured[dim]
         return ops.take(ops.ShapeOf((node,)), np.array(axis), 0)
@@ -159,11 +159,11 @@ def _spelled(dim: Dim) -> Node:
 
 
 def scalar(dim: Dim) -> Node:
-    """A node that computes `dim`."""
+    """Return a node that computes `dim`."""
     if isinstance(dim, int):
         return ops.const(dim, "int64")
     if dim not in known().scalars:
-        known().scalars[dim] = node = _spelled(dim)
+        known().scalars[dim] = node = _as_node(dim)
         known().entries[node] = np.array(dim, object)
     return known().scalars[dim]
 
@@ -174,7 +174,7 @@ def vector(shape: dims.Shape) -> Node:
 
 
 def as_length(size: Node) -> Dim:
-    """The value of a scalar that is not negative. One that depends on data gets a new symbol."""
+    """Return the value of a scalar that is not negative. One that depends on data gets a new symbol."""
     if (entry := entries(size).item()) is None:
         count = ops.reshape(ops.binary(ops.Maximum, ops.cast(size, "int64"), 0), (1,))
         [entry] = tracked(ops.Arange((count,), out_shape=(Symbol(),), defines_its_length=True)).shape

@@ -50,10 +50,10 @@ def test_the_results_are_the_same(make, threads, monkeypatch):
     net = Net()
     qmod = nets.quantized(net.module(*make(net)))
     model, [feed] = nets.built(qmod, threads=threads), nets.samples(qmod, 1)
-    assert "bands" in steps(model)
+    assert "tiled" in steps(model)
     monkeypatch.setattr("relayq.compiler.cpu.machine.Machine.cache_bytes", 1 << 20)
     whole = nets.built(qmod, threads=1)
-    assert "bands" not in steps(whole)
+    assert "tiled" not in steps(whole)
     nets.assert_same(whole.run(feed), model.run(feed))
 
 
@@ -61,7 +61,7 @@ def test_a_pointwise_depthwise_pointwise_block_is_one_step():
     net = Net()
     wide = relu(net.conv(relu(net.conv(net.input(1, 8, 128, 3), 64, 1)), 64, groups=64))
     model, [feed] = nets.built(mod := net.module(net.conv(wide, 8, 1)), threads=2), nets.samples(mod, 1)
-    assert [step.op for step in model._whole.program.steps if step.macs] == ["bands"]
+    assert [step.op for step in model._whole.program.steps if step.macs] == ["tiled"]
     np.testing.assert_allclose(model.run(feed)[0], nets.in_numpy(mod)(feed)[0], atol=1e-5)
 
 

@@ -23,7 +23,7 @@ def code_of(attrs: TvmObject) -> Code:
 
 
 def call(attrs: TvmObject, operands: Sequence[TvmObject], results: Sequence[TvmObject]) -> TvmObject:
-    """The body of the function that Relay makes of the op."""
+    """Return the body of the function that Relay makes of the op."""
     _wrap_code_generator()
     *inputs, constants = operands
     # A build that links its constants into the functions only finds those that are loaded, or passed in this way.
@@ -35,7 +35,7 @@ def call(attrs: TvmObject, operands: Sequence[TvmObject], results: Sequence[TvmO
 
 
 def _carried(mod: Module) -> dict[str, TvmObject]:
-    """The attributes of each operator that `mod` calls, by its symbol."""
+    """Return the attributes of each operator that `mod` calls, by its symbol."""
     found = {}
 
     def visit(node: TvmObject) -> None:

@@ -1,4 +1,4 @@
-"""What a hook can learn of the build that calls it."""
+"""Tells a hook what it can learn of the build that calls it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def module_in_progress() -> Module:
 
 
 def is_for_the_c_runtime() -> bool:
-    """It has no thread pool, and finds functions by a table of its own. The virtual machine names no runtime."""
+    """Return whether the build is for TVM's C runtime, which has no thread pool and a function table of its own."""
     runtime = dict(module_in_progress().attrs or {}).get("runtime")
     return runtime is not None and runtime.name == "crt"
 
@@ -39,7 +39,7 @@ def _autotvm_workloads() -> Iterator[TvmObject]:
 
 
 def is_tuned(expr: Expr) -> bool:
-    """Whether the build takes the schedules of the layers in `expr` from a tuner.
+    """Return whether the build takes the schedules of the layers in `expr` from a tuner.
 
     An AutoTVM log must have one of those layers, since `relay.build` applies a log of its own unasked.
     """

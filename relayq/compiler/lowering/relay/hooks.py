@@ -26,7 +26,7 @@ def _keeps_tvms_kernels(expr: Expr, target: Target) -> bool:
 
 
 def _for_tvms_kernels(expr: Expr, target: Target) -> Expr:
-    """With operands that TVM's schedules for `target` multiply exactly.
+    """Rewrite `expr` with operands that TVM's schedules for `target` multiply exactly.
 
     On other x86 and ARM targets the module's own stay, since a graph tuner reads those with no hook.
     """
@@ -54,7 +54,7 @@ def legalize_marked(attrs: TvmObject, args: Sequence[Expr], types: Sequence[TvmO
 
 
 def legalize_layer(op: str, attrs: TvmObject, args: Sequence[Expr], types: Sequence[TvmObject]) -> Expr:
-    """A module of format version 1 has no mark, and has the 8-bit layers that saturate. Each is taken alone."""
+    """Lower one 8-bit layer of a module of format version 1, which has no mark, and whose layers saturate."""
     target = tvm.target.Target.current(allow_none=True)
     if not (all(x.dtype in BYTE_DTYPES for x in types[:2]) and is_lowered_unasked(target)):
         return None
@@ -71,10 +71,10 @@ def _is_quantized(mod: Module) -> bool:
 
 
 def before_matching(mod: Module, _: TvmObject) -> Module:
-    """An accelerator's rules and patterns look for 8-bit operands."""
+    """Narrow the operands, since an accelerator's rules and patterns look for 8-bit ones."""
     return operands.in_each_function(mod, operands.narrowed) if _is_quantized(mod) else mod
 
 
 def after_partitioning(mod: Module, _: TvmObject) -> Module:
-    """The layers that no accelerator took must stay exact in a process without relayq."""
+    """Widen the operands again, so that layers that no accelerator took are exact in a process without relayq."""
     return operands.in_each_function(mod, operands.widened) if _is_quantized(mod) else mod

@@ -1,4 +1,4 @@
-"""The Relay op that calls an operator: its type relation, shape function and strategy.
+"""Defines the Relay op that calls an operator: its type relation, shape function and strategy.
 
 An external function would need a placeholder for a body, and TVM's tuners inline such bodies. An op has none.
 """
@@ -21,7 +21,10 @@ from .context import is_for_the_c_runtime
 
 
 def writer(operator: Operator, operands: Sequence[Node]) -> Callable[[Sequence[Expr]], Expr]:
-    """A function from the operands' expressions to the call. Open dimensions are variables in its attributes."""
+    """Return a function from the operands' expressions to the call.
+
+    Dynamic dimensions are variables in its attributes.
+    """
     variables: dict[Symbol, Expr] = {}
     attrs = tvm.ir.make_node(
         "DictAttrs",
@@ -43,7 +46,7 @@ def _result_type(types: Sequence[TvmObject], attrs: TvmObject) -> TvmObject:
 
 
 def _result_shapes(attrs: TvmObject, shapes: Sequence[TvmObject], ranks: Sequence[int]) -> list[TvmObject]:
-    """For the virtual machine, which allocates the results from the operands' shapes."""
+    """Compute the results' shapes from the operands', for the virtual machine to allocate them."""
     sizes = {
         dim: shape[axis]
         for stated, shape in zip(attrs["operand_shapes"], shapes, strict=True)
@@ -82,7 +85,7 @@ def _strategy(attrs: TvmObject, operands: Sequence[TvmObject], type_: TvmObject,
 
 @functools.cache
 def _op(count: int) -> TvmObject:
-    """One for each number of operands. The ahead-of-time executor loses a model's inputs if they are in a tuple."""
+    """Register an op with `count` operands. The ahead-of-time executor loses inputs that are in a tuple."""
     name = f"{codegen.OPERATOR}{count}"
     relay.op.op.register(name, "Runs part of a model on relayq's kernels.")
     op = relay.op.get(name)

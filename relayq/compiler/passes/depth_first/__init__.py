@@ -1,1 +1,1 @@
-"""Takes a few neighbouring layers through a large tensor in bands of rows, each of which stays in a core's cache."""
+"""Implements depth-first tiling: neighbouring layers run together on tiles of rows that fit a core's cache."""

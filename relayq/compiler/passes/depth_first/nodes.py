@@ -1,4 +1,4 @@
-"""The nodes that start and end a loop over bands. Whatever reads a `Band` is in its loop."""
+"""Defines the nodes that start and end a loop over tiles. Whatever reads a `Tile` is in its loop."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from ....ir.types import Type
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Band(ops.StridedSlice):
-    """The rows that one `turn` reads."""
+class Tile(ops.StridedSlice):
+    """Slices the rows that one `iteration` reads."""
 
-    turn: Symbol
+    iteration: Symbol
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Stored(Node, op="store_band"):
-    """A tensor of `extent` rows along `axis`. Each turn fills in its operand at `start`."""
+class StoreTile(Node, op="store_tile"):
+    """Assembles a tensor of `extent` rows along `axis`. Each iteration stores its operand at `start`."""
 
     axis: int
     start: Dim
@@ -29,10 +29,10 @@ class Stored(Node, op="store_band"):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class AllBands(Node, op="all_bands"):
-    """Its operands, which are `Stored`, after `count` turns. No turn depends on another."""
+class TileLoop(Node, op="tile_loop"):
+    """Gives its `StoreTile` operands after `count` iterations, none of which depends on another."""
 
-    turn: Symbol
+    iteration: Symbol
     count: int
 
     def infer_type(self) -> Type:

@@ -1,4 +1,4 @@
-"""Which rows of its operands an op needs for some rows of its result. Rows run along a tensor's outermost axis."""
+"""Finds the rows of its operands that an op needs for some rows of its result, along the outermost axis."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ....ir import Mismatch, Node, ops
 
 
-class Rows(NamedTuple):
-    """For the `n` rows of a band that starts at `s`: `scale * n + extra` of them, from `scale * s + offset`."""
+class TileRows(NamedTuple):
+    """Selects, for a tile of `n` rows that starts at `s`, `scale * n + extra` rows from `scale * s + offset`."""
 
     scale: int = 1
     offset: int = 0
@@ -23,8 +23,8 @@ def row_count(node: Node) -> int:
     return node.dims[row_axis(node)] if node.rank else 1
 
 
-def operand_rows(node: Node, rows: Rows) -> list[Rows | None] | Mismatch:
-    """None for an operand that is needed whole."""
+def operand_rows(node: Node, rows: TileRows) -> list[TileRows | None] | Mismatch:
+    """Return the rows of each operand that `rows` of the result need, or None for one that is needed whole."""
     if not all(x.is_tensor and x.is_static for x in (node, *node.inputs)) or row_count(node) == 1:
         return Mismatch(f"{node.op_name} on a dynamic shape or a single row")
     axis, (data, *others) = row_axis(node), node.inputs
@@ -44,5 +44,5 @@ def operand_rows(node: Node, rows: Rows) -> list[Rows | None] | Mismatch:
             return [rows, *whole]
         case ops.Window() if axis == 1 and not any(node.padding):
             stride, span = node.strides[0], node.spans[0]
-            return [Rows(rows.scale * stride, rows.offset * stride, (rows.extra - 1) * stride + span), *whole]
+            return [TileRows(rows.scale * stride, rows.offset * stride, (rows.extra - 1) * stride + span), *whole]
     return Mismatch(f"{node.op_name}, whose rows can't be computed apart")

@@ -1,1 +1,1 @@
-"""Readies a graph with open dimensions for kernels that take them as arguments."""
+"""Readies a graph with dynamic dimensions for kernels that take them as arguments."""

@@ -1,4 +1,4 @@
-"""What a graph asks of its open dimensions, and which of them are therefore expressions of the others."""
+"""Collects a graph's constraints on its dynamic dimensions, and solves them for as many symbols as it can."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from ....ir.shapes.requirements import Relation, Requirement
 
 
 def _unclamped(dim: Dim) -> Dim:
-    """The length of a range, if that isn't empty."""
+    """Return the length of a range, if that isn't empty."""
     return dim.left if isinstance(dim, dims.Binary) and (dim.op, dim.right) == ("max", 0) else dim
 
 
 def _solved(a: Dim, b: Dim) -> tuple[Symbol, Dim] | None:
-    """A symbol, and what it must be for the two to be equal, if that can't be negative."""
+    """Solve `a == b` for one symbol, if its value can't be negative."""
     a, b = _unclamped(a), _unclamped(b)
     for symbol in (*dims.symbols(b), *dims.symbols(a)):
         for value in (symbol - b + a, symbol - a + b):
@@ -30,7 +30,7 @@ class Constraints:
         self.requirements: list[Requirement] = []  # the others
 
     def latest(self, dim: Dim) -> Dim:
-        """In the symbols that are left."""
+        """Rewrite `dim` in the symbols that have not been solved for."""
         return dims.substitute(dim, self.equations)
 
     def require(self, left: Dim, relation: Relation, right: Dim, node: Node) -> None:
@@ -40,7 +40,7 @@ class Constraints:
             self.requirements.append(wanted)
 
     def common(self, a: Dim, b: Dim, relation: Relation, node: Node) -> Dim:
-        """The one to go on with, of two that must be equal."""
+        """Require two dimensions to be equal, and return the simpler."""
         a, b = sorted((a, b), key=lambda dim: (not isinstance(dim, int), len(str(dim))))
         now = self.latest(a), self.latest(b)
         if dims.are_equal(*now):

@@ -1,4 +1,4 @@
-"""Loops whose number of turns follows from the shapes, as a recurrent layer's does. Their body joins the graph once."""
+"""Compiles loops whose iteration count follows from the shapes, as a recurrent layer's does, without unrolling."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ NOT_COUNTED = Mismatch("a loop whose iterations can't be counted from its shapes
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Carried(Node, op="carried"):
-    """Its operand in the first turn, and then what the last turn gave. Whatever reads it is in the loop."""
+    """Carries a loop's state, which starts as its operand. Whatever reads it is in the loop."""
 
-    turn: Symbol
+    iteration: Symbol
     position: int
 
     def infer_type(self) -> Type:
@@ -26,13 +26,13 @@ class Carried(Node, op="carried"):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Repeat(Node, op="repeat_turns"):
-    """Its operands are each `Carried`, the next value of each, and the items that a turn adds to stacks.
+class Repeat(Node, op="repeat"):
+    """Its operands are each `Carried`, the next value of each, and the items that an iteration adds to stacks.
 
     It gives the last of those values, and then the stacks.
     """
 
-    turn: Symbol
+    iteration: Symbol
     count: Dim
     kept: int  # the number that are carried
 
@@ -43,7 +43,7 @@ class Repeat(Node, op="repeat_turns"):
 
 @dataclass(frozen=True)
 class CountedLoop:
-    """As `io.onnx.loops` writes one: its state starts with whether to go on, and the turn's number."""
+    """Holds a loop as `frontends.onnx.loops` writes it: its state starts with the condition and the counter."""
 
     body: Graph
     limit: Node  # of the body: it goes on while the next number is less
@@ -77,9 +77,9 @@ def _only_grows(body: Graph, old: Node, new: Node) -> bool:
 def repeated(
     carried: Sequence[Carried], following: Sequence[Node], items: Sequence[Node], count: Dim
 ) -> list[Node] | Mismatch:
-    """The last state, and each stack as a vector."""
+    """Return the last state, and each stack as a vector."""
     if any(isinstance(new, Carried) and new is not old for old, new in zip(carried, following, strict=True)):
         return Mismatch("a loop that swaps parts of its state")
-    loop = Repeat((*carried, *following, *items), turn=carried[0].turn, count=count, kept=len(carried))
+    loop = Repeat((*carried, *following, *items), iteration=carried[0].iteration, count=count, kept=len(carried))
     results = [ops.get_item(loop, index) for index in range(len(carried) + len(items))]
     return [*results[: len(carried)], *(ops.reshape(x, [dims.product(x.shape)]) for x in results[len(carried) :])]

@@ -1,6 +1,6 @@
-"""Gives every tensor a shape in the inputs' open dimensions, and lists what those must meet at run time.
+"""Gives every tensor a shape in the inputs' dynamic dimensions, and lists what those must meet at run time.
 
-Where two open dimensions meet in a broadcast, they are taken to be equal, so that no kernel has to ask.
+Where two dynamic dimensions meet in a broadcast, they are taken to be equal, so that no kernel has to ask.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ def _unknown_shape(node: Node) -> Mismatch:
 
 
 class _Resolver:
-    """One pass over the graph. If it finds that a symbol is an expression of others, the next starts from that."""
+    """Makes one pass over the graph. If that solves for a symbol, the next pass starts from the solution."""
 
     def __init__(self, graph: Graph, constraints: Constraints) -> None:
         self.graph, self.sizes = graph, constraints
         self._after_loops: dict[tuple[Node, int], Dim] = {}  # the parts of a loop's last state that are known
-        self._turns: Dim = 1  # of the loop that is being read
+        self._iterations: Dim = 1  # of the loop that is being read
         self.values = Values(lambda dim, node: self.sizes.require(0, "assumed", dim, node))
         self.symbols = {dim for x in graph.inputs for dim in x.shape if isinstance(dim, Symbol)}
 
@@ -90,7 +90,7 @@ class _Resolver:
     def _take(self, node: ops.Take, data: Node, indices: Node) -> Node:
         length, entries = data.shape[node.axis], self.values.integers(node.inputs[1])
         if progression := self.values.progressions.get(node.inputs[1]):
-            # Past the end of a table is an error. On an open axis, a model may count on the op's clipping.
+            # Past the end of a table is an error. On a dynamic axis, a model may count on the op's clipping.
             span = ops.Span(progression[0], indices.shape[0], progression[1])
             return self._slice(node, data, node.axis, span, "at most" if isinstance(length, int) else "assumed")
         if entries and len(entries) == 1 and not (indices.is_const and isinstance(length, int)):
@@ -100,7 +100,7 @@ class _Resolver:
             return ops.reshape(sliced, node.with_inputs([data, indices]).shape)
         if not isinstance(length, int):
             least = int(indices.value.max(initial=-1)) + 1 if indices.is_const else 1
-            lookups = dims.product((self._turns, *indices.shape))
+            lookups = dims.product((self._iterations, *indices.shape))
             self.sizes.require(least * dims.combine("min", lookups, 1), "at most", length, node)
         return node.with_inputs([data, indices])
 
@@ -128,23 +128,25 @@ class _Resolver:
         return NOT_COUNTED
 
     def _loop(self, node: ops.LoopCall, inputs: list[Node]) -> Node | Mismatch:
-        if self._turns != 1:
+        if self._iterations != 1:
             return Mismatch("a loop within a loop")
         if isinstance(loop := CountedLoop.of(node, self.graph), Mismatch):
             return loop
-        body, size, turn = loop.body, len(loop.body.outputs), Symbol()
-        carried = {n: Carried((inputs[n],), turn=turn, position=n) for n in range(1, size) if n not in loop.items}
+        body, size, iteration = loop.body, len(loop.body.outputs), Symbol()
+        carried = {
+            n: Carried((inputs[n],), iteration=iteration, position=n) for n in range(1, size) if n not in loop.items
+        }
         operands = {x: carried.get(n, inputs[n]) for n, x in enumerate(body.inputs)}
         for inner, outer in zip(body.inputs[size:], node.inputs[size:], strict=False):
             if self.values.integers(outer):
                 self.values[inner] = self.values[outer]
         if isinstance(count := self._count(node, loop, operands), Mismatch):
             return count
-        self._turns = count
+        self._iterations = count
         wanted = body.with_outputs([*(body.outputs[n] for n in carried), *loop.items.values()])
         if isinstance(resolved := wanted.try_rewrite(self._visit, replacing=operands), Mismatch):
             return resolved
-        results, self._turns = list(resolved.outputs), 1
+        results, self._iterations = list(resolved.outputs), 1
         for place, (n, old) in enumerate(carried.items()):
             for before, after in zip(old.shape, results[place].shape, strict=True):
                 ends = self.sizes.latest(before), self.sizes.latest(after)
@@ -199,11 +201,11 @@ class _Resolver:
                 )
         new = node.with_inputs(self._matched(node, inputs) if isinstance(node, ops.Op) else inputs)
         if isinstance(new, ops.Window):
-            self._require_room(new)
+            self._require_window_fits(new)
         return new
 
-    def _require_room(self, window: ops.Window) -> None:
-        """Only an empty axis may have none. Its padding may be far upstream, so an empty input counts as well."""
+    def _require_window_fits(self, window: ops.Window) -> None:
+        """Require at least one window on each axis, unless the axis or the input that it comes from is empty."""
         data = window.inputs[0]
         unpadded = data.inputs[0] if isinstance(data, ops.Pad) else data
         for length, count in zip(unpadded.shape[2:], window.shape[2:], strict=True):

@@ -8,7 +8,7 @@ from ....ir import Graph, Node, Shape, dims, ops
 
 
 def _merged_axes(node: Node) -> Shape | None:
-    """The leading ones, if `node` is a reshape that joins them into one open axis, and changes no other."""
+    """Return the leading axes that `node` joins into one dynamic axis, if it is a reshape that does only that."""
     if not isinstance(node, ops.Reshape) or not node.rank or isinstance(node.shape[0], int):
         return None
     source = node.inputs[0].shape
@@ -22,7 +22,7 @@ def _keeps_rows(node: Node) -> bool:
 
 
 def unflatten_rows(graph: Graph) -> Graph:
-    """Each such reshape moves past the ops that treat its rows alike, until it meets its inverse."""
+    """Move each reshape that joins leading axes past the ops that work by rows, until it meets its inverse."""
 
     def spread(x: Node, node: Node, leading: Shape) -> Node:
         spans_rows = x.rank == node.rank and dims.are_equal(x.shape[0], node.shape[0]) and not x.is_const

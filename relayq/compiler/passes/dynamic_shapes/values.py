@@ -1,4 +1,4 @@
-"""The values that a graph computes from shapes alone, as expressions of its open dimensions."""
+"""Tracks the values that a graph computes from shapes alone, as expressions of its dynamic dimensions."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FINEST = 64
 
 @dataclass(frozen=True)
 class _Ratio:
-    """A float."""
+    """Represents a float as an exact fraction."""
 
     above: Dim
     below: int = 1
@@ -60,13 +60,13 @@ def _is_positive(dim: Dim) -> bool:
 
 
 def _exact(x: float | _Ratio) -> _Ratio | None:
-    """None if float32 may have rounded it."""
+    """Return `x` as a fraction, or None if float32 may have rounded it."""
     ratio = x if isinstance(x, _Ratio) else _Ratio(*x.as_integer_ratio()) if np.isfinite(x) else None
     return ratio if ratio and _FINEST % ratio.below == 0 else None
 
 
 class Values:
-    """`assume_natural` is told of each dimension that is taken not to be negative."""
+    """Tracks the values of small tensors. `assume_natural` hears of each dimension that is assumed not negative."""
 
     def __init__(self, assume_natural: Callable[[Dim, Node], None]) -> None:
         self._assume_natural = assume_natural
@@ -74,8 +74,8 @@ class Values:
         self.progressions: dict[Node, tuple[Dim, int]] = {}  # the start and step of evenly spaced vectors
 
     def __getitem__(self, node: Node) -> Array:
-        """None for each element that depends on data."""
-        if node.is_const and node.size <= sizes.LONGEST:
+        """Return the node's entries, with None for each that depends on data."""
+        if node.is_const and node.size <= sizes.MAX_ENTRIES:
             return (node.value.astype("int64") if node.dtype == "bool" else node.value).astype(object)
         return self._entries.get(node, np.array(None))
 
@@ -145,7 +145,7 @@ class Values:
         return (entries[0], 0) if entries and len(entries) == 1 else None
 
     def follow(self, node: Node, new: Node, operands: Sequence[Node]) -> None:
-        """`new` and `operands` have the shapes that it and its inputs are now known to have."""
+        """Compute the entries of `node`. `new` and `operands` have the resolved shapes of it and its inputs."""
         if any(x in self.progressions for x in node.inputs) and new.rank == 1 and (found := self._progression(node)):
             self.progressions[node] = found
         if not any(x in self._entries for x in node.inputs) or not all(map(sizes.is_small, (new, *operands))):

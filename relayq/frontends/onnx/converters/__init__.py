@@ -1,4 +1,4 @@
-"""A function for each ONNX op, or family of ops. Any other op with a function body in `onnx` is read by that."""
+"""Has a converter for each ONNX op or family. Any other op with a function body in `onnx` is read by that."""
 
 from . import (  # noqa: F401
     attention,

@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused attention ops, and rotary embeddings. ONNX's own Attention is read by its function body."""
+"""Converts ONNX Runtime's fused attention, and rotary embeddings. ONNX's Attention is read by its function body."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ....dialects.tensor import Tensor, arange, concatenate, stack, tensor, where
 from ....ir import ops
-from ..registry import MICROSOFT, Call, Runs, converts
+from ..registry import MICROSOFT, OnnxCall, Runs, converts
 from .indexing import gather_elements
 from .integer_layers import integer_matmul, plus
 from .normalization import softmax
@@ -17,7 +17,7 @@ _LOWEST = -3.4028234e38
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
-    """From (batch, token, width) to (batch, head, token, width)."""
+    """Split the heads: from (batch, token, width) to (batch, head, token, width)."""
     return x.reshape(*x.shape[:2], count, x.shape[2] // count).transpose(0, 2, 1, 3) if x.rank == 3 else x
 
 
@@ -27,23 +27,23 @@ def _merged(x: Tensor) -> Tensor:
 
 
 def _grouped(x: Tensor, other: Tensor, name: str) -> Tensor:
-    """A product in which consecutive heads of `x` share one of `other`."""
+    """Multiply so that consecutive heads of `x` share one head of `other`."""
     batch, heads, tokens, width = x.shape
     product = x.reshape(batch, other.shape[1], heads // other.shape[1] * tokens, width).matmul(other, name)
     return product.reshape(batch, heads, tokens, other.shape[3])
 
 
-def _scores(call: Call, query: Tensor, key: Tensor) -> Tensor:
+def _scores(call: OnnxCall, query: Tensor, key: Tensor) -> Tensor:
     scale = call.get("scale", 0) or 1 / math.sqrt(query.fixed(3))
     return _grouped(query, key.swapped(), call.part("scores")) * scale
 
 
-def _mixed(call: Call, scores: Tensor, value: Tensor) -> Tensor:
+def _mixed(call: OnnxCall, scores: Tensor, value: Tensor) -> Tensor:
     return _merged(_grouped(softmax(scores, -1), value, call.part("values")))
 
 
 def _unpadded(mask: Tensor, scores: Tensor) -> Tensor:
-    """Which keys count, given their lengths, their ends and then their starts, or a flag for each."""
+    """Return which keys count, given their lengths, their ends and then their starts, or a flag for each."""
     batch, keys = scores.shape[0], arange(scores.shape[3])
     if mask.rank > 3:
         raise ValueError("relayq lacks masks of rank 4")
@@ -56,7 +56,9 @@ def _unpadded(mask: Tensor, scores: Tensor) -> Tensor:
     return (keys < ends.along(0, 4)) & (keys >= starts.along(0, 4))
 
 
-def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+def _attend(
+    call: OnnxCall, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None
+) -> Tensor:
     scores, penalty = plus(_scores(call, query, key), bias), call.get("mask_filter_value", -10000.0)
     if mask is not None:
         scores += where(_unpadded(mask, scores), tensor(0, scores.dtype), penalty)
@@ -71,11 +73,11 @@ def _after(past: Sequence[Tensor | None], new: Sequence[Tensor]) -> list[Tensor]
 
 
 @converts("Attention QAttention", Runs.INT8, MICROSOFT)
-def _attention(call: Call) -> tuple[Tensor, Tensor | None]:
+def _attention(call: OnnxCall) -> tuple[Tensor, Tensor | None]:
     if call.op == "QAttention":
-        sums = integer_matmul(call, call[0], call[1], call.optional(6), call.optional(7), call.name)
+        accumulators = integer_matmul(call, call[0], call[1], call.optional(6), call.optional(7), call.name)
         projected, mask, past, bias = (
-            sums.astype("float32") * (call[3] * call[4]),
+            accumulators.astype("float32") * (call[3] * call[4]),
             call.optional(5),
             call.optional(8),
             None,
@@ -90,7 +92,7 @@ def _attention(call: Call) -> tuple[Tensor, Tensor | None]:
 
 
 @converts("MultiHeadAttention", domain=MICROSOFT)
-def _multi_head_attention(call: Call) -> tuple[Tensor, ...]:
+def _multi_head_attention(call: OnnxCall) -> tuple[Tensor, ...]:
     operands, biases = [call[0], call[1], call[2]], call.optional(3)
     if biases is not None:
         width = operands[0].fixed(2)
@@ -102,7 +104,7 @@ def _multi_head_attention(call: Call) -> tuple[Tensor, ...]:
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
-    """Of (batch, head, token, width), given (batch, token, pair). Elements beyond the pairs stay."""
+    """Rotate (batch, head, token, width) by tables of (batch, token, pair). Elements beyond the pairs stay."""
     pairs, (cos, sin) = cos.fixed(-1), (table.unsqueeze(1) for table in (cos, sin))
     starts, step = ((0, 1), 2) if is_interleaved else ((0, pairs), 1)
     first, second = (x.slice(-1, start, pairs, step) for start in starts)
@@ -111,7 +113,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tenso
     return concatenate([joined, x.slice(-1, 2 * pairs, rest)], -1) if (rest := x.fixed(-1) - 2 * pairs) else joined
 
 
-def _rotary(call: Call, x: Tensor, cos: Tensor, sin: Tensor, places: Tensor | None) -> Tensor:
+def _rotary(call: OnnxCall, x: Tensor, cos: Tensor, sin: Tensor, places: Tensor | None) -> Tensor:
     pairs = call.get("rotary_embedding_dim", 0) // 2 or cos.fixed(-1)
     tables = [
         (y if places is None else y.look_up(places, 0, may_be_negative=False)).slice(-1, 0, pairs) for y in (cos, sin)
@@ -122,12 +124,12 @@ def _rotary(call: Call, x: Tensor, cos: Tensor, sin: Tensor, places: Tensor | No
 
 
 @converts("RotaryEmbedding")
-def _rotary_embedding(call: Call) -> Tensor:
+def _rotary_embedding(call: OnnxCall) -> Tensor:
     return _rotary(call, call[0], call[1], call[2], call.optional(3))
 
 
 @converts("RotaryEmbedding", domain=MICROSOFT)
-def _fused_rotary_embedding(call: Call) -> Tensor:
+def _fused_rotary_embedding(call: OnnxCall) -> Tensor:
     x, places = call[0], call[1]
     call.choice("scale", 1.0), call.choice("is_packed_batching", 0)
     if places.rank < 2:
@@ -136,7 +138,7 @@ def _fused_rotary_embedding(call: Call) -> Tensor:
 
 
 @converts("GroupQueryAttention", domain=MICROSOFT)
-def _group_query_attention(call: Call) -> tuple[Tensor, ...]:
+def _group_query_attention(call: OnnxCall) -> tuple[Tensor, ...]:
     counts = [call.get("num_heads"), *[call.get("kv_num_heads")] * 2]
     call.choice("smooth_softmax", 0, -1), call.choice("qk_output", 0), call.choice("causal", 1)
     if call.optional(1) is None:
@@ -150,8 +152,8 @@ def _group_query_attention(call: Call) -> tuple[Tensor, ...]:
     places, is_interleaved = starts + arange(tokens), call.get("rotary_interleaved", 0)
     tables, given = [call.optional(7), call.optional(8)], call.optional(9)
     if call.get("do_rotary", 0):
-        turns = places if given is None else given
-        cos, sin = (table.look_up(turns, 0, may_be_negative=False) for table in tables if table is not None)
+        rotary_places = places if given is None else given
+        cos, sin = (table.look_up(rotary_places, 0, may_be_negative=False) for table in tables if table is not None)
         query, new[0] = (_rotated(x, cos, sin, is_interleaved) for x in (query, new[0]))
     key, value = (_in_cache(call.optional(3 + n), x, starts, whole) for n, x in enumerate(new))
     scores = _scores(call, query, key)
@@ -163,7 +165,7 @@ def _group_query_attention(call: Call) -> tuple[Tensor, ...]:
 
 
 def _in_cache(past: Tensor | None, new: Tensor, starts: Tensor, whole: Tensor) -> Tensor:
-    """It grows only if it lacks room for the `whole` sequence."""
+    """Write new keys or values into the KV cache, which grows only if the `whole` sequence exceeds its capacity."""
     if past is None:
         return new
     held, tokens = past.shape[2], new.shape[2]

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, casts and activation functions."""
+"""Converts arithmetic, comparisons, casts and activation functions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from ....dialects.tensor import Tensor, full, of, tensor, total, where
 from ....ir import composites, ops
 from .. import files, tvm_ops
-from ..registry import MICROSOFT, Call, Runs, converts
+from ..registry import MICROSOFT, OnnxCall, Runs, converts
 
 
 def round_to_even(x: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def round_to_even(x: Tensor) -> Tensor:
 
 
 def log1p(x: Tensor) -> Tensor:
-    """The quotient undoes the rounding of 1 + x."""
+    """Compute log(1 + x). The quotient undoes the rounding of 1 + x."""
     rounded = x + 1
     logarithm = rounded.apply(ops.Log)
     return where(abs(x) < 0.5, where(rounded.equals(1), x, logarithm * (x / (rounded - 1))), logarithm)
@@ -142,7 +142,7 @@ BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def activate(name: str, x: Tensor, parameters: Sequence[float] = ()) -> Tensor:
-    """By its name in any case. Defaults follow the `parameters` that are given."""
+    """Apply an activation by its name, in any case. Defaults follow the `parameters` that are given."""
     known = {key.lower(): value for key, value in ACTIVATIONS.items()}
     if name.lower() not in known:
         raise ValueError(f"relayq lacks the activation {name}")
@@ -151,12 +151,12 @@ def activate(name: str, x: Tensor, parameters: Sequence[float] = ()) -> Tensor:
 
 
 @converts(" ".join(ACTIVATIONS))
-def _activation(call: Call) -> Tensor:
+def _activation(call: OnnxCall) -> Tensor:
     return activate(call.op, call[0], [call.get(*pair) for pair in ACTIVATIONS[call.op][1].items()])
 
 
 @converts(" ".join(_RECORDS))
-def _record(call: Call) -> Tensor:
+def _record(call: OnnxCall) -> Tensor:
     x, op = call[0], _RECORDS[call.op]
     if x.is_float or not issubclass(op, ops.FloatFunction):
         return x.apply(op)
@@ -165,11 +165,11 @@ def _record(call: Call) -> Tensor:
 
 @converts(" ".join(_UNARY))
 @converts(" ".join(_UNARY_ON_TVM), Runs.TVM)
-def _unary(call: Call) -> Tensor:
+def _unary(call: OnnxCall) -> Tensor:
     return (_UNARY | _UNARY_ON_TVM)[call.op](call[0])
 
 
-def _aligned(call: Call) -> Tensor:
+def _aligned(call: OnnxCall) -> Tensor:
     """Before opset 7, `axis` says where the second operand's axes begin."""
     b = call[1]
     if call.get("broadcast", 0) and (axis := call.get("axis", None)) is not None:
@@ -178,17 +178,17 @@ def _aligned(call: Call) -> Tensor:
 
 
 @converts(" ".join(BINARY))
-def _binary(call: Call) -> Tensor:
+def _binary(call: OnnxCall) -> Tensor:
     return BINARY[call.op](call[0], _aligned(call))
 
 
 @converts("BitwiseAnd BitwiseOr BitwiseXor", Runs.TVM)
-def _bitwise(call: Call) -> Tensor:
+def _bitwise(call: OnnxCall) -> Tensor:
     return tvm_ops.elementwise(call.op.lower().replace("wise", "wise_"), call[0], call[1])
 
 
 @converts("BitShift", Runs.TVM)
-def _shift(call: Call) -> Tensor:
+def _shift(call: OnnxCall) -> Tensor:
     x, amount, bits = call[0], call[1], np.iinfo(call[0].dtype).bits
     direction = call.choice("direction", "LEFT", "RIGHT").lower()
     shifted = tvm_ops.elementwise(f"{direction}_shift", x, amount.clip(0, bits - 1))
@@ -205,12 +205,12 @@ def remainder(a: Tensor, b: Tensor, has_sign_of_divisor: bool = True) -> Tensor:
 
 
 @converts("Mod", Runs.TVM)
-def _mod(call: Call) -> Tensor:
+def _mod(call: OnnxCall) -> Tensor:
     return remainder(call[0], call[1], not call.get("fmod", 0))
 
 
 @converts("Pow")
-def _pow(call: Call) -> Tensor:
+def _pow(call: OnnxCall) -> Tensor:
     base, exponent = call[0], _aligned(call)
     if base.is_float:
         return base ** exponent.astype(base.dtype)
@@ -218,29 +218,29 @@ def _pow(call: Call) -> Tensor:
 
 
 @converts("Max Min")
-def _extreme(call: Call) -> Tensor:
+def _extreme(call: OnnxCall) -> Tensor:
     return functools.reduce(Tensor.at_least if call.op == "Max" else Tensor.at_most, call.tensors())
 
 
 @converts("Sum Mean")
-def _sum(call: Call) -> Tensor:
+def _sum(call: OnnxCall) -> Tensor:
     return total(call.tensors()) / (len(call.inputs) if call.op == "Mean" else 1)
 
 
 @converts("Where")
-def _where(call: Call) -> Tensor:
+def _where(call: OnnxCall) -> Tensor:
     return where(call[0], call[1], call[2])
 
 
 @converts("IsInf")
-def _is_inf(call: Call) -> Tensor:
+def _is_inf(call: OnnxCall) -> Tensor:
     x, ends = call[0], {math.inf: call.get("detect_positive", 1), -math.inf: call.get("detect_negative", 1)}
     found = [x.equals(end) for end, is_wanted in ends.items() if is_wanted]
     return functools.reduce(operator.or_, found) if found else full(x.shape, False, "bool")
 
 
 @converts("Clip")
-def _clip(call: Call) -> Tensor:
+def _clip(call: OnnxCall) -> Tensor:
     x = call[0]
     given = (call.get(name, call.optional(position)) for position, name in enumerate(("min", "max"), 1))
     low, high = (None if bound is None else tensor(bound, x.dtype).reshape() for bound in given)
@@ -253,19 +253,19 @@ def _clip(call: Call) -> Tensor:
 
 
 @converts("PRelu")
-def _prelu(call: Call) -> Tensor:
+def _prelu(call: OnnxCall) -> Tensor:
     x, slope = call[0], call[1]
     return x.apply(ops.Relu) + x.at_most(0) * (slope.along(1, x.rank) if call.opset < 7 else slope)
 
 
 @converts("Gelu")
 @converts("Gelu", domain=MICROSOFT)
-def _gelu(call: Call) -> Tensor:
+def _gelu(call: OnnxCall) -> Tensor:
     return gelu(call[0], call.choice("approximate", "none", "tanh"))
 
 
 @converts("Cast")
-def _cast(call: Call) -> Tensor:
+def _cast(call: OnnxCall) -> Tensor:
     kind = files.type_name(call.get("to"))
     if kind.endswith("int4"):
         raise ValueError(f"relayq lacks casts to {kind}")
@@ -274,12 +274,12 @@ def _cast(call: Call) -> Tensor:
 
 
 @converts("CastLike")
-def _cast_like(call: Call) -> Tensor:
+def _cast_like(call: OnnxCall) -> Tensor:
     return call[0].astype(call[1].dtype)
 
 
 @converts("Dropout")
-def _dropout(call: Call) -> tuple[Tensor, Tensor]:
+def _dropout(call: OnnxCall) -> tuple[Tensor, Tensor]:
     x, ratio, training = call[0], call.optional(1), call.optional(2)
     call.get("ratio", None)
     if training is not None and training.value.item() and (ratio is None or ratio.value.item()):

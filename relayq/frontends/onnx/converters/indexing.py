@@ -1,4 +1,4 @@
-"""Gathers and scatters."""
+"""Converts gathers and scatters."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from ....dialects.tensor import Tensor, arange, full, positions, tensor, total, where
 from ....ir import Dim, dims
 from .. import tvm_ops
-from ..registry import Call, Runs, converts
+from ..registry import OnnxCall, Runs, converts
 from .elementwise import remainder
 
 
-def checked(call: Call, indices: Tensor, length: Dim, may_be_negative: bool = True) -> Tensor:
-    """Counted from the front. They pass through a take, since that is the op that refuses one out of range."""
+def checked(call: OnnxCall, indices: Tensor, length: Dim, may_be_negative: bool = True) -> Tensor:
+    """Return the indices counted from the front, through a take, which is the op that refuses a bad one."""
     return arange(length).look_up(indices, 0, f"{call.name or call.op}/indices", may_be_negative)
 
 
@@ -30,18 +30,18 @@ def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 @converts("Gather", Runs.INT8)
-def _gather(call: Call) -> Tensor:
+def _gather(call: OnnxCall) -> Tensor:
     return call[0].look_up(call[1], call.get("axis", 0))
 
 
 @converts("GatherElements", Runs.INT8)
-def _gather_elements(call: Call) -> Tensor:
+def _gather_elements(call: OnnxCall) -> Tensor:
     x, axis = call[0], call[0].axis(call.get("axis", 0))
     return gather_elements(x, checked(call, call[1], x.shape[axis]), axis)
 
 
-def _rows(call: Call, shared: int = 0) -> tuple[Tensor, Tensor]:
-    """The data with the axes that the index tuples cover as one, and each tuple's place along that."""
+def _rows(call: OnnxCall, shared: int = 0) -> tuple[Tensor, Tensor]:
+    """Return the data with the axes that the index tuples cover as one, and each tuple's place along that."""
     x, indices = call[0], call[1]
     covered = x.shape[: shared + indices.fixed(-1)]
     own = [checked(call, indices.index(-1, n), dim) for n, dim in enumerate(covered[shared:])]
@@ -50,12 +50,12 @@ def _rows(call: Call, shared: int = 0) -> tuple[Tensor, Tensor]:
 
 
 @converts("GatherND", Runs.INT8)
-def _gather_nd(call: Call) -> Tensor:
+def _gather_nd(call: OnnxCall) -> Tensor:
     rows, places = _rows(call, call.get("batch_dims", 0))
     return rows.take(places, 0)
 
 
-def _scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+def _scatter(call: OnnxCall, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     reduction = call.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     if x.dtype == "bool":
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
@@ -68,13 +68,13 @@ def _scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor, axis: int)
 
 
 @converts("Scatter ScatterElements", Runs.TVM)
-def _scatter_elements(call: Call) -> Tensor:
+def _scatter_elements(call: OnnxCall) -> Tensor:
     x, axis = call[0], call[0].axis(call.get("axis", 0))
     return _scatter(call, x, checked(call, call[1], x.shape[axis]), call[2], axis)
 
 
 @converts("ScatterND", Runs.TVM)
-def _scatter_nd(call: Call) -> Tensor:
+def _scatter_nd(call: OnnxCall) -> Tensor:
     rows, places = _rows(call)
     updates = call[2].reshape(places.size, *rows.shape[1:])
     indices = places.reshape(places.size, *[1] * (rows.rank - 1)).broadcast_to(updates.shape)
@@ -82,7 +82,7 @@ def _scatter_nd(call: Call) -> Tensor:
 
 
 @converts("TensorScatter")
-def _tensor_scatter(call: Call) -> Tensor:
+def _tensor_scatter(call: OnnxCall) -> Tensor:
     cache, update, starts = call[0], call[1], call.optional(2)
     axis = cache.axis(call.get("axis", -2))
     is_circular = call.choice("mode", "linear", "circular") == "circular"
@@ -96,7 +96,7 @@ def _tensor_scatter(call: Call) -> Tensor:
 
 
 def reverse_each(x: Tensor, lengths: Tensor) -> Tensor:
-    """The first `lengths` steps of each sequence, for axes of (step, sequence, ...)."""
+    """Reverse the first `lengths` steps of each sequence, for axes of (step, sequence, ...)."""
     steps, sequences = x.shape[:2]
     step, ends = arange(steps).unsqueeze(1), lengths.astype("int64")
     places = where(step < ends, ends - 1 - step, step) * sequences + arange(sequences)
@@ -104,14 +104,14 @@ def reverse_each(x: Tensor, lengths: Tensor) -> Tensor:
 
 
 @converts("ReverseSequence", Runs.INT8)
-def _reverse_sequence(call: Call) -> Tensor:
+def _reverse_sequence(call: OnnxCall) -> Tensor:
     time_axis, _ = call.get("time_axis", 0), call.get("batch_axis", 1)
     lengths = checked(call, call[1], call[0].shape[time_axis] + 1, may_be_negative=False)
     return reverse_each(call[0].move_axis(time_axis, 0), lengths).move_axis(0, time_axis)
 
 
 @converts("Col2Im", Runs.TVM)
-def _col2im(call: Call) -> Tensor:
+def _col2im(call: OnnxCall) -> Tensor:
     x, image, block = call[0], [size.length() for size in call[1].items()], call[2].value.tolist()
     rank, batch, channels = len(block), x.shape[0], x.shape[1] // math.prod(block)
     strides, dilations = call.get("strides", [1] * rank), call.get("dilations", [1] * rank)

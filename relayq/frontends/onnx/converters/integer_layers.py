@@ -1,4 +1,4 @@
-"""Layers on integers, as `quantize_dynamic` writes them. The weights become int8, with zero points set aside."""
+"""Converts the integer layers that `quantize_dynamic` writes. Weights become int8, with zero points set aside."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from ....dialects.tensor import Tensor, arange, of, tensor, where
 from ....ir import Array, ops
 from ....ir.quantization import shift_into_int8
 from ....ir.types import BYTE_DTYPES
-from ..registry import MICROSOFT, Call, Runs, converts
+from ..registry import MICROSOFT, OnnxCall, Runs, converts
 from .elementwise import round_to_even
 from .windows import convolve, window_of_conv
 
 
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """With its scale and its zero point."""
+    """Quantize to uint8 by the tensor's own range, and return the values, the scale and the zero point."""
     axes = range(x.rank)
     low, high = x.reduce(ops.Min, axes, keepdims=False).at_most(0), x.reduce(ops.Max, axes, keepdims=False).at_least(0)
     scale = where(high > low, (high - low) / 255, 1)
@@ -23,7 +23,7 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @converts("DynamicQuantizeLinear", Runs.INT8)
-def _dynamic_quantize(call: Call) -> tuple[Tensor, ...]:
+def _dynamic_quantize(call: OnnxCall) -> tuple[Tensor, ...]:
     return dynamic_quantize(call[0])
 
 
@@ -34,34 +34,36 @@ def _centered(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
 
 
 def _as_int8(weights: Tensor) -> tuple[Tensor, Array, Tensor]:
-    """For each output channel too, the shift that made them fit, and the sum that they had before."""
+    """Return the weights as int8 and, by output channel, the shift that made them fit and their earlier sum."""
     rows = weights.value.reshape(weights.fixed(0), -1)
     shift = shift_into_int8(rows)
     return tensor((rows - shift[:, None]).reshape(weights.node.dims), "int8"), shift, tensor(rows.sum(1), "int32")
 
 
-def integer_matmul(call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None, name: str) -> Tensor:
+def integer_matmul(
+    call: OnnxCall, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None, name: str
+) -> Tensor:
     weights = _centered(b, b_zero, -1)
     if not (weights.is_const and b.rank == 2 and BYTE_DTYPES.issuperset((a.dtype, b.dtype))):
         return _centered(a, a_zero, -2).matmul(weights, name)
     call.scope.quantized.has_integer_layers = True
-    rows, (narrow, shift, sums) = a if a.rank > 1 else a.unsqueeze(0), _as_int8(weights.swapped())
+    rows, (narrow, shift, weight_sums) = a if a.rank > 1 else a.unsqueeze(0), _as_int8(weights.swapped())
     result = of(ops.dense(rows.node, narrow.node, "int32").named(name))
     if shift.any():
         result += rows.astype("int32").reduce(ops.Sum, [-1]) * shift
     if a_zero is not None:
-        result += _centered(tensor(0, "int32").reshape(*[1] * rows.rank), a_zero, -2) * sums
+        result += _centered(tensor(0, "int32").reshape(*[1] * rows.rank), a_zero, -2) * weight_sums
     return result.reshape(*a.shape[:-1], b.shape[1])
 
 
 @converts("MatMulInteger", Runs.INT8)
 @converts("MatMulInteger16", domain=MICROSOFT)
-def _matmul(call: Call) -> Tensor:
+def _matmul(call: OnnxCall) -> Tensor:
     return integer_matmul(call, call[0], call[1], call.optional(2), call.optional(3), call.name)
 
 
 def dynamic_matmul(
-    call: Call, x: Tensor, weights: Tensor, scale: Tensor, zero_point: Tensor | None, name: str
+    call: OnnxCall, x: Tensor, weights: Tensor, scale: Tensor, zero_point: Tensor | None, name: str
 ) -> Tensor:
     data, data_scale, data_zero = dynamic_quantize(x)
     return integer_matmul(call, data, weights, data_zero, zero_point, name).astype("float32") * (data_scale * scale)
@@ -72,18 +74,18 @@ def plus(x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @converts("DynamicQuantizeMatMul", Runs.INT8, MICROSOFT)
-def _dynamic_matmul(call: Call) -> Tensor:
+def _dynamic_matmul(call: OnnxCall) -> Tensor:
     return plus(dynamic_matmul(call, call[0], call[1], call[2], call.optional(3), call.name), call.optional(4))
 
 
 @converts("MatMulIntegerToFloat", Runs.INT8, MICROSOFT)
-def _matmul_to_float(call: Call) -> Tensor:
-    sums = integer_matmul(call, call[0], call[1], call.optional(4), call.optional(5), call.name)
-    return plus(sums.astype("float32") * (call[2] * call[3]), call.optional(6))
+def _matmul_to_float(call: OnnxCall) -> Tensor:
+    accumulators = integer_matmul(call, call[0], call[1], call.optional(4), call.optional(5), call.name)
+    return plus(accumulators.astype("float32") * (call[2] * call[3]), call.optional(6))
 
 
 @converts("ConvInteger", Runs.INT8)
-def _conv(call: Call) -> Tensor:
+def _conv(call: OnnxCall) -> Tensor:
     x, x_zero, weights, groups = (
         call[0],
         call.optional(2),
@@ -95,11 +97,11 @@ def _conv(call: Call) -> Tensor:
         return convolve(_centered(x, x_zero, 1), weights, window, groups, call.name)
     call.scope.quantized.has_integer_layers = True
     x_zero = tensor(0, x.dtype) if x_zero is None else x_zero.reshape()
-    x, (narrow, shift, sums) = window.padded(x, x_zero), _as_int8(weights)
+    x, (narrow, shift, weight_sums) = window.padded(x, x_zero), _as_int8(weights)
     result = convolve(x, narrow, window.bare, groups, call.name, "int32")
     if shift.any():
         ones = tensor(np.ones((groups, *narrow.node.dims[1:])), "int8")
         totals = convolve(x, ones, window.bare, groups, call.part("zero_point"), "int32")
         totals = totals if groups in (1, len(shift)) else totals.take(arange(len(shift)) / (len(shift) // groups), 1)
         result += totals * tensor(shift, "int32").along(1, x.rank)
-    return result - x_zero.astype("int32") * sums.along(1, x.rank)
+    return result - x_zero.astype("int32") * weight_sums.along(1, x.rank)

@@ -1,4 +1,4 @@
-"""Softmax, and the norms."""
+"""Converts softmax, and the norms."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ....dialects.tensor import Tensor, full, of, place_of, positions, tensor, total, where
 from ....ir import composites, dims, ops
-from ..registry import Call, converts
+from ..registry import OnnxCall, converts
 from .reductions import norm
 
 
@@ -32,12 +32,12 @@ def softmax_in_opset(op: str, x: Tensor, axis: int | None, opset: int) -> Tensor
 
 
 @converts("Softmax LogSoftmax Hardmax")
-def _softmax(call: Call) -> Tensor:
+def _softmax(call: OnnxCall) -> Tensor:
     return softmax_in_opset(call.op, call[0], call.get("axis", None), call.opset)
 
 
 @converts("BatchNormalization SpatialBN")
-def _batch_norm(call: Call) -> Tensor:
+def _batch_norm(call: OnnxCall) -> Tensor:
     if call.get("training_mode", 0):
         raise ValueError("it is in training mode. Export the model in evaluation mode")
     (x, gamma, beta, mean, variance), epsilon = call.tensors(), call.get("epsilon", 1e-5)
@@ -47,7 +47,7 @@ def _batch_norm(call: Call) -> Tensor:
 
 
 def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With its mean, and the inverse of its deviation."""
+    """Return the standardized tensor, its mean, and the inverse of its standard deviation."""
     centered = x - (mean := x.reduce(ops.Mean, axes))
     inverse = ((centered * centered).reduce(ops.Mean, axes) + epsilon).apply(ops.Rsqrt)
     return centered * inverse, mean, inverse
@@ -71,19 +71,19 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, axis: int = -1) -> Tenso
 
 
 @converts("LayerNormalization")
-def _layer_norm(call: Call) -> tuple[Tensor, ...]:
+def _layer_norm(call: OnnxCall) -> tuple[Tensor, ...]:
     x, axis, epsilon = call[0], call.get("axis", -1), call.get("epsilon", 1e-5)
     _, *statistics = standardized(x, range(x.axis(axis), x.rank), epsilon)
     return layer_norm(x, call[1], call.optional(2), epsilon, axis), *statistics
 
 
 @converts("RMSNormalization SimplifiedLayerNormalization")
-def _rms_norm(call: Call) -> Tensor:
+def _rms_norm(call: OnnxCall) -> Tensor:
     return rms_norm(call[0], call[1], call.get("epsilon", 1e-5), call.get("axis", -1))
 
 
 @converts("InstanceNormalization")
-def _instance_norm(call: Call) -> Tensor:
+def _instance_norm(call: OnnxCall) -> Tensor:
     x, gamma, beta = call.tensors()
     normal, *_ = standardized(x, range(2, x.rank), call.get("epsilon", 1e-5))
     return normal * gamma.along(1, x.rank) + beta.along(1, x.rank)
@@ -97,18 +97,18 @@ def group_norm(x: Tensor, gamma: Tensor, beta: Tensor, groups: int, epsilon: flo
 
 
 @converts("GroupNormalization")
-def _group_norm(call: Call) -> Tensor:
+def _group_norm(call: OnnxCall) -> Tensor:
     return group_norm(call[0], call[1], call[2], call.get("num_groups"), call.get("epsilon", 1e-5))
 
 
 @converts("LpNormalization")
-def _lp_norm(call: Call) -> Tensor:
+def _lp_norm(call: OnnxCall) -> Tensor:
     length = norm(call[0], [call.get("axis", -1)], call.get("p", 2))
     return call[0] / where(length.equals(0), 1, length)
 
 
 @converts("LRN")
-def _lrn(call: Call) -> Tensor:
+def _lrn(call: OnnxCall) -> Tensor:
     x, size = call[0], call.get("size")
     squares = (x * x).pad_axis(1, (size - 1) // 2, size // 2)
     near = total(squares.slice(1, start, x.shape[1]) for start in range(size))
@@ -116,5 +116,5 @@ def _lrn(call: Call) -> Tensor:
 
 
 @converts("ImageScaler")
-def _image_scaler(call: Call) -> Tensor:
+def _image_scaler(call: OnnxCall) -> Tensor:
     return call[0] * call.get("scale", 1.0) + tensor(call.get("bias", [0]), call[0].dtype).along(1, call[0].rank)

@@ -1,4 +1,4 @@
-"""Matrix products, and Einsum as a chain of them."""
+"""Converts matrix products, and Einsum as a chain of them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from ....dialects.tensor import Tensor, arange, common_shape, tensor
 from ....ir import dims, ops
-from ..registry import Call, Runs, converts
+from ..registry import OnnxCall, Runs, converts
 
 
 @converts("MatMul", Runs.INT8)
-def _matmul(call: Call) -> Tensor:
+def _matmul(call: OnnxCall) -> Tensor:
     return call[0].matmul(call[1], call.name)
 
 
@@ -20,7 +20,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x * factor if x.is_float or float(factor).is_integer() else (x.astype("float64") * factor).astype(x.dtype)
 
 
-def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+def gemm(call: OnnxCall, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
     a, b = (x.swapped() if call.get(flag, 0) else x for x, flag in ((a, "transA"), (b, "transB")))
     product, beta = _scaled(a.matmul(b, call.name), call.get("alpha", 1.0)), call.get("beta", 1.0)
     call.get("broadcast", None)
@@ -28,12 +28,12 @@ def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
 
 
 @converts("Gemm", Runs.INT8)
-def _gemm(call: Call) -> Tensor:
+def _gemm(call: OnnxCall) -> Tensor:
     return gemm(call, call[0], call[1], call.optional(2))
 
 
 @converts("LinearRegressor", Runs.INT8, "ai.onnx.ml")
-def _linear_regressor(call: Call) -> Tensor:
+def _linear_regressor(call: OnnxCall) -> Tensor:
     call.choice("post_transform", "NONE")
     x, weights = call[0].astype("float32"), tensor(call.get("coefficients"), "float32")
     product = x.matmul(weights.reshape(call.get("targets", 1), x.shape[-1]).swapped(), call.name)
@@ -46,7 +46,7 @@ class _Term:
     labels: list[str]
 
     def arranged(self, labels: list[str]) -> Tensor:
-        """With an axis of 1 for each label that it lacks."""
+        """Transpose to the order of `labels`, with an axis of 1 for each label that the term lacks."""
         ordered = self.x.transpose(*(self.labels.index(label) for label in labels if label in self.labels))
         return ordered.unsqueeze(*(axis for axis, label in enumerate(labels) if label not in self.labels))
 
@@ -93,7 +93,7 @@ def _labels(text: str, hidden: int) -> list[str]:
 
 
 @converts("Einsum", Runs.INT8)
-def _einsum(call: Call) -> Tensor:
+def _einsum(call: OnnxCall) -> Tensor:
     given, arrow, wanted = call.get("equation").replace(" ", "").partition("->")
     pairs = list(zip(call.tensors(), given.split(","), strict=True))
     hidden = [x.rank - len(text.replace("...", "")) for x, text in pairs]

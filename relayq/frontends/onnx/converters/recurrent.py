@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN: one layer for all the inputs, and then one for each step, which share their weights."""
+"""Converts LSTM, GRU and RNN to one layer for all inputs, and one for each time step, with shared weights."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ....dialects.tensor import Tensor, full, stack, tensor, where
 from .. import loops
 from ..loops import Tensors
-from ..registry import MICROSOFT, Call, Runs, converts
+from ..registry import MICROSOFT, OnnxCall, Runs, converts
 from .elementwise import ACTIVATIONS, activate
 from .indexing import checked
 from .integer_layers import dynamic_matmul
@@ -22,9 +22,9 @@ Product = Callable[[Tensor, str], Tensor]
 
 @dataclass(frozen=True)
 class _Cell:
-    """Of one direction. Each step takes the input's product with its bias, and the state, and gives the new state."""
+    """Computes one direction. Each time step maps the input's biased product and the state to the new state."""
 
-    call: Call
+    call: OnnxCall
     activations: Sequence[Function]
     recur: Product
     last_gate: Product | None  # of a GRU that resets its state first, and whose `recur` then lacks this gate
@@ -63,7 +63,7 @@ class _Cell:
         return [gate(1, memory) * self.activations[2](memory), memory]
 
 
-def _activations(call: Call, kind: str, directions: int) -> list[Function]:
+def _activations(call: OnnxCall, kind: str, directions: int) -> list[Function]:
     """Only the functions that have an alpha or a beta take one from the lists."""
     alphas, betas = (list(call.get(f"activation_{name}", [])) for name in ("alpha", "beta"))
     defaults = {name.lower(): attributes for name, (_, attributes) in ACTIVATIONS.items()}
@@ -75,7 +75,7 @@ def _activations(call: Call, kind: str, directions: int) -> list[Function]:
     return functions
 
 
-def _product(call: Call, position: int, direction: int, gates: range | None = None) -> Product:
+def _product(call: OnnxCall, position: int, direction: int, gates: range | None = None) -> Product:
     weights = call[position].index(0, direction)
     if call.op == "DynamicQuantizeLSTM":
         scale, zero_point = (call[6 + 2 * position + offset].index(0, direction) for offset in (0, 1))
@@ -85,7 +85,7 @@ def _product(call: Call, position: int, direction: int, gates: range | None = No
     return lambda x, name: x.matmul(matrix, name)
 
 
-def _cell_and_inputs(call: Call, kind: str, x: Tensor, direction: int, name: str) -> tuple[_Cell, Tensor]:
+def _cell_and_inputs(call: OnnxCall, kind: str, x: Tensor, direction: int, name: str) -> tuple[_Cell, Tensor]:
     given, biases, peepholes = (
         _product(call, 1, direction)(x, name and f"{name}/input"),
         call.optional(3),
@@ -108,9 +108,9 @@ def _cell_and_inputs(call: Call, kind: str, x: Tensor, direction: int, name: str
 
 
 def _one_direction(
-    call: Call, x: Tensor, initial: Sequence[Tensor | None], direction: int, is_backward: bool
+    call: OnnxCall, x: Tensor, initial: Sequence[Tensor | None], direction: int, is_backward: bool
 ) -> list[Tensor]:
-    """Every step's output, and the last state."""
+    """Return the output of every time step, and the last state."""
     kind, lengths = "LSTM" if call.op == "DynamicQuantizeLSTM" else call.op, call.optional(4)
     name, steps = call.part("backward" if is_backward else "forward"), x.shape[0]
     if lengths is not None and lengths.is_const and lengths.value.tolist() == [steps] * lengths.node.size:
@@ -119,9 +119,9 @@ def _one_direction(
     cell, given = _cell_and_inputs(call, kind, x, direction, name)
     zeros = full((x.shape[1], given.shape[-1] // {"LSTM": 4, "GRU": 3, "RNN": 1}[kind]), 0, x.dtype)
 
-    def step(number: Tensor, state: Tensors, turn: str) -> tuple[Tensors, Tensors]:
+    def step(number: Tensor, state: Tensors, iteration: str) -> tuple[Tensors, Tensors]:
         place = tensor(steps - 1) - number if is_backward else number
-        new = getattr(cell, kind.lower())(given.index(0, place), state, name and f"{name}/{turn}")
+        new = getattr(cell, kind.lower())(given.index(0, place), state, name and f"{name}/{iteration}")
         if lengths is None:
             return new, new[:1]
         is_live = (lengths.astype("int64") > place).unsqueeze(1)
@@ -133,7 +133,7 @@ def _one_direction(
 
 @converts("LSTM GRU RNN", Runs.INT8)
 @converts("DynamicQuantizeLSTM", Runs.INT8, MICROSOFT)
-def _recurrent(call: Call) -> tuple[Tensor, ...]:
+def _recurrent(call: OnnxCall) -> tuple[Tensor, ...]:
     call.read |= {"hidden_size", "output_sequence"}
     batch_first = call.get("layout", 0)
     x, *initial = (call.optional(position) for position in (0, 5, 6)[: 2 if call.op in ("GRU", "RNN") else 3])

@@ -1,4 +1,4 @@
-"""Reductions, the places of extremes, and running sums and products."""
+"""Converts reductions, ArgMax and ArgMin, and cumulative sums and products."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from ....dialects.tensor import Tensor, place_of, where
 from ....ir import ops
 from .. import tvm_ops
-from ..registry import Call, Runs, converts
+from ..registry import OnnxCall, Runs, converts
 from .indexing import checked
 
 _PLAIN = {f"Reduce{op.__name__}": op for op in (ops.Sum, ops.Mean, ops.Max, ops.Min)}
 
 
-def _axes(call: Call) -> Sequence[int]:
+def _axes(call: OnnxCall) -> Sequence[int]:
     keeps_all = call.get("noop_with_empty_axes", 0)
     return call.integers("axes", 1) or (() if keeps_all else range(call[0].rank))
 
@@ -35,12 +35,12 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 
 @converts(" ".join(_PLAIN))
-def _plain(call: Call) -> Tensor:
+def _plain(call: OnnxCall) -> Tensor:
     return call[0].reduce(_PLAIN[call.op], _axes(call), bool(call.get("keepdims", 1)))
 
 
 @converts("ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp")
-def _compound(call: Call) -> Tensor:
+def _compound(call: OnnxCall) -> Tensor:
     axes, keepdims = _axes(call), bool(call.get("keepdims", 1))
     x = call[0] if call[0].is_float else call[0].astype("float64")
     match call.op:
@@ -56,7 +56,7 @@ def _compound(call: Call) -> Tensor:
 
 
 @converts("ReduceProd", Runs.TVM)
-def _product(call: Call) -> Tensor:
+def _product(call: OnnxCall) -> Tensor:
     x, axes, keepdims = call[0], _axes(call), bool(call.get("keepdims", 1))
     if axes and not x.is_float and x.rank == 1 and x.node.is_static and 0 < x.node.size <= 8:
         # Such as a shape, which stays an expression this way.
@@ -65,7 +65,7 @@ def _product(call: Call) -> Tensor:
 
 
 @converts("ArgMax ArgMin")
-def _arg_extreme(call: Call) -> Tensor:
+def _arg_extreme(call: OnnxCall) -> Tensor:
     options = (axis := call.get("axis", 0)), bool(call.get("keepdims", 1)), bool(call.get("select_last_index", 0))
     places = place_of(ops.Max if call.op == "ArgMax" else ops.Min, call[0], *options)
     # An empty axis has no extreme.
@@ -74,7 +74,7 @@ def _arg_extreme(call: Call) -> Tensor:
 
 
 @converts("CumSum CumProd", Runs.TVM)
-def _running(call: Call) -> Tensor:
+def _running(call: OnnxCall) -> Tensor:
     x, axis, is_reversed = call[0], call[0].axis(call[1].value.item()), call.get("reverse", 0)
     x = x.flip(axis) if is_reversed else x
     if call.get("exclusive", 0):

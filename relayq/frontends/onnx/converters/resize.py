@@ -1,4 +1,4 @@
-"""Resize and Upsample, one axis at a time: each result is a weighted sum of a few gathered rows."""
+"""Converts Resize and Upsample one axis at a time: each result is a weighted sum of a few gathered rows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ....dialects.tensor import Tensor, arange, tensor, total, where
 from ....ir import Dim, ops
-from ..registry import Call, converts
+from ..registry import OnnxCall, converts
 from .elementwise import round_to_even
 
 # As in ONNX Runtime and PyTorch, which decides the ties of nearest neighbours.
@@ -50,11 +50,11 @@ def _scaled_length(old: Dim, scale: Tensor) -> Dim:
     return (_real(old) * scale).apply(ops.Floor).astype("int64").length()
 
 
-def _given(call: Call, position: int) -> list[Tensor]:
+def _given(call: OnnxCall, position: int) -> list[Tensor]:
     return [] if (operand := call.optional(position)) is None else operand.items()
 
 
-def _axes(call: Call, transform: str) -> list[_Axis]:
+def _axes(call: OnnxCall, transform: str) -> list[_Axis]:
     x = call[0]
     numbers = list(map(x.axis, call.get("axes", range(x.rank))))
     olds = [x.shape[number] for number in numbers]
@@ -78,7 +78,7 @@ def _axes(call: Call, transform: str) -> list[_Axis]:
 
 
 def _sources(axis: _Axis, transform: str) -> Tensor:
-    """Where each result lies in the operand."""
+    """Return where each result lies in the operand."""
     index, old, new = arange(axis.new).astype(_REAL), _real(axis.old), _real(axis.new)
     centered, intervals = (index + 0.5) / axis.scale - 0.5, (new - 1).at_least(1)
     match transform:
@@ -100,7 +100,7 @@ def _sources(axis: _Axis, transform: str) -> Tensor:
     )
 
 
-def _nearest(call: Call, axis: _Axis, sources: Tensor) -> Tensor:
+def _nearest(call: OnnxCall, axis: _Axis, sources: Tensor) -> Tensor:
     if call.opset < 11 or call.op == "Upsample":
         return where(axis.scale < 1, sources.apply(ops.Ceil), sources.apply(ops.Floor))
     rounding = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
@@ -109,14 +109,14 @@ def _nearest(call: Call, axis: _Axis, sources: Tensor) -> Tensor:
 
 
 def cubic_weight(distance: Tensor, a: float) -> Tensor:
-    """Keys's kernel."""
+    """Evaluate Keys's cubic convolution kernel."""
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
-def _taps(call: Call, axis: _Axis, sources: Tensor, is_cubic: bool) -> list[tuple[Tensor, Tensor]]:
-    """The index and the weight of each neighbour."""
+def _taps(call: OnnxCall, axis: _Axis, sources: Tensor, is_cubic: bool) -> list[tuple[Tensor, Tensor]]:
+    """Return the index and the weight of each neighbour."""
     sharpness = min(axis.scale.value.item(), 1) if call.get("antialias", 0) else 1
     reach, below, excludes = (
         math.ceil((1 + is_cubic) / sharpness),
@@ -136,14 +136,14 @@ def _taps(call: Call, axis: _Axis, sources: Tensor, is_cubic: bool) -> list[tupl
 
 
 @converts("Resize Upsample")
-def _resize(call: Call) -> Tensor:
+def _resize(call: OnnxCall) -> Tensor:
     x, mode = call[0], call.choice("mode", "nearest", "linear", "bilinear", "cubic")
     is_old = call.opset < 11 or call.op == "Upsample"
     transform = "asymmetric" if is_old else call.choice("coordinate_transformation_mode", *_TRANSFORMS)
     call.read |= {"nearest_mode", "cubic_coeff_a", "antialias", "exclude_outside", "extrapolation_value"}
     x = x if x.is_float or mode == "nearest" else x.astype(_REAL)
     outside = []
-    # The last step is on the most data, if it enlarges, and so should move whole rows.
+    # The last pass is on the most data, if it enlarges, and so should move whole rows.
     for axis in (axis for axis in reversed(_axes(call, transform)) if not axis.is_unchanged):
         sources = _sources(axis, transform)
         rows = functools.partial(_rows, x, axis)

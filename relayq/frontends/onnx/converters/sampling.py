@@ -1,4 +1,4 @@
-"""Ops that read an image between its pixels, at places that depend on data."""
+"""Converts ops that read an image between its pixels, at places that depend on data."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ....dialects import dialect
 from ....dialects.tensor import Tensor, arange, concatenate, tensor, total, where
 from ....ir import Dim, dims, ops
 from .. import tvm_ops
-from ..registry import Call, Runs, converts
+from ..registry import OnnxCall, Runs, converts
 from .elementwise import round_to_even
 from .indexing import checked, flat_index
 from .resize import cubic_weight
@@ -23,7 +23,7 @@ Taps = Sequence[tuple[Tensor, Tensor]]
 
 
 def _neighbours(x: Tensor, images: Tensor, axes: Sequence[Taps]) -> Iterator[Tensor]:
-    """Each weighted neighbour, with the channels last. One outside the image is zero."""
+    """Yield each weighted neighbour, with the channels last. One outside the image is zero."""
     image_shape = (x.shape[0], *x.shape[2:])
     pixels = x.move_axis(1, -1).reshape(dims.product(image_shape), x.shape[1])
     for corner in itertools.product(*axes):
@@ -41,21 +41,21 @@ def _linear(place: Tensor) -> Taps:
 def _inside(place: Tensor, dim: Dim, padding: str, aligns_corners: bool) -> Tensor:
     if padding == "reflection":
         low, span = (0, tensor(dim - 1, place.dtype)) if aligns_corners else (-0.5, tensor(dim, place.dtype))
-        turns = (distance := abs(place - low)) / (span * 2).at_least(1)
-        rest = distance - turns.apply(ops.Floor) * span * 2
+        periods = (distance := abs(place - low)) / (span * 2).at_least(1)
+        rest = distance - periods.apply(ops.Floor) * span * 2
         place = rest.at_most(span * 2 - rest) + low
     return place if padding == "zeros" else place.clip(0, dim - 1)
 
 
 @converts("GridSample")
-def _grid_sample(call: Call) -> Tensor:
+def _grid_sample(call: OnnxCall) -> Tensor:
     x, grid, aligns_corners = call[0], call[1].astype(call[0].dtype), bool(call.get("align_corners", 0))
     mode = call.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic").removeprefix("bi")
     padding = call.choice("padding_mode", "zeros", "border", "reflection")
 
     def taps(axis: int, dim: Dim) -> Taps:
-        share = (grid.index(-1, x.rank - 3 - axis) + 1) / 2
-        place = share * (dim - 1) if aligns_corners else share * dim - 0.5
+        fraction = (grid.index(-1, x.rank - 3 - axis) + 1) / 2
+        place = fraction * (dim - 1) if aligns_corners else fraction * dim - 0.5
         inside = functools.partial(_inside, dim=dim, padding=padding, aligns_corners=aligns_corners)
         if mode == "cubic":
             indices = [place.apply(ops.Floor) + offset for offset in range(-1, 3)]
@@ -67,7 +67,7 @@ def _grid_sample(call: Call) -> Tensor:
 
 
 @converts("DeformConv", Runs.INT8)
-def _deform_conv(call: Call) -> Tensor:
+def _deform_conv(call: OnnxCall) -> Tensor:
     x, weight, offsets, mask = call[0], call[1], call[2], call.optional(4)
     window, groups, parts = window_of_conv(call, x, weight), call.get("group", 1), call.get("offset_group", 1)
     batch, channels, counts, size = x.shape[0], x.shape[1], offsets.shape[2:], math.prod(window.taps)
@@ -86,7 +86,7 @@ def _deform_conv(call: Call) -> Tensor:
     return with_bias(product, call.optional(3))
 
 
-def _on_regions(call: Call, op: str, x: Tensor, regions: Tensor, shape: Sequence[int], *options: object) -> Tensor:
+def _on_regions(call: OnnxCall, op: str, x: Tensor, regions: Tensor, shape: Sequence[int], *options: object) -> Tensor:
     """The rows of `regions` start with the number of their image, which TVM doesn't check."""
     images = checked(call, regions.slice(1, 0, 1), x.shape[0], may_be_negative=False).astype(regions.dtype)
     corners = regions.slice(1, 1, 4)
@@ -99,12 +99,12 @@ def _on_regions(call: Call, op: str, x: Tensor, regions: Tensor, shape: Sequence
 
 
 @converts("MaxRoiPool", Runs.TVM)
-def _max_roi_pool(call: Call) -> Tensor:
+def _max_roi_pool(call: OnnxCall) -> Tensor:
     return _on_regions(call, "roi_pool", call[0], call[1], call.get("pooled_shape"), call.get("spatial_scale", 1.0))
 
 
 @converts("RoiAlign", Runs.TVM)
-def _roi_align(call: Call) -> Tensor:
+def _roi_align(call: OnnxCall) -> Tensor:
     (x, boxes, images), shape = call.tensors(), (call.get("output_height", 1), call.get("output_width", 1))
     scale, ratio, mode = (
         call.get("spatial_scale", 1.0),

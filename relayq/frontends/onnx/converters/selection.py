@@ -1,4 +1,4 @@
-"""Ops that choose elements by their values. Each works in tensors of the largest size, and cuts its results last."""
+"""Converts ops that select elements by value. Each works at the largest size, and cuts its results last."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from ....dialects import dialect
 from ....dialects.tensor import Tensor, arange, concatenate, full, stack, where
 from ....ir import Dim, dims, ops
 from .. import tvm_ops
-from ..registry import Call, Runs, converts
+from ..registry import OnnxCall, Runs, converts
 from .indexing import checked, gather_elements
 
 _MANY_SCORES = 1 << 14
 
 
 @converts("TopK", Runs.TVM)
-def _top_k(call: Call) -> tuple[Tensor, Tensor]:
+def _top_k(call: OnnxCall) -> tuple[Tensor, Tensor]:
     x, axis, _ = call[0], call.get("axis", -1), call.get("sorted", 1)
     count = call.get("k") if call.opset < 10 else call[1].length()
     if dims.is_less(x.shape[axis], count):
@@ -34,19 +34,19 @@ def _unravel(places: Tensor, shape: tuple[Dim, ...]) -> list[Tensor]:
 
 
 @converts("NonZero", Runs.TVM)
-def _non_zero(call: Call) -> Tensor:
+def _non_zero(call: OnnxCall) -> Tensor:
     x = call[0]
     places = tvm_ops.where_true(x.astype("bool").reshape(x.size))
     return stack(_unravel(places, x.shape or (1,)), 0)
 
 
-def _along_axis_or_flat(call: Call) -> tuple[Tensor, int]:
+def _along_axis_or_flat(call: OnnxCall) -> tuple[Tensor, int]:
     x, axis = call[0], call.get("axis", None)
     return (x.reshape(x.size), 0) if axis is None else (x, x.axis(axis))
 
 
 @converts("Compress", Runs.TVM)
-def _compress(call: Call) -> Tensor:
+def _compress(call: OnnxCall) -> Tensor:
     x, axis = _along_axis_or_flat(call)
     return x.look_up(tvm_ops.where_true(call[1]), axis)
 
@@ -56,7 +56,7 @@ def _inverse(order: Tensor, values: Tensor) -> Tensor:
 
 
 @converts("Unique", Runs.TVM)
-def _unique(call: Call) -> tuple[Tensor, ...]:
+def _unique(call: OnnxCall) -> tuple[Tensor, ...]:
     x, axis = _along_axis_or_flat(call)
     length = x.shape[axis]
     rows, order = x.move_axis(axis, 0).reshape(length, dims.product(x.with_length(axis))), arange(length)
@@ -85,7 +85,7 @@ def _corners(boxes: Tensor, are_centered: bool) -> Tensor:
 
 
 def _survivors(rows: Tensor, most: int, overlap: float) -> Tensor:
-    """The numbers of the kept rows of class, score and corners, best first and then -1. TVM drops scores up to 0."""
+    """Return the indices of the rows (class, score, corners) that TVM's NMS keeps, best first and then -1."""
     vision, fields = dialect.ops.vision, {"id_index": 0, "score_index": 1}
     # ONNX suppresses above the threshold, and TVM at it too. A CPU may read a denormal one as 0.
     above = float(max(np.nextafter(np.float32(overlap), np.float32("inf")), np.finfo("float32").tiny))
@@ -99,7 +99,7 @@ def _survivors(rows: Tensor, most: int, overlap: float) -> Tensor:
 
 
 @converts("NonMaxSuppression", Runs.TVM)
-def _non_max_suppression(call: Call) -> Tensor:
+def _non_max_suppression(call: OnnxCall) -> Tensor:
     boxes, scores, (most, overlap, least) = call[0], call[1], map(call.optional, (2, 3, 4))
     if most is None or (most.is_const and most.value.item() <= 0):
         return full((0, 3), 0, "int64")

@@ -1,57 +1,57 @@
-"""Sequences and optionals, whose lengths and positions are known as the model is read."""
+"""Converts sequences and optionals, whose lengths and positions are known as the model is read."""
 
 from __future__ import annotations
 
 from ....dialects.tensor import Tensor, concatenate, stack, tensor
-from ..registry import Call, Runs, Value, converts
+from ..registry import OnnxCall, Runs, Value, converts
 from .shapes import cut, lengths
 
 
-def _sequence(call: Call) -> list[Tensor]:
+def _sequence(call: OnnxCall) -> list[Tensor]:
     if not isinstance(value := call.value(0), list):
         raise TypeError("operand 0 is not a sequence")
     return list(value)
 
 
-def _position(call: Call, operand: int, default: int) -> int:
+def _position(call: OnnxCall, operand: int, default: int) -> int:
     return default if (given := call.optional(operand)) is None else given.value.item()
 
 
 @converts("SequenceConstruct SequenceEmpty", Runs.INT8)
-def _construct(call: Call) -> list[Tensor]:
+def _construct(call: OnnxCall) -> list[Tensor]:
     call.get("dtype", None)
     return call.tensors()
 
 
 @converts("SequenceAt", Runs.INT8)
-def _at(call: Call) -> Tensor:
+def _at(call: OnnxCall) -> Tensor:
     return _sequence(call)[call[1].value.item()]
 
 
 @converts("SequenceInsert", Runs.INT8)
-def _insert(call: Call) -> list[Tensor]:
+def _insert(call: OnnxCall) -> list[Tensor]:
     (items := _sequence(call)).insert(_position(call, 2, len(items)), call[1])
     return items
 
 
 @converts("SequenceErase", Runs.INT8)
-def _erase(call: Call) -> list[Tensor]:
+def _erase(call: OnnxCall) -> list[Tensor]:
     (items := _sequence(call)).pop(_position(call, 1, -1))
     return items
 
 
 @converts("SequenceLength")
-def _length(call: Call) -> Tensor:
+def _length(call: OnnxCall) -> Tensor:
     return tensor(len(_sequence(call)))
 
 
 @converts("ConcatFromSequence", Runs.INT8)
-def _concat(call: Call) -> Tensor:
+def _concat(call: OnnxCall) -> Tensor:
     return (stack if call.get("new_axis", 0) else concatenate)(_sequence(call), call.get("axis"))
 
 
 @converts("SplitToSequence", Runs.INT8)
-def _split(call: Call) -> list[Tensor]:
+def _split(call: OnnxCall) -> list[Tensor]:
     x, given, keeps_axis = call[0], call.optional(1), call.get("keepdims", 1)
     axis = x.axis(call.get("axis", 0))
     if given is None and not keeps_axis:
@@ -63,11 +63,11 @@ def _split(call: Call) -> list[Tensor]:
 
 
 @converts("Optional OptionalGetElement", Runs.INT8)
-def _optional(call: Call) -> Value:
+def _optional(call: OnnxCall) -> Value:
     call.get("type", None)
     return call.value(0)
 
 
 @converts("OptionalHasElement")
-def _has_element(call: Call) -> Tensor:
+def _has_element(call: OnnxCall) -> Tensor:
     return tensor(call.value(0) is not None, "bool")

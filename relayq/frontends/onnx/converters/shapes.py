@@ -1,4 +1,4 @@
-"""Constants, and ops that measure, rearrange, cut or pad a tensor."""
+"""Converts constants, and ops that measure, rearrange, cut or pad a tensor."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ....dialects.tensor import Tensor, arange, common_shape, concatenate, of, p
 from ....ir import Dim, dims
 from ....ir.shapes import sizes
 from .. import files
-from ..registry import Call, Runs, Value, converts
+from ..registry import OnnxCall, Runs, Value, converts
 from .elementwise import remainder
 
 _LITERALS = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
 
 @converts("Constant")
-def _constant(call: Call) -> Tensor:
+def _constant(call: OnnxCall) -> Tensor:
     [name] = call.attrs
     if name.startswith("value_string"):
         raise ValueError("relayq has no tensors of string")
@@ -26,71 +26,71 @@ def _constant(call: Call) -> Tensor:
 
 
 @converts("Identity", Runs.INT8)
-def _identity(call: Call) -> Value:
+def _identity(call: OnnxCall) -> Value:
     return call.value(0)
 
 
 @converts("Shape")
-def _shape(call: Call) -> Tensor:
+def _shape(call: OnnxCall) -> Tensor:
     return of(sizes.vector(call[0].shape[call.get("start", 0) : call.get("end", None)]))
 
 
 @converts("Size")
-def _size(call: Call) -> Tensor:
+def _size(call: OnnxCall) -> Tensor:
     return tensor(call[0].size)
 
 
 @converts("ConstantOfShape")
-def _constant_of_shape(call: Call) -> Tensor:
+def _constant_of_shape(call: OnnxCall) -> Tensor:
     return call.get("value", tensor(0, "float32")).reshape().broadcast_to(lengths(call[0]))
 
 
 @converts("Range")
-def _range(call: Call) -> Tensor:
+def _range(call: OnnxCall) -> Tensor:
     return count_from(*call.tensors())
 
 
 @converts("Reshape", Runs.INT8)
-def _reshape(call: Call) -> Tensor:
+def _reshape(call: OnnxCall) -> Tensor:
     return reshape_by_codes(call[0], call[1].items(), allows_zero=bool(call.get("allowzero", 0)))
 
 
 @converts("Flatten", Runs.INT8)
-def _flatten(call: Call) -> Tensor:
+def _flatten(call: OnnxCall) -> Tensor:
     shape, axis = call[0].shape, call.get("axis", 1)
     return call[0].reshape(dims.product(shape[:axis]), dims.product(shape[axis:]))
 
 
 @converts("Squeeze", Runs.INT8)
-def _squeeze(call: Call) -> Tensor:
+def _squeeze(call: OnnxCall) -> Tensor:
     x = call[0]
-    # Which axes have one element must be known now, so an open one is taken to have more.
+    # Which axes have one element must be known now, so a dynamic one is taken to have more.
     axes = {*map(x.axis, call.integers("axes", 1) or [axis for axis, dim in enumerate(x.shape) if dim == 1])}
     return x.reshape(*(dim for axis, dim in enumerate(x.shape) if axis not in axes))
 
 
 @converts("Unsqueeze", Runs.INT8)
-def _unsqueeze(call: Call) -> Tensor:
+def _unsqueeze(call: OnnxCall) -> Tensor:
     return call[0].unsqueeze(*call.integers("axes", 1) or ())
 
 
 @converts("Transpose", Runs.INT8)
-def _transpose(call: Call) -> Tensor:
+def _transpose(call: OnnxCall) -> Tensor:
     return call[0].transpose(*call.get("perm", range(call[0].rank)[::-1]))
 
 
 @converts("Expand", Runs.INT8)
-def _expand(call: Call) -> Tensor:
+def _expand(call: OnnxCall) -> Tensor:
     return call[0].broadcast_to(common_shape(call[0].shape, lengths(call[1])))
 
 
 @converts("Tile", Runs.INT8)
-def _tile(call: Call) -> Tensor:
+def _tile(call: OnnxCall) -> Tensor:
     return tile(call[0], lengths(call[1]))
 
 
 @converts("Concat", Runs.INT8)
-def _concat(call: Call) -> Tensor:
+def _concat(call: OnnxCall) -> Tensor:
     # PyTorch lets an empty vector stand beside tensors of any rank.
     parts = [x for x in call.tensors() if x.shape != (0,)] or [call[0]]
     return concatenate(parts, call.get("axis", 1))
@@ -103,7 +103,7 @@ def cut(x: Tensor, axis: int, parts: list[Dim]) -> list[Tensor]:
 
 
 @converts("Split", Runs.INT8)
-def _split(call: Call) -> tuple[Tensor, ...]:
+def _split(call: OnnxCall) -> tuple[Tensor, ...]:
     x, given = call[0], call.optional(1)
     axis, count = x.axis(call.get("axis", 0)), call.get("num_outputs", len(call.outputs))
     each = (x.shape[axis] + (count - 1)) // count
@@ -112,7 +112,7 @@ def _split(call: Call) -> tuple[Tensor, ...]:
 
 
 @converts("Slice", Runs.INT8)
-def _slice(call: Call) -> Tensor:
+def _slice(call: OnnxCall) -> Tensor:
     x = call[0]
     given = (tensor(call.get(name, call.optional(position))) for position, name in ((1, "starts"), (2, "ends")))
     starts, ends = (bounds.astype("int64").items() for bounds in given)
@@ -153,7 +153,7 @@ def pad_or_crop(
 
 
 @converts("Pad", Runs.INT8)
-def _pad(call: Call) -> Tensor:
+def _pad(call: OnnxCall) -> Tensor:
     x, fill = call[0], call.optional(2)
     axes = list(map(x.axis, call.integers("axes", 3) or range(x.rank)))
     given = tensor(call.get("pads", call.optional(1))).items()
@@ -164,7 +164,7 @@ def _pad(call: Call) -> Tensor:
 
 
 @converts("DepthToSpace", Runs.INT8)
-def _depth_to_space(call: Call) -> Tensor:
+def _depth_to_space(call: OnnxCall) -> Tensor:
     (batch, channels, height, width), side = call[0].shape, call.get("blocksize")
     depth = channels // side**2
     if call.choice("mode", "DCR", "CRD") == "DCR":
@@ -175,7 +175,7 @@ def _depth_to_space(call: Call) -> Tensor:
 
 
 @converts("SpaceToDepth", Runs.INT8)
-def _space_to_depth(call: Call) -> Tensor:
+def _space_to_depth(call: OnnxCall) -> Tensor:
     (batch, channels, height, width), side = call[0].shape, call.get("blocksize")
     blocks = call[0].reshape(batch, channels, height // side, side, width // side, side)
     order = (0, 3, 5, 1, 2, 4) if call.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
@@ -187,21 +187,21 @@ def _diagonals(x: Tensor) -> Tensor:
 
 
 @converts("Trilu")
-def _trilu(call: Call) -> Tensor:
+def _trilu(call: OnnxCall) -> Tensor:
     x, offset = call[0], call.optional(1)
     above = _diagonals(x) - (0 if offset is None else offset.reshape())
     return where(above >= 0 if call.get("upper", 1) else above <= 0, x, np.zeros((), x.dtype))
 
 
 @converts("EyeLike")
-def _eye_like(call: Call) -> Tensor:
+def _eye_like(call: OnnxCall) -> Tensor:
     x, code = call[0], call.get("dtype", None)
     ones = _diagonals(x).equals(call.get("k", 0)).broadcast_to(x.shape)
     return ones.astype(x.dtype if code is None else files.HELD_AS[files.type_name(code)])
 
 
 @converts("OneHot")
-def _one_hot(call: Call) -> Tensor:
+def _one_hot(call: OnnxCall) -> Tensor:
     indices, depth, (off, on) = call[0].astype("int64"), call[1].astype("int64").length(), call[2].items()
     if call.opset >= 11:
         indices = where(indices < 0, indices + depth, indices)

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with their basis."""
+"""Converts Fourier transforms to products with their basis."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from ....dialects.tensor import Tensor, of, tensor
 from ....ir import Array, ops
-from ..registry import Call, Runs, converts
+from ..registry import OnnxCall, Runs, converts
 
 _LONGEST = 4096
 
 
 def _basis(length: int, samples: int, bins: int, is_inverse: bool = False) -> Array:
-    """The complex (sample, bin) matrix."""
+    """Return the complex (sample, bin) matrix."""
     if length > _LONGEST:
         raise ValueError(f"relayq transforms at most {_LONGEST} samples at a time")
     angles = 2 * np.pi / length * (np.outer(np.arange(samples), np.arange(bins)) % length)
@@ -20,13 +20,13 @@ def _basis(length: int, samples: int, bins: int, is_inverse: bool = False) -> Ar
 
 
 def _as_real(basis: Array, parts: int) -> Array:
-    """With axes (sample, part, bin, part), for real samples if `parts` is 1."""
+    """Return the basis with axes (sample, part, bin, part), for real samples if `parts` is 1."""
     turned = np.stack([basis, 1j * basis][:parts], 1)
     return np.stack([turned.real, turned.imag], -1)
 
 
 @converts("DFT", Runs.INT8)
-def _dft(call: Call) -> Tensor:
+def _dft(call: OnnxCall) -> Tensor:
     is_inverse, is_one_sided, given = call.get("inverse", 0), call.get("onesided", 0), call.optional(1)
     [axis] = [call.get("axis", 1)] if call.opset < 20 else call.integers("axes", 2) or [-2]
     x = call[0].move_axis(axis, -2)
@@ -45,7 +45,7 @@ def _dft(call: Call) -> Tensor:
 
 
 @converts("STFT", Runs.INT8)
-def _stft(call: Call) -> Tensor:
+def _stft(call: OnnxCall) -> Tensor:
     x, hop, window, given = call[0], call[1].value.item(), call.optional(2), call.optional(3)
     x = x.unsqueeze(-1) if x.rank == 2 else x
     length = call[2].fixed(0) if given is None else given.value.item()
