@@ -117,7 +117,7 @@ def main() -> None:
         agreement = f"{(result.argmax(-1) == expected.argmax(-1)).mean():.1%}" if result.ndim == 2 else ""
         times = f"{ms[name]:.2f}", f"{ms[name] / ms['relayq int8']:.2f}"
         rows.append([name, *times, f"{common.sqnr(expected, result):.1f}", agreement, f"{seconds[name]:.1f}"])
-    instructions = "amx" if cpu.has_tiles else cpu.integer.name
+    instructions = "amx" if cpu.has_amx else cpu.isa.name
     print(f"{cpu.target.attrs['mcpu']} ({instructions}), {cpu.threads} threads, {len(job.evaluation)} samples")
     print(text_table(["engine", "ms", "x relayq int8", "SQNR dB", "top-1 as float", "s to prepare"], rows))
     print(f"relayq int8 runs at {_share_of_peak(ours(), ms['relayq int8']):.0%} of the measured peak.")

@@ -1,1 +1,1 @@
-"""The CPU back end."""
+"""This back end writes the kernels of a graph for a CPU, as TIR that LLVM compiles."""

@@ -1,4 +1,4 @@
-"""Loads and stores of vectors whose lanes lie at any fixed offsets."""
+"""These functions load and store vectors whose lanes lie at any fixed offsets."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def load(buffer: Buffer, base: Expr, offsets: Sequence[int]) -> Expr:
 
 
 def store(b: Builder, buffer: Buffer, base: Expr, offsets: Sequence[int], value: Expr, lanes: Sequence[int]) -> None:
-    """`lanes` has the one of `value` for each offset."""
+    """Store lane `lanes[n]` of `value` at `offsets[n]`."""
     lane = 0
     for run in _runs(offsets):
         b.store(buffer, base + run.start, tir.shuffle([value], lanes[lane : lane + len(run)]))

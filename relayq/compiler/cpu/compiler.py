@@ -1,4 +1,4 @@
-"""Writes a graph's kernels for a CPU."""
+"""This plans a graph for a CPU, and writes its kernels."""
 
 from __future__ import annotations
 
@@ -21,8 +21,7 @@ from ..schedule.row_groups import group_rows, row_space
 from ..views import View
 from . import attention, depthwise, elementwise, reduction  # noqa: F401  They register their kernels.
 from .machine import Machine
-from .matmul import gemm  # noqa: F401  They register their kernels.
-from .matmul.groups import product  # noqa: F401
+from .matmul import dispatch  # noqa: F401  It registers its kernels.
 from .matmul.groups.tables import share_tables
 from .writer import ANCHORED, PARTS, Writer, at_most
 
@@ -31,13 +30,13 @@ _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_
 # With fewer in one sample, fetching the weights once for the whole batch matters more than the activations do.
 _USES_PER_WEIGHT = 100
 _EVEN_LOAD = 0.85
-_ROWS_TOGETHER = 4  # so that one row's sums overlap the next one's
-# For any number of threads: the smallest batch that keeps enough of them busy, and the most that get an arena.
+_ROWS_TOGETHER = 4  # One row's reduction then overlaps the next one's.
+# For any number of threads, a batch this large keeps enough of them busy, and at most so many get an arena.
 _ELASTIC_BATCH, _ELASTIC_WORKERS = 8, 16
 
 
 def _sample_for_each_thread(graph: Graph, machine: Machine) -> tuple[Graph, int] | None:
-    """The graph of one sample, and their number. A thread that takes whole samples keeps them in its cache."""
+    """Return the graph of one sample, and their number. A thread that takes whole samples keeps them in its cache."""
     if not (graph.inputs and all(node.is_tensor and node.is_static for node in graph.nodes)):
         return None
     batch = (*graph.inputs[0].dims, 1)[0]
@@ -51,7 +50,7 @@ def _sample_for_each_thread(graph: Graph, machine: Machine) -> tuple[Graph, int]
 
 
 def tuning_for(graph: Graph, machine: Machine) -> tuple[int, bool]:
-    """Its threads, and whether it is elastic, as far as that changes the code of `graph`."""
+    """Return its threads, and whether it is elastic, as far as that changes the code of `graph`."""
     is_one_fixed_sample = all(x.is_static for x in graph.nodes) and all(x.shape[:1] == (1,) for x in graph.inputs[:1])
     return machine.threads, machine.is_elastic and not (is_one_fixed_sample and machine.threads > 1)
 
@@ -69,17 +68,17 @@ def _write_by_rows(writer: Writer, step: RowGroup) -> None:
 
 
 def _starting_threads(name: str, writer: Writer) -> PrimFunc:
-    """Calls a kernel that takes a share of its work: on every thread, if there is enough."""
-    b, position = tir.Builder(), writer.share_position
+    """Return a function that calls a kernel on every thread, with a partition for each, if it has enough work."""
+    b, position = tir.Builder(), writer.partition_position
     values = [
         tir.address(b.pointer_argument("uint8"), 0) if isinstance(x, View) else b.scalar_argument("size")
         for x in writer.arguments
     ]
     is_large = functools.reduce(
-        tir.tir.Or, [b.scalar_argument("work") >= tir.index(least) for least in writer.worth_sharing.values()]
+        tir.tir.Or, [b.scalar_argument("work") >= tir.index(least) for least in writer.parallel_from.values()]
     )
-    with b.when(is_large), b.each_thread(PARTS) as share:
-        b.call_kernel(name, [*values[:position], *share, *values[position:]])
+    with b.when(is_large), b.each_thread(PARTS) as partition:
+        b.call_kernel(name, [*values[:position], *partition, *values[position:]])
     with b.when(tir.tir.Not(is_large)):
         b.call_kernel(name, [*values[:position], tir.index(0), tir.index(PARTS), *values[position:]])
     return b.kernel()
@@ -87,10 +86,10 @@ def _starting_threads(name: str, writer: Writer) -> PrimFunc:
 
 def _call_of(writer: Writer) -> CallSite:
     name = writer.name_of(writer.b.kernel())
-    if writer.worth_sharing:
+    if writer.parallel_from:
         # Layers share this function too. In the entry, LLVM would compile it anew for each.
         name = writer.name_of(_starting_threads(name, writer))
-    arguments = [*writer.arguments, *writer.worth_sharing]
+    arguments = [*writer.arguments, *writer.parallel_from]
     return CallSite(arguments, lambda b, values: b.call_kernel(name, list(map(tir.as_index, values))))
 
 
@@ -104,10 +103,8 @@ def write_graph(
         machine = replace(machine, threads=1, is_elastic=False)
     # A probe stops between layers.
     cores = None if machine.compiles_quickly else Cores(machine.threads, machine.cache_bytes)
-    tables = Pass("share_tables", functools.partial(share_tables, micro=machine.for_groups))
-    needs = Needs(
-        machine.target, machine.lanes, machine.integer.data_dtype, ANCHORED.has, cores=cores, own_passes=[tables]
-    )
+    tables = Pass("share_tables", functools.partial(share_tables, machine=machine))
+    needs = Needs(machine.target, machine.lanes, machine.isa.byte_dtype, ANCHORED.has, cores=cores, own_passes=[tables])
     if isinstance(planned := plan_for(graph, replace(needs, borrows_weights=machine.compiles_quickly)), Mismatch):
         return planned
     plan = group_rows(planned)

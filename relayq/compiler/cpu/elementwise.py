@@ -1,4 +1,4 @@
-"""Kernels that visit each element once: elementwise expressions, gathers, copies and fills."""
+"""These kernels visit each element once: elementwise expressions, gathers, copies and fills."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TRANSPOSED_ROWS = 8
 
 
 def _transposed_axis(space: Space) -> int | None:
-    """That along which an operand is contiguous, if that isn't the last, and it is long enough to gain from."""
+    """Return a fixed axis other than the last along which an operand is contiguous, if there is one."""
     for strides in space.strides.values():
         if strides[-1] not in (0, 1) and 1 in strides and isinstance(space.extents[axis := strides.index(1)], int):
             return axis
@@ -33,16 +33,16 @@ def _transposed_axis(space: Space) -> int | None:
 
 
 def _space(writer: Writer, target: View, views: Mapping[ViewKey, View]) -> Space:
-    """Loops in the order that the target has in memory."""
+    """Its loops are in the order that the target has in memory."""
     return Space(writer, target.shape, views, memory_order(target))
 
 
 def _vectors(space: Space, ops_per_element: float, widest: int = 4) -> Iterator[tuple[list[Expr], Lanes]]:
-    """The place and the lanes of a vector, once for each form that the code takes."""
+    """Yield the place and the lanes of a vector, once for each form that the code takes."""
     writer, extents, last, vector = space.writer, space.extents, len(space.extents) - 1, space.writer.machine.lanes
     choices: Iterable[Lanes] = ({last: width} for width in writer.widths(extents[last], widest * vector, vector))
     if last and isinstance(row := extents[last], int) and row < _SHORT_ROW and not writer.rows:
-        # Such as an image's three channels: a vector then holds several whole rows.
+        # A vector holds several whole rows that are as short as an image's three channels.
         choices = ({last - 1: width, last: row} for width in writer.widths(extents[last - 1], vector))
     elif widest > 1 and not writer.rows and (axis := _transposed_axis(space)) is not None:
         rows = dims.estimate(space.extents[axis])

@@ -1,12 +1,16 @@
-"""The elementwise ops that a CPU spells in its own way."""
+"""A CPU lowers a few elementwise ops in its own way."""
 
 from __future__ import annotations
 
 from ...compat import tir
 from ...compat.tir import Builder, Expr
 from ...ir import Node, ops
+from ...ir.intervals import magnitude
 from . import vector_math
-from .isa import MicroKernel
+from .isa import InstructionSet
+
+# An integer that is added to the bits of this float64 is added to its value, if its magnitude is below 2**51.
+_CARRIER, _CARRIER_BITS = 1.5 * 2**52, 0x4338 << 48
 
 
 def _is_clipped_to_bytes(node: Node) -> bool:
@@ -15,17 +19,27 @@ def _is_clipped_to_bytes(node: Node) -> bool:
 
 
 def rounded_product(x: Expr, y: Expr) -> Expr:
-    """LLVM would fuse a plain one into a following add, which rounds once where the reference rounds twice."""
+    """LLVM would fuse a plain product into a following add, which rounds once where the reference rounds twice."""
     return tir.llvm_intrinsic(tir.dtype_of(x), "llvm.arithmetic.fence", x * y)
 
 
-def spell(b: Builder, micro: MicroKernel, node: Node, args: list[Expr]) -> Expr | None:
+def _int64_to_float32(x: Expr) -> Expr:
+    """Few CPUs convert vectors of int64. A float64 holds `x` exactly, so that it is still rounded only once."""
+    wide = tir.reinterpret(x + tir.like(_CARRIER_BITS, x), tir.vector_dtype("float64", tir.lanes_of(x)))
+    return tir.cast(wide - tir.like(_CARRIER, wide), "float32")
+
+
+def lower_op(b: Builder, isa: InstructionSet, node: Node, args: list[Expr]) -> Expr | None:
+    """Return None for an op that a CPU lowers as every device does."""
     source, x = node.inputs[0], args[0]
     if isinstance(node, ops.Multiply) and node.is_float:
         return rounded_product(*args)
     if node.op in vector_math.FUNCTIONS and node.dtype == "float32":
         is_narrow = isinstance(node, ops.Exp) and node.in_softmax
         return (vector_math.narrow_exp if is_narrow else vector_math.FUNCTIONS[node.op])(b, x)
-    if isinstance(node, ops.Cast) and (source.dtype, node.dtype) == ("int32", "uint8") and _is_clipped_to_bytes(source):
-        return micro.narrow(x)
+    conversion = (source.dtype, node.dtype) if isinstance(node, ops.Cast) else None
+    if conversion == ("int32", "uint8") and _is_clipped_to_bytes(source):
+        return isa.to_bytes(x, isa.lanes)
+    if conversion == ("int64", "float32") and magnitude(source) < 2**51:
+        return _int64_to_float32(x)
     return None

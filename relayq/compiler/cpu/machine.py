@@ -1,23 +1,23 @@
-"""What the kernels need to know about the CPU that they are written for."""
+"""A `Machine` holds what the kernels need to know about the CPU that they are written for."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ... import compat
 from ...compat import Target, TargetOptions, llvm, tvm
 from ...runtime import host
-from .isa import MICRO_KERNELS, MicroKernel
+from .isa import INSTRUCTION_SETS, PORTABLE, InstructionSet, MatmulKernel
+from .isa.instruction_set import K
 
 CACHE_LINE = 64
-# The features that LLVM may use on the kernels' behalf. Micro-kernels add those that they need.
+# LLVM may use these features on the kernels' behalf. Instruction sets add those that they need.
 _X86 = (
     *("sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "sse4a", "avx", "avx2", "fma", "bmi2", "movbe", "gfni"),
     *(f"avx512{name}" for name in ("f", "bw", "cd", "dq", "vl", "vbmi", "vbmi2", "ifma", "fp16")),
 )
 _FEATURES = {"x86_64": _X86, "i386": _X86, "aarch64": ("sve", "sve2")}
-# Of no use to the kernels, and they would tie a saved model to one vendor's or one generation's CPUs.
+# These are of no use to the kernels, and they would tie a saved model to one vendor's or one generation's CPUs.
 _UNWANTED = frozenset({"sse4a", "gfni", "avx512ifma", "avx512vbmi2", "avx512fp16", "sve", "sve2"})
 
 
@@ -25,25 +25,34 @@ _UNWANTED = frozenset({"sse4a", "gfni", "avx512ifma", "avx512vbmi2", "avx512fp16
 class Machine:
     target: Target
     features: frozenset[str]
-    integer: MicroKernel
+    instruction_sets: tuple[InstructionSet, ...]  # It can run these, of which the first is the fastest.
     registers: int
-    threads: int  # that the kernels are tuned for
-    is_elastic: bool = False  # whether they must also keep any other number of threads busy
-    compiles_quickly: bool = False  # whether short code matters more than the last few percent of speed
+    threads: int  # The kernels are tuned for so many.
+    is_elastic: bool = False  # If so, they must also keep any other number of threads busy.
+    compiles_quickly: bool = False  # If so, short code matters more than the last few percent of speed.
+
+    @property
+    def isa(self) -> InstructionSet:
+        return self.instruction_sets[0]
 
     @property
     def lanes(self) -> int:
-        return self.integer.lanes
+        return self.isa.lanes
 
     @property
-    def has_tiles(self) -> bool:
-        """AMX's kernel needs AVX-512 VNNI too, for when the system refuses the tiles."""
-        return self.features >= host.AMX_FEATURES and self.integer.name == "avx512-vnni"
+    def has_amx(self) -> bool:
+        """AMX's kernels need AVX-512 VNNI too, for when the system refuses AMX."""
+        return self.features >= host.AMX_FEATURES and self.isa.name == "avx512-vnni"
+
+    def micro_kernel(self, kind: type[K], activation: str, weight: str) -> K:
+        """Return that of the fastest instruction set that has one for those operand types, or else the portable one."""
+        found = (isa.find(kind, activation, weight) for isa in self.instruction_sets if isa.lanes == self.lanes)
+        return next(filter(None, found), kind(self.lanes))
 
     @property
-    def for_groups(self) -> MicroKernel:
-        """That of grouped layers, whose steps are of one row."""
-        return next((x for x in _usable(self.target, self.features) if x.rows == 1), self.integer)
+    def int16_kernel(self) -> MatmulKernel | None:
+        """Winograd's convolution and attention multiply pairs of int16 with this, if the fastest set has it."""
+        return self.isa.find(MatmulKernel, "int16", "int16")
 
     def lanes_for(self, dtype: str) -> int:
         """AVX without AVX2 has wide vectors for floats alone."""
@@ -51,27 +60,22 @@ class Machine:
 
     @property
     def cache_bytes(self) -> int:
-        """A core's second-level cache, as low as it commonly is beside this vector width."""
+        """This is a core's second-level cache, as small as it commonly is beside this vector width."""
         return (1024 if self.lanes == 16 else 512) << 10
 
     @property
     def far_bytes_per_cycle(self) -> int:
-        """From beyond a core's own caches. A Zen's cores are much closer to their third level than a Xeon's."""
+        """Data comes at this rate from the third-level cache, to which a Zen's cores are much closer than a Xeon's."""
         return 24 if self.lanes == 16 and str(self.target.attrs.get("mcpu", "")).startswith("znver") else 8
 
 
 def _known_features(target: Target) -> set[str]:
     family = llvm.family(llvm.architecture(target))
-    needed = (name for kernel in MICRO_KERNELS if family in kernel.architectures for name in kernel.features)
+    needed = (name for isa in INSTRUCTION_SETS if family in isa.architectures for name in isa.features)
     # Kernels ask for AMX by a system call of 64-bit Linux.
     triple = str(target.attrs.get("mtriple", ""))
     can_ask = family == "x86_64" and llvm.system_of(triple) == "linux" and not triple.endswith("x32")
     return {*_FEATURES.get(family, ()), *needed, *(host.AMX_FEATURES if can_ask else ())}
-
-
-def _usable(target: Target, features: frozenset[str]) -> Iterator[MicroKernel]:
-    family = llvm.family(llvm.architecture(target))
-    return (x for x in MICRO_KERNELS if family in x.architectures and features.issuperset(x.features))
 
 
 def _features_of(target: Target) -> frozenset[str]:
@@ -89,7 +93,7 @@ def _for_this_cpu(options: TargetOptions) -> TargetOptions:
 
 
 def _is_this_platform(triple: str) -> bool:
-    """Whatever vendor it names: TVM itself adds this machine's triple to a target that has none."""
+    """The vendor doesn't matter, since TVM itself adds this machine's triple to a target that has none."""
     own = llvm.host_triple()
     is_this_system = llvm.system_of(triple) in ("", llvm.system_of(own))
     return (
@@ -99,14 +103,14 @@ def _is_this_platform(triple: str) -> bool:
     )
 
 
-def _spelled_out(options: TargetOptions) -> TargetOptions:
+def _explicit(options: TargetOptions) -> TargetOptions:
     given, cpu = options.get("mtriple", ""), options.pop("mcpu", "")
     triple = options["mtriple"] = llvm.host_triple() if given in ("", "default") else llvm.full_triple(given)
     if triple.endswith("eabihf"):
         # LLVM overlooks this in a triple with no vendor, and its code then can't be linked.
         options.setdefault("mfloat-abi", "hard")
     if triple.startswith("i686") and (cpu == "generic" or not (cpu or _is_this_platform(triple))):
-        # The first with SSE2. The x87's floats have extra bits, and so round otherwise than the reference's.
+        # It is the first with SSE2. The x87's floats have extra bits, and so round otherwise than the reference's.
         cpu = "pentium4"
     if cpu not in ("", "native"):
         return {**options, "mcpu": llvm.listed_cpu(cpu, triple)}
@@ -117,8 +121,8 @@ def _spelled_out(options: TargetOptions) -> TargetOptions:
 
 def describe(target: Target = "llvm", threads: int = 1, is_elastic: bool = False) -> Machine:
     """A target that names no CPU, features or other platform means this machine."""
-    target = tvm.target.Target(_spelled_out(compat.target_options(target)))
+    target = tvm.target.Target(_explicit(compat.target_options(target)))
     family, features = llvm.family(llvm.architecture(target)), _features_of(target)
-    integer = next(_usable(target, features), MicroKernel(4))
-    registers = 8 if family == "i386" else integer.registers
-    return Machine(target, features, integer, registers, threads, is_elastic)
+    usable = (*(x for x in INSTRUCTION_SETS if family in x.architectures and features.issuperset(x.features)), PORTABLE)
+    registers = 8 if family == "i386" else usable[0].registers
+    return Machine(target, features, usable, registers, threads, is_elastic)

@@ -1,8 +1,8 @@
-"""Sums, maxima and minima along axes, of an elementwise expression; and RMS norm, which sums a row and scales it."""
+"""These kernels reduce an elementwise expression along axes. RMS norm is here too, since it sums a row."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...compat import tir
@@ -13,27 +13,15 @@ from ..codegen.expressions import COMBINE
 from ..codegen.loops import epilogue_views
 from ..fusion import Kernel
 from .access import floor_power_of_two, power_of_two_pieces
+from .accumulators import across_lanes, new_accumulators
 from .writer import ANCHORED, Space, Writer
-
-
-def accumulator(b: tir.Builder, op: str, dtype: str, lanes: int) -> Buffer:
-    total = b.local(tir.vector_dtype(dtype, lanes), 1)
-    b.store(total, 0, tir.constant(ops.identity(op, dtype), dtype, lanes), 1)
-    return total
-
-
-def across_lanes(b: tir.Builder, combine: Callable[[Expr, Expr], Expr], total: Buffer) -> Expr:
-    value = tir.load(total, 0)
-    while (half := tir.lanes_of(value) // 2) > 0:
-        value = b.let(combine(tir.shuffle([value], range(half)), tir.shuffle([value], range(half, 2 * half))))
-    return value
 
 
 @dataclass(frozen=True)
 class _Run:
     start: Expr
     lanes: int
-    count: Expr  # of vectors
+    count: Expr  # It has so many vectors.
 
 
 def _runs(writer: Writer, length: Dim) -> list[_Run]:
@@ -66,7 +54,7 @@ def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None
     work = dims.product(source.shape), (2 + len(kernel.inlined) / 2) / vector
 
     def totals_of(at: Sequence[Expr], runs: Sequence[_Run]) -> list[Buffer]:
-        totals = [accumulator(b, node.op, node.dtype, run.lanes) for run in runs]
+        totals = [new_accumulators(b, node.dtype, run.lanes, op=node.op) for run in runs]
         with writer.loops([extents[axis] for axis in outer]) as steps:
             row = [steps[outer.index(axis)] if axis in outer else at[axis] for axis in range(last)]
             for total, run in zip(totals, runs, strict=True):
@@ -99,7 +87,7 @@ def write_rms_norm(writer: Writer, kernel: Kernel, node: ops.RmsNorm) -> None:
     with writer.grid(rows, dims.product(node.shape), (4 + len(kernel.inlined) / 2) / vector) as row:
 
         def squares(run: _Run) -> Expr:
-            total = accumulator(b, "sum", node.dtype, run.lanes)
+            total = new_accumulators(b, node.dtype, run.lanes)
             with b.loop(run.count) as step:
                 x = b.let(space.load("data", [*row, run.start + step * run.lanes], {last: run.lanes}))
                 b.store(total, 0, x * x + tir.load(total, 0), 1)

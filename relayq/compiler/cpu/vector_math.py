@@ -1,4 +1,4 @@
-"""float32 functions as vector arithmetic, where LLVM would call the C library for each lane."""
+"""These float32 functions are vector arithmetic, where LLVM would call the C library for each lane."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from ...compat import tir
 from ...compat.tir import Builder, Expr, like
 from ..codegen.expressions import clamp, limited
 
-# ln 2 in two parts, the first with few enough bits that its multiples are exact.
+# ln 2 is in two parts, and the first has few enough bits that its multiples are exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Adding it rounds a smaller float to an integer, which is then in the low bits of the sum.
 ROUNDER = 1.5 * 2**23
-# A fit of 2**x from -0.5 to 0.5, within 1e-4 of its value.
+# This fits 2**x from -0.5 to 0.5, within 1e-4 of its value.
 _ROUGH_POWER = (1.0, 0.69328299, 0.24221138, 0.05500876)
-# A minimax fit of erf(x) / x as a ratio of polynomials in x**2, up to x = 4. In float32 it is within 4e-7.
+# This ratio of polynomials in x**2 is a minimax fit of erf(x) / x, up to x = 4. In float32 it is within 4e-7.
 _ERF_ABOVE = (1.12837909, 0.207127284, 0.0515251542, 0.00399066539, 1.47289287e-4, -1.94233559e-6, 1.91110533e-8)
 _ERF_BELOW = (1.0, 0.516893023, 0.117971591, 0.0149582488, 0.00102113722)
 
@@ -29,7 +29,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _split_exp(b: Builder, x: Expr, low: float) -> tuple[Expr, Expr]:
-    """(m, n), where exp(x) = m * 2**n."""
+    """Return (m, n), where exp(x) = m * 2**n."""
     x = b.let(clamp(x, low, 89.0))
     n = b.let(tir.tir.floor(x * like(1 / math.log(2), x) + like(0.5, x)))
     rest = b.let(n * like(-_LN2_LOW, x) + (n * like(-_LN2_HIGH, x) + x))
@@ -37,7 +37,7 @@ def _split_exp(b: Builder, x: Expr, low: float) -> tuple[Expr, Expr]:
 
 
 def _power_of_two(n: Expr) -> Expr:
-    """Zero at -127, and infinity at 128."""
+    """The result is zero at -127, and infinity at 128."""
     return tir.reinterpret((n + like(127, n)) << like(23, n), tir.vector_dtype("float32", tir.lanes_of(n)))
 
 
@@ -49,13 +49,13 @@ def exp(b: Builder, x: Expr) -> Expr:
 
 
 def narrow_exp(b: Builder, x: Expr) -> Expr:
-    """Quicker, but zero below 1e-38 and infinite above 2e38. That serves where 1 or more is added to it."""
+    """It is quicker, but zero below 1e-38 and infinite above 2e38. That serves where 1 or more is added to it."""
     mantissa, n = _split_exp(b, x, -88.0)
     return mantissa * _power_of_two(n)
 
 
 def rough_exp(b: Builder, x: Expr) -> Expr:
-    """Of `x` up to 0, for a result that is rounded to 16 bits. It is zero below 1e-38."""
+    """It takes `x` up to 0, for a result that is rounded to 16 bits. It is zero below 1e-38."""
     power = b.let(limited("max", x * like(1 / math.log(2), x), like(-127, x)))
     shifted = b.let(power + like(ROUNDER + 127, x))
     bits = tir.reinterpret(shifted, tir.vector_dtype("int32", tir.lanes_of(x)))
@@ -68,7 +68,7 @@ def sigmoid(b: Builder, x: Expr) -> Expr:
 
 
 def tanh(b: Builder, x: Expr) -> Expr:
-    """From its series near zero, where the terms of its magnitude cancel."""
+    """It follows its series near zero, where the terms of its magnitude cancel."""
     magnitude = b.let(like(1, x) - like(2, x) / (narrow_exp(b, like(2, x) * tir.tir.abs(x)) + like(1, x)))
     signed = tir.tir.Select(x < like(0, x), like(0, x) - magnitude, magnitude)
     square = b.let(x * x)

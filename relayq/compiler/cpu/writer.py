@@ -1,4 +1,4 @@
-"""The state of one kernel while it is written: its arguments, loops and index spaces."""
+"""A `Writer` holds the state of one kernel while it is written: its arguments, loops and index spaces."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from ..fusion import Kernel
 from ..schedule.dispatch import AnchorKernels
 from ..views import View
 from . import access
-from .expressions import spell
+from .expressions import lower_op
 from .machine import Machine
 
 # Waking the other threads and waiting for them takes about a microsecond.
 _PARALLEL_CYCLES = 6000
-# Enough to share out fairly evenly among any likely number of threads.
+# So many tasks divide fairly evenly among any likely number of threads.
 _TASKS = 48
-# A kernel is told its share of the work in so many parts.
+# A kernel is told its partition of the work in so many parts.
 PARTS = 840
 _SHORT_LOOP = 32
-# The lanes of a vector: for each axis that they run along, how many.
+# For each axis that a vector's lanes run along, this has how many do.
 Lanes = Mapping[int, int]
 
 
@@ -38,9 +38,9 @@ def at_most(a: Expr | int, b: Expr | int) -> Expr:
 
 
 class Writer(KernelWriter):
-    """Threads share a kernel of fixed shape in loops of its own.
+    """A kernel of fixed shape has parallel loops of its own.
 
-    Any other is called on each thread with a share of its work, or once for all of it if there is little.
+    Any other is called on each thread with a partition of its work, or once for all of it if there is little.
     """
 
     def __init__(self, machine: Machine, views: Mapping[Node, View], name_of: Callable[[PrimFunc], str]) -> None:
@@ -49,19 +49,19 @@ class Writer(KernelWriter):
         self.machine, self.name_of = machine, name_of
         self.is_parallel = machine.threads > 1 or machine.is_elastic
         self.fewest_tasks = _TASKS if machine.is_elastic else machine.threads
-        # The variables for the start and the end of a share, and their place among the arguments.
-        self._share: tuple[Expr, Expr] | None = None
-        self.share_position = -1
-        self.worth_sharing: dict[Dim, int] = {}  # from these sizes on
+        # These arguments are the start and the end of a thread's partition.
+        self._partition: tuple[Expr, Expr] | None = None
+        self.partition_position = -1
+        self.parallel_from: dict[Dim, int] = {}  # Threads pay once one of these sizes reaches its value.
 
     def tile_start(self, tile: Expr, size: int, extent: Dim) -> Expr:
         """The last tile moves back to fit. It then repeats some work, with the same results, but needs no code."""
         return tile * size if is_multiple(extent, size) else at_most(tile * size, self.size(extent) - size)
 
     def widths(self, extent: Dim, widest: int, *narrower: int) -> Iterator[int]:
-        """The largest power of two up to `widest` that fits in `extent`.
+        """Yield the largest power of two up to `widest` that fits in `extent`.
 
-        If that is open, the code is written for `widest`, for each of `narrower` and for 1, and chooses as it runs.
+        If that is dynamic, the code is written for `widest`, for each of `narrower` and for 1, and chooses as it runs.
         """
         if isinstance(extent, int):
             yield access.floor_power_of_two(min(extent, widest))
@@ -76,16 +76,16 @@ class Writer(KernelWriter):
     def _own_part(self, total: Expr, count: Dim, cycles: float) -> tuple[Expr, Expr]:
         if not self.is_parallel or self.rows:
             return 0, total
-        if self._share is None:
-            self.share_position = len(self.arguments)
-            self._share = self.b.scalar_argument("start"), self.b.scalar_argument("end")
-        self.worth_sharing[count] = min(math.ceil(_PARALLEL_CYCLES / cycles), self.worth_sharing.get(count, 2**62))
-        start, end = (self.b.hidden(tir.tir.truncdiv(total * part, PARTS)) for part in self._share)
+        if self._partition is None:
+            self.partition_position = len(self.arguments)
+            self._partition = self.b.scalar_argument("start"), self.b.scalar_argument("end")
+        self.parallel_from[count] = min(math.ceil(_PARALLEL_CYCLES / cycles), self.parallel_from.get(count, 2**62))
+        start, end = (self.b.hidden(tir.tir.truncdiv(total * part, PARTS)) for part in self._partition)
         return start, end
 
     @contextlib.contextmanager
-    def stretches(self, extents: Sequence[Dim], count: Dim, cycles: float) -> Iterator[tuple[list[Expr], Expr, Expr]]:
-        """This share of a grid: places on its outer axes, each with a start and an end on its last.
+    def partition(self, extents: Sequence[Dim], count: Dim, cycles: float) -> Iterator[tuple[list[Expr], Expr, Expr]]:
+        """Loop over the running thread's part of a grid. A place on the outer axes has a start and an end on the last.
 
         The whole takes `cycles` for each of `count` things.
         """
@@ -106,7 +106,7 @@ class Writer(KernelWriter):
 
     @contextlib.contextmanager
     def grid(self, extents: Sequence[Dim], count: Dim, cycles: float) -> Iterator[list[Expr]]:
-        """Nested loops, which take `cycles` for each of `count` things. If that repays it, threads share them."""
+        """Open nested loops, which take `cycles` for each of `count` things. If that repays it, they are parallel."""
         if self.rows:
             with self.loops(extents) as at:
                 yield at
@@ -119,7 +119,7 @@ class Writer(KernelWriter):
             while cut > 1 and isinstance(size := dims.product(extents[cut - 1 :]), int) and size <= _SHORT_LOOP:
                 cut -= 1
             with (
-                self.stretches(extents[:cut], count, cycles) as (outer, start, end),
+                self.partition(extents[:cut], count, cycles) as (outer, start, end),
                 self.b.loop(end - start) as turn,
                 self.loops(extents[cut:]) as inner,
             ):
@@ -127,7 +127,7 @@ class Writer(KernelWriter):
 
     @contextlib.contextmanager
     def _fixed_grid(self, extents: Sequence[int], cycles: float) -> Iterator[list[Expr]]:
-        """Threads share as many outer loops as balance them."""
+        """As many outer loops are parallel as it takes to balance the threads."""
         threads, fused = self.machine.threads, 0
         while self.is_parallel and cycles >= _PARALLEL_CYCLES and fused < len(extents):
             fused += 1
@@ -141,7 +141,7 @@ class Writer(KernelWriter):
 
     @contextlib.contextmanager
     def workspaces(self, sizes: Sequence[tuple[str, Dim]]) -> Iterator[list[Buffer]]:
-        """An array of the running thread's own for each dtype and size."""
+        """Give the running thread an array of its own for each dtype and size."""
         with contextlib.ExitStack() as stack:
             if self.is_parallel:
                 yield [stack.enter_context(self.b.workspace(dtype, self.size(size))) for dtype, size in sizes]
@@ -158,13 +158,13 @@ class Space(IndexSpace):
     writer: Writer
 
     def _groups(self, key: ViewKey, lanes: Lanes) -> list[tuple[Expr, list[int], list[int]]]:
-        """Lanes that are a fixed distance apart: the place of each such group, its lanes, and their offsets."""
+        """Group the lanes that are a fixed distance apart, and return each group's place, lanes and offsets."""
         strides = [self.strides[key][axis] for axis in lanes]
         fixed = [stride if isinstance(stride, int) else 0 for stride in strides]
         groups: dict[tuple[int, ...], dict[int, int]] = {}
         for lane, steps in enumerate(itertools.product(*map(range, lanes.values()))):
-            open_steps = tuple(0 if isinstance(stride, int) else n for n, stride in zip(steps, strides, strict=True))
-            groups.setdefault(open_steps, {})[lane] = dot(steps, fixed)
+            dynamic_steps = tuple(0 if isinstance(stride, int) else n for n, stride in zip(steps, strides, strict=True))
+            groups.setdefault(dynamic_steps, {})[lane] = dot(steps, fixed)
         return [(self.writer.dot(steps, strides), list(own), list(own.values())) for steps, own in groups.items()]
 
     def load(self, key: ViewKey, at: Sequence[Expr], lanes: Lanes, shift: Expr = 0) -> Expr:
@@ -181,13 +181,13 @@ class Space(IndexSpace):
             access.store(self.writer.b, self.buffer(key), self.offset(key, at) + place, offsets, value, own)
 
     def evaluate(self, kernel: Kernel, root: Node, at: Sequence[Expr], lanes: Lanes, anchor: Expr = None) -> Expr:
-        """The elementwise expression of `root`, given the value of the kernel's anchor."""
+        """Return the elementwise expression of `root`, given the value of the kernel's anchor."""
 
         def operand(node: Node) -> Expr:
             return anchor if node is kernel.anchor else self.load(node, at, lanes)
 
         b = self.writer.b
-        return evaluate(b, kernel, root, operand, functools.partial(spell, b, self.writer.machine.integer))
+        return evaluate(b, kernel, root, operand, functools.partial(lower_op, b, self.writer.machine.isa))
 
     def finish(self, kernel: Kernel, at: Sequence[Expr], lanes: Lanes, anchor: Expr = None) -> None:
         """Run the kernel's epilogue, and store its result."""

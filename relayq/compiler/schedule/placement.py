@@ -117,7 +117,9 @@ class Plan:
 
 
 def _reads_past_the_end(user: Node) -> bool:
-    is_packed = isinstance(user, ops.Layer) and user.multiplies_bytes and not is_depthwise(user)
+    is_packed = (
+        isinstance(user, ops.Layer) and (user.multiplies_bytes or user.multiplies_int16) and not is_depthwise(user)
+    )
     return is_packed and user.inputs[1].dims[1] % _LONGEST_STEP != 0
 
 

@@ -15,7 +15,7 @@ import pytest
 from relayq import compat
 from relayq.compat import libraries, tir
 from relayq.compiler.cpu import machine
-from relayq.compiler.cpu.isa.avx2 import Avx2
+from relayq.compiler.cpu.isa.x86 import intrinsic as _avx2
 
 _COMPILERS = {"x86_64": "x86_64-linux-gnu-gcc", "aarch64": "aarch64-linux-gnu-gcc", "arm": "arm-linux-gnueabihf-gcc"}
 
@@ -41,9 +41,6 @@ def in_qemu(model, feed, architecture, cpu, folder):
     return [np.frombuffer(results.read(x.nbytes), x.dtype).reshape(x.shape) for x in tensors][len(feed) :][
         : len(program.results)
     ]
-
-
-_avx2 = Avx2(8).intrinsic
 
 
 def _vpdpwssd(sums, data, weights):

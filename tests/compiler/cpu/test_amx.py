@@ -7,7 +7,7 @@ import pytest
 
 import relayq
 from relayq.compiler.backend import backend_for
-from relayq.compiler.cpu.amx.layout import Layout
+from relayq.compiler.cpu.matmul.amx.layout import Layout
 from relayq.ir import Symbol, ops
 from relayq.runtime import host
 from relayq.runtime.cores import usable_cpus
@@ -153,13 +153,13 @@ def test_a_library_asks_for_the_tiles_itself(with_amx, layer, layer_file, tmp_pa
 def test_plain_llvm_takes_the_tiles_that_it_may_use(is_refused, with_amx):
     net = IntegerNet()
     mod, feed, expected = with_feed(net, ops.dense(net.input(64, 256, dtype="int8"), net.weights(64, 256), "int32"))
-    (results, has_tiles), multiplies, *_ = with_amx(jobs.watched, is_refused, jobs.build_for_this_cpu, mod, feed)
+    (results, has_amx), multiplies, *_ = with_amx(jobs.watched, is_refused, jobs.build_for_this_cpu, mod, feed)
     nets.assert_same(expected, results)
-    assert has_tiles != is_refused
+    assert has_amx != is_refused
     assert bool(multiplies) != is_refused or IS_REAL
 
 
-def test_a_saved_model_runs_on_this_cpu_whether_or_not_it_has_tiles(with_amx, layer, layer_file):
+def test_a_saved_model_runs_on_this_cpu_whether_or_not_it_has_amx(with_amx, layer, layer_file):
     nets.assert_same(layer[2], relayq.load(layer_file).run(layer[1]))
 
 
@@ -183,7 +183,7 @@ def test_layers_that_keep_the_vector_kernels():
 
 
 @pytest.mark.parametrize(
-    ("target", "has_tiles"),
+    ("target", "has_amx"),
     [
         (f"{X86} -mcpu=graniterapids", True),
         ("llvm -mtriple=x86_64-linux-musl -mcpu=sapphirerapids", True),
@@ -196,8 +196,8 @@ def test_layers_that_keep_the_vector_kernels():
         ("llvm -mtriple=i686-linux-gnu -mcpu=sapphirerapids", False),
     ],
 )
-def test_the_targets_that_get_tiles(target, has_tiles):
-    assert backend_for(target).machine.has_tiles == has_tiles
+def test_the_targets_that_get_tiles(target, has_amx):
+    assert backend_for(target).machine.has_amx == has_amx
 
 
 def operands():

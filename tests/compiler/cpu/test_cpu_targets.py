@@ -66,7 +66,7 @@ def test_avx_without_avx2_keeps_wide_floats():
 )
 def test_aliases_of_cpus(alias, cpu, kernel):
     assert options(f"{ARM} -mcpu={alias}")["mcpu"] == cpu
-    assert machine.describe(f"{ARM} -mcpu={alias}").integer.name == kernel
+    assert machine.describe(f"{ARM} -mcpu={alias}").isa.name == kernel
     with pytest.raises(relayq.QuantizationError, match=f"no CPU '{alias}' for x86_64"):
         machine.describe(f"{X86} -mcpu={alias}")
 
@@ -74,7 +74,7 @@ def test_aliases_of_cpus(alias, cpu, kernel):
 @pytest.mark.parametrize(("target", "features"), [(X86, {"sse2"}), (ARM, {"neon"})])
 def test_generic_is_the_baseline(target, features):
     described = machine.describe(f"{target} -mcpu=generic")
-    assert described.features == features == {described.integer.name}
+    assert described.features == features == {described.isa.name}
 
 
 @pytest.mark.parametrize("system", ["pc-windows-msvc", "unknown-linux-android", "linux-musl", "unknown-freebsd"])
@@ -90,7 +90,7 @@ def test_ways_to_say_this_machine():
 
 
 def test_native_takes_further_features():
-    lacking = machine.describe("llvm").integer.features[0]
+    lacking = machine.describe("llvm").isa.features[0]
     assert options(f"llvm -mcpu=native -mattr=-{lacking}")["mcpu"] == options("llvm")["mcpu"]
     assert lacking not in machine.describe(f"llvm -mcpu=native -mattr=-{lacking}").features
 

@@ -10,7 +10,7 @@ import relayq
 from relayq.compat import llvm
 from relayq.compiler.backend import backend_for
 from relayq.compiler.cpu import machine
-from relayq.compiler.cpu.isa import MICRO_KERNELS
+from relayq.compiler.cpu.isa import INSTRUCTION_SETS, MatmulKernel
 from relayq.compiler.cpu.matmul.zero_borders import Axis
 from relayq.compiler.schedule import placement
 from relayq.ir import ops
@@ -58,13 +58,14 @@ def run(model, feed, isa, folder):
     return other_cpus.in_qemu(model, feed, architecture, isa.qemu_cpu, folder)
 
 
-def test_every_micro_kernel_has_a_target():
-    chosen = {name: machine.describe(isa.target).integer for name, isa in SETS.items()}
-    assert chosen == {kernel.name: kernel for kernel in MICRO_KERNELS}
+def test_every_instruction_set_has_a_target():
+    chosen = {name: machine.describe(isa.target).isa for name, isa in SETS.items()}
+    assert chosen == {isa.name: isa for isa in INSTRUCTION_SETS}
 
 
-def test_no_step_is_longer_than_placement_allows_for():
-    assert {placement._LONGEST_STEP % kernel.depth for kernel in MICRO_KERNELS} == {0}
+def test_no_k_iteration_is_longer_than_placement_allows_for():
+    kernels = [x for isa in INSTRUCTION_SETS for x in isa.micro_kernels if issubclass(x, MatmulKernel)]
+    assert {placement._LONGEST_STEP % kernel.depth for kernel in kernels} == {0}
 
 
 @pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
@@ -95,9 +96,9 @@ def test_open_shapes_on_each(name, isa, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_the_portable_kernel(name, monkeypatch):
     mod, feed, expected = case(name)
-    monkeypatch.setattr(machine, "MICRO_KERNELS", ())
+    monkeypatch.setattr(machine, "INSTRUCTION_SETS", ())
     model = built(mod, "llvm")
-    assert model._backend.machine.integer.name == "portable"
+    assert model._backend.machine.isa.name == "portable"
     nets.assert_same(expected, model.run(feed))
 
 

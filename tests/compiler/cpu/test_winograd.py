@@ -40,6 +40,6 @@ def test_every_schedule_is_exact_on_odd_shapes(form, rows, groups, parts, thread
 @pytest.mark.parametrize("inputs", [112, 128])
 def test_sums_at_the_limit_of_the_larger_form(inputs, target):
     weights = np.full((32, inputs, 3, 3), -128)
-    assert FORMS[1].holds(weights) == (inputs == 112)
+    assert FORMS[1].holds(weights, "uint8") == (inputs == 112)
     source = check(target, (1, inputs, 48, 48), weights).source()
     assert inputs == 128 or not re.search("vpmaddubsw|vpdpbusd", source)

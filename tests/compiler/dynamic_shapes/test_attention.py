@@ -129,7 +129,7 @@ def test_long_attention_between_8_bit_layers(width):
     model, feeds = nets.built(case.mod, threads=2), [case.feed(*x) for x in [(1, 63), (2, 64), (1, 131), (1, 600)]]
     db = [nets.worst_db(case.expected, model.run, [feed]) for feed in feeds]
     assert db[0] > 110
-    assert min(db) > (48 if width == 64 and model._backend.machine.has_tiles else 62)
+    assert min(db) > (48 if width == 64 and model._backend.machine.has_amx else 62)
 
 
 @pytest.mark.parametrize("target", ["llvm", "llvm -mcpu=x86-64"])

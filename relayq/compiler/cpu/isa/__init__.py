@@ -1,18 +1,27 @@
-"""One micro-kernel for each instruction set. Every subclass in this folder that has a `name` of its own is one."""
+"""The instruction sets and their micro-kernels. Every `InstructionSet` in a file of this folder is found."""
 
 import importlib
 import pkgutil
 
-from .base import MicroKernel, Weights
+from .instruction_set import PORTABLE, InstructionSet
+from .micro_kernels import DepthwiseKernel, GroupKernel, MatmulKernel, MicroKernel, Weights
 
 
-def _all_kernels() -> list[MicroKernel]:
+def _fastest_first() -> list[InstructionSet]:
     modules = (importlib.import_module(f".{found.name}", __name__) for found in pkgutil.iter_modules(__path__))
-    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type) and "name" in vars(x)}
-    kernels = (kind(kind.widest) for kind in classes if issubclass(kind, MicroKernel) and kind.architectures)
-    return sorted(kernels, key=lambda kernel: (-kernel.products_per_cycle, kernel.name))
+    sets = {x for module in modules for x in vars(module).values() if isinstance(x, InstructionSet)} - {PORTABLE}
+    return sorted(sets, key=lambda isa: (-isa.byte_kernel.products_per_cycle, isa.name))
 
 
-MICRO_KERNELS = tuple(_all_kernels())  # fastest first
+INSTRUCTION_SETS = tuple(_fastest_first())
 
-__all__ = ["MICRO_KERNELS", "MicroKernel", "Weights"]
+__all__ = [
+    "INSTRUCTION_SETS",
+    "PORTABLE",
+    "DepthwiseKernel",
+    "GroupKernel",
+    "InstructionSet",
+    "MatmulKernel",
+    "MicroKernel",
+    "Weights",
+]

@@ -1,28 +1,29 @@
-"""Micro-kernels for instruction sets that can't load and broadcast their data in one instruction."""
+"""These micro-kernels are for instruction sets that can't load and broadcast their data in one instruction."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from ....compat.tir import Builder, Expr
 from ....ir import Array
-from .base import MicroKernel, Operands, Weights
+from .micro_kernels import MatmulKernel, Operands, Weights
 
 
-class Rotating(MicroKernel, ABC):
-    """A step loads four pairs of data, one for each column, and turns them in their register until each has met all.
+class Rotating(MatmulKernel, ABC):
+    """A k-iteration loads a row's data once, and rotates it in its register until each element has met every column.
 
-    At turn `t`, column `c` meets pair `c ^ t`.
+    By default it loads four pairs, and at turn `t`, column `c` meets pair `c ^ t`.
     """
 
-    depth = 8
+    depth: ClassVar[int] = 8
 
     @abstractmethod
     def rotated(self, data: Expr, part: int) -> Expr:
-        """The data of `part`, from that of the part before."""
+        """Return the data of `part`, given that of the part before."""
 
     def arrange_weights(self, weights: Array) -> Array:
         pairs = weights.reshape(*weights.shape[:-1], 4, 2)
@@ -30,7 +31,7 @@ class Rotating(MicroKernel, ABC):
         return pairs[..., column, column ^ turn, :].reshape(weights.shape)
 
     def operands(self, b: Builder, rows: Iterable[Expr], vectors: Sequence[Weights]) -> Iterator[Operands]:
-        """The rows stay in registers while the weights pass by."""
+        """The rows stay in registers while the weights pass."""
         held = list(map(b.let, rows))
         for part in range(self.parts):
             held = [b.let(self.rotated(data, part)) for data in held] if part else held

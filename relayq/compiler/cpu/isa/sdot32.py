@@ -1,17 +1,17 @@
-"""32-bit ARM on a core with dot products, such as a Raspberry Pi 5 with a 32-bit system: vsdot is AArch64's sdot."""
+"""A core with dot products has them in 32-bit ARM too, as a Raspberry Pi 5 with a 32-bit system does."""
 
 from __future__ import annotations
 
-from ....compat import tir
-from ....compat.tir import Expr
-from .arm import DotProduct
+from .instruction_set import InstructionSet
+from .sdot import Sdot, SdotGroups
 
 
-class DotProduct32(DotProduct):
-    name = "sdot-32"
-    architectures = ("arm",)
-    features = ("neon", "dotprod")
-    registers = 16
+class Vsdot(Sdot):
+    instruction = "llvm.arm.neon.sdot"
 
-    def dot(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
-        return tir.llvm_intrinsic("int32x4", "llvm.arm.neon.sdot", sums, weights, data)
+
+class VsdotGroups(SdotGroups):
+    dot = Vsdot(4)
+
+
+SDOT_32 = InstructionSet("sdot-32", ("arm",), ("neon", "dotprod"), (Vsdot, VsdotGroups))

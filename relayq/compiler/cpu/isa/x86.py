@@ -1,61 +1,90 @@
-"""What the x86 micro-kernels share."""
+"""Every x86 instruction set has pmaddwd, which adds two int16 products to each lane. These kernels build on it."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from ....compat import tir
-from ....compat.tir import Expr
+from ....compat.tir import Buffer, Expr
 from ....ir import Array
-from .base import MicroKernel, opaque
+from .instruction_set import InstructionSet, truncate_to_bytes
+from .micro_kernels import DepthwiseKernel, GroupKernel, MatmulKernel, opaque
 
 
-class X86(MicroKernel):
-    architectures = ("x86_64", "i386")
-    data_dtype = "uint8"
-    depth = 4
-    lane_depth = 2
+def intrinsic(dtype: str, name: str, *args: Expr) -> Expr:
+    """Call the instruction that AVX2 calls `name`, at the width of its operands. The result has lanes of `dtype`."""
+    size = np.dtype(tir.element_dtype(args[0])).itemsize * tir.lanes_of(args[0])
+    wide = {"pmadd.wd": "pmaddw.d", "pmadd.ub.sw": "pmaddubs.w"}.get(name, name)
+    narrow = f"{name}.128" if name.startswith("pack") else name
+    full_name = {16: f"sse2.{narrow}", 32: f"avx2.{name}", 64: f"avx512.{wide}.512"}[size]
+    return tir.llvm_intrinsic(tir.vector_dtype(dtype, size // np.dtype(dtype).itemsize), f"llvm.x86.{full_name}", *args)
 
-    def intrinsic(self, dtype: str, name: str, *args: Expr) -> Expr:
-        """`name` is the AVX2 spelling."""
-        wide = {"pmadd.wd": "pmaddw.d", "pmadd.ub.sw": "pmaddubs.w"}.get(name, name)
-        narrow = f"{name}.128" if name.startswith("pack") else name
-        full_name = {4: f"sse2.{narrow}", 8: f"avx2.{name}", 16: f"avx512.{wide}.512"}[self.lanes]
-        lanes = 32 * self.lanes // int(dtype.lstrip("uint"))
-        return tir.llvm_intrinsic(tir.vector_dtype(dtype, lanes), f"llvm.x86.{full_name}", *args)
 
-    def narrow(self, value: Expr) -> Expr:
-        """Packing takes one instruction a vector, where LLVM's truncation takes three."""
-        lanes, count = self.lanes, tir.lanes_of(value) // self.lanes
-        if tir.lanes_of(value) not in (2 * lanes, 4 * lanes):
-            return super().narrow(value)
-        parts = [tir.shuffle([value], range(start, start + lanes)) for start in range(0, count * lanes, lanes)]
-        halves = [self.intrinsic("int16", "packssdw", *parts[pair : pair + 2]) for pair in range(0, count, 2)]
-        packed = self.intrinsic("uint8", "packuswb", halves[0], halves[-1])
-        # Packing interleaves its operands in each 128 bits.
-        words = tir.reinterpret(packed, tir.vector_dtype("int32", lanes))
-        ordered = tir.shuffle([words], [4 * block + part for part in range(count) for block in range(lanes // 4)])
-        return tir.reinterpret(ordered, tir.vector_dtype("uint8", count * lanes))
+def add_pairs(accumulator: Expr, data: Expr, weights: Expr) -> Expr:
+    """Add two int16 products to each lane."""
+    # Without the fence, LLVM would regroup a chain of adds into a tree, whose branches spill.
+    return opaque(accumulator + intrinsic("int32", "pmadd.wd", data, weights))
+
+
+def _pack_to_bytes(value: Expr, lanes: int) -> Expr:
+    """Packing takes one instruction for each vector, where LLVM's truncation takes three."""
+    count = tir.lanes_of(value) // lanes
+    if tir.lanes_of(value) not in (2 * lanes, 4 * lanes):
+        return truncate_to_bytes(value, lanes)
+    parts = [tir.shuffle([value], range(start, start + lanes)) for start in range(0, count * lanes, lanes)]
+    narrower = [intrinsic("int16", "packssdw", *parts[pair : pair + 2]) for pair in range(0, count, 2)]
+    packed = tir.reinterpret(intrinsic("uint8", "packuswb", narrower[0], narrower[-1]), tir.dtype_of(parts[0]))
+    # Packing interleaves its operands in each 128 bits.
+    ordered = tir.shuffle([packed], [4 * block + part for part in range(count) for block in range(lanes // 4)])
+    return tir.reinterpret(ordered, tir.vector_dtype("uint8", count * lanes))
+
+
+x86_set = functools.partial(
+    InstructionSet, architectures=("x86_64", "i386"), byte_dtype="uint8", to_bytes=_pack_to_bytes
+)
+
+
+class Pmaddwd(MatmulKernel):
+    """Weights of 8 bits stay bytes in memory, and are widened as they are loaded."""
+
+    activations = ("int16",)
+    weights: ClassVar[tuple[str, ...]] = ("int8", "int16")
+    depth = 2
+    cycles: ClassVar[float] = 0.65
+    latency: ClassVar[int] = 2
+    scratch_registers: ClassVar[int] = 2
+
+    def load_weights(self, buffer: Buffer, position: Expr, count: int) -> Expr:
+        return tir.cast(tir.load(buffer, position, count), "int16")
+
+    def multiply_add(self, accumulator: Expr, data: Expr, weights: Expr) -> Expr:
+        return add_pairs(accumulator, data, weights)
+
+
+class PmaddwdDepthwise(DepthwiseKernel):
+    activations: ClassVar[tuple[str, ...]] = ("uint8", "int16")
+    depth = 2
+    add_pairs = staticmethod(add_pairs)
 
     def widen_weights(self, weights: Array) -> Array:
-        """Two 16-bit weights."""
+        """A lane holds two int16 weights."""
         return np.ascontiguousarray(weights, "<i2").view("<i4")[..., 0]
 
-    def multiply_add_lanes(self, sums: Expr, data: Sequence[Expr], weights: Expr) -> Expr:
-        words = tir.vector_dtype("int16", 2 * self.lanes)
-        if len(data) == 1:
-            pairs = tir.reinterpret(tir.cast(data[0], "int32"), words)
+    def multiply_add(self, accumulator: Expr, rows: Sequence[Expr], weights: Expr) -> Expr:
+        dtype = tir.vector_dtype("int16", 2 * self.lanes)
+        if len(rows) == 1:
+            pairs = tir.reinterpret(tir.cast(rows[0], "int32"), dtype)
         else:
             interleaved = [lane + row * self.lanes for lane in range(self.lanes) for row in (0, 1)]
-            pairs = tir.cast(tir.shuffle(data, interleaved), "int16")
-        return self.multiply_add_words(sums, pairs, tir.reinterpret(weights, words))
+            pairs = tir.cast(tir.shuffle(rows, interleaved), "int16")
+        return self.add_pairs(accumulator, pairs, tir.reinterpret(weights, dtype))
 
+
+class X86Groups(GroupKernel):
     def multiply_small(self, unsigned: Expr, signed: Expr) -> Expr:
-        words = (tir.reinterpret(x, tir.vector_dtype("int16", 2 * self.lanes)) for x in (unsigned, signed))
-        return self.intrinsic("int32", "pmadd.wd", *words)
-
-    def multiply_add_words(self, sums: Expr, data: Expr, weights: Expr) -> Expr:
-        # Or LLVM would regroup a chain of adds into a tree, whose branches spill.
-        return opaque(sums + self.intrinsic("int32", "pmadd.wd", data, weights))
+        pairs = (tir.reinterpret(x, tir.vector_dtype("int16", 2 * self.lanes)) for x in (unsigned, signed))
+        return intrinsic("int32", "pmadd.wd", *pairs)

@@ -1,1 +1,1 @@
-"""Convolution, dense and matmul on a CPU."""
+"""Convolution, dense and matmul are matrix products. `driver.py` writes the loops that all their kinds share."""

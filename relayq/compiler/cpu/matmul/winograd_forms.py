@@ -1,6 +1,6 @@
-"""Winograd's minimal filters for three taps (Lavin and Gray, 2016), scaled so that they are exact in integers.
+"""These are Winograd's minimal filters for three taps (Lavin and Gray, 2016), scaled to be exact in integers.
 
-Transformed data and weights fit in 16 bits. Sums may wrap around in 32, since only their final value matters.
+Transformed bytes and weights fit in int16. Accumulators may wrap around, since only their final value matters.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ def _times(x: Expr, factor: int) -> Expr:
 
 @dataclass(frozen=True)
 class Form:
-    outputs: int  # along each axis, from two more inputs
+    outputs: int  # It gives so many along each axis, from two more inputs.
     weight_matrix: tuple[tuple[int, int, int], ...]
     of_data: Transform
-    of_sums: Transform
-    factor: int  # by which the results of both axes come out too large
+    of_products: Transform
+    factor: int  # After both axes, the results are so many times too large.
 
     @property
     def points(self) -> int:
@@ -39,17 +39,20 @@ class Form:
 
     @property
     def matrix(self) -> Array:
-        """(point, tap)."""
+        """It transforms the weights along both axes, and is (point, tap)."""
         return np.kron(*[np.array(self.weight_matrix, "int16")] * 2)
 
-    def holds(self, weights: Array) -> bool:
-        """Whether every result on uint8 data keeps its top bit, when the factor's twos are in it."""
+    def holds(self, weights: Array, dtype: str) -> bool:
+        """Tell whether every result on one byte of `dtype` data keeps its top bit, with the factor's twos in it."""
         rows = weights.reshape(len(weights), -1)
-        largest = 255 * max(abs(side(rows, 0).sum(1, "int64")).max() for side in (np.maximum, np.minimum))
+        # The high byte of an int16 is signed, so it may meet weights of both signs with 128.
+        largest = (256 if dtype == "int16" else 255) * max(
+            abs(side(rows, 0).sum(1, "int64")).max() for side in (np.maximum, np.minimum)
+        )
         return bool(largest << self._shift < 2**31)
 
     def of_weights(self, weights: Array) -> Array:
-        """(output, input, 3, 3) as (output, input, point)."""
+        """Transform (output, input, 3, 3) into (output, input, point)."""
         return (weights.reshape(*weights.shape[:2], 9).astype("float32") @ self.matrix.T.astype("float32")).astype(
             "int16"
         )
@@ -67,7 +70,7 @@ def _data_for_four(d: Sequence[Expr]) -> list[Expr]:
     return [first, even + odd, even - odd, near + far, near - far, last]
 
 
-def _sums_for_four(m: Sequence[Expr]) -> list[Expr]:
+def _products_for_four(m: Sequence[Expr]) -> list[Expr]:
     near, near_odd, far, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     last = near_odd + _times(far_odd, 8) + _times(m[5], 2)
     return [m[0] + near + far, near_odd + _times(far_odd, 2), near + _times(far, 4), last]
@@ -81,12 +84,12 @@ FORMS = (
         lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
         4,
     ),
-    # The last row would be 24, which 16 bits can't hold twice over; its other half is in the sums.
+    # The last row would be 24, which 16 bits can't hold twice over; its other half is in the last transform.
     Form(
         4,
         ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 12)),
         _data_for_four,
-        _sums_for_four,
+        _products_for_four,
         576,
     ),
 )

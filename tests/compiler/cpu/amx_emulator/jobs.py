@@ -78,7 +78,7 @@ def run_library(path, feed):
 
 def build_for_this_cpu(mod, feed):
     model = relayq.build(mod, "llvm", threads=2)
-    return model.run(feed), backend_for("llvm").machine.has_tiles
+    return model.run(feed), backend_for("llvm").machine.has_amx
 
 
 def multiply(configuration, data, weights, asks=True, allowed_bytes=1024):

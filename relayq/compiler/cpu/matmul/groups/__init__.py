@@ -1,1 +1,1 @@
-"""Dense layers whose input is in groups. Weights stay packed until they are in a register."""
+"""These dense layers are quantized in groups. Their weights stay packed until they are in a register."""

@@ -1,4 +1,4 @@
-"""How a grouped layer's weights lie in memory: in panels of a few vectors of outputs, each front to back."""
+"""A grouped layer's weights lie in panels of a few vectors of outputs, each of which is read front to back."""
 
 from __future__ import annotations
 
@@ -12,31 +12,33 @@ from .....ir.dims import ceil_div
 from .....ir.passes.groups import GroupedDense
 from .....ir.weight_types import WeightType, weight_type
 from .....runtime.program import Packing
-from ...isa import MicroKernel
+from ...isa import GroupKernel
+from ...machine import Machine
 
-VECTORS = 2  # in a panel
-QUAD = 4  # the weights in a lane
-PAIR = 2  # the dot products that `multiply_add_quads` takes together
+VECTORS = 2  # A panel has so many.
+DOT = 4  # A lane takes a dot product of this length.
+PAIR = 2  # A micro-kernel takes so many dot products together.
 
 
 @dataclass(frozen=True)
 class Form:
-    """All that a tile's code depends on."""
+    """A tile's code depends on nothing but this."""
 
-    micro: MicroKernel
+    micro: GroupKernel
     weight_type: WeightType
     group: int
-    scale_dtype: str  # "uint16" holds the high half of a float32; empty for weights with no scales
+    scale_dtype: str  # "uint16" holds the high half of a float32. It is empty for weights with no scales.
     has_zero_points: bool
 
     @staticmethod
-    def of(node: GroupedDense, micro: MicroKernel) -> Form:
+    def of(node: GroupedDense, machine: Machine) -> Form:
         dtype = ""
         if node.scales:
             dtype = "float32" if (np.ascontiguousarray(node.scales.value).view("uint32") & 0xFFFF).any() else "uint16"
         group = node.weights.dims[1]
         # A block of packed weights must lie within one group of a panel.
-        packed_as = weight_type(node.bits, longest_block=group // QUAD * VECTORS)
+        packed_as = weight_type(node.bits, longest_block=group // DOT * VECTORS)
+        micro = machine.micro_kernel(GroupKernel, "int8", f"int{packed_as.bits}")
         return Form(micro, packed_as, group, dtype, node.zero_points is not None)
 
     @property
@@ -46,27 +48,27 @@ class Form:
     @property
     def word_bytes(self) -> int:
         """A word of the weight type is one vector register."""
-        return QUAD * self.micro.lanes
+        return DOT * self.micro.lanes
 
     @property
     def pairs(self) -> int:
-        """The pairs of dot products in one k-iteration, which reads whole blocks of packed weights."""
+        """One k-iteration has so many pairs of dot products, so that it reads whole blocks of packed weights."""
         return ceil_div(self.weight_type.block_weights, PAIR * VECTORS)
 
     @property
     def bias(self) -> int:
-        """What is added to each weight."""
-        return self.weight_type.offset if self.weight_type.is_sub_byte else self.micro.quad_bias
+        """This is added to each weight."""
+        return self.weight_type.offset if self.weight_type.is_sub_byte else self.micro.int8_bias
 
     def in_panels(self, table: Array) -> Array:
-        """(..., output) as (panel, ..., output), with zeros after the last."""
+        """Reorder (..., output) as (panel, ..., output), with zeros after the last."""
         padded = np.pad(table, [*[(0, 0)] * (table.ndim - 1), (0, -table.shape[-1] % self.width)])
         return np.moveaxis(padded.reshape(*table.shape[:-1], ceil_div(table.shape[-1], self.width), -1), -2, 0)
 
     def arranged(self, weights: Array) -> Array:
-        """Orders the weights for packing, as (panel, pair, vector, quad of the pair, lane, element)."""
+        """Order the weights for packing, as (panel, pair, vector, dot product of the pair, lane, element)."""
         panels = self.in_panels(weights.reshape(-1, weights.shape[-1]))
-        return panels.reshape(len(panels), -1, PAIR, QUAD, VECTORS, self.micro.lanes).transpose(0, 1, 4, 2, 5, 3)
+        return panels.reshape(len(panels), -1, PAIR, DOT, VECTORS, self.micro.lanes).transpose(0, 1, 4, 2, 5, 3)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Panels:
 
     @property
     def scales(self) -> Array:
-        """(panel, group, output), like the zero points."""
+        """They are (panel, group, output), like the zero points."""
         assert self.node.scales
         scales = np.ascontiguousarray(self.form.in_panels(self.node.scales.value))
         return (scales.view("uint32") >> 16).astype("uint16") if self.form.scale_dtype == "uint16" else scales

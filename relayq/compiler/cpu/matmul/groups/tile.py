@@ -1,4 +1,4 @@
-"""Multiplies a few rows by a panel of weights. The number of groups is an argument, so layers share such functions."""
+"""One function multiplies a few rows by a panel. The number of groups is an argument, so layers share it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import functools
 
 from .....compat import PrimFunc, tir
 from .....compat.tir import Expr, like
+from ...isa.micro_kernels import in_every_lane
 from ...machine import CACHE_LINE
-from .panels import PAIR, QUAD, VECTORS, Form
+from .panels import DOT, PAIR, VECTORS, Form
 
-_AHEAD = 3072  # bytes of weights
+_AHEAD = 3072  # The weights are prefetched so many bytes ahead.
 
 
 class _Tile:
@@ -25,7 +26,7 @@ class _Tile:
         self.groups, self.iterations = map(b.scalar_argument, ("groups", "iterations"))
 
     def _words(self, iteration: Expr) -> list[Expr]:
-        """Loads the packed weights of one k-iteration."""
+        """Load the packed weights of one k-iteration."""
         b, size = self.b, self.form.word_bytes
         count = self.form.pairs * PAIR * VECTORS * self.form.weight_type.bits // 8
         places = [(iteration * count + word) * size for word in range(count)]
@@ -34,24 +35,23 @@ class _Tile:
             b.prefetch(self.weights, place + _AHEAD)
         return [tir.reinterpret(word, tir.vector_dtype("uint32", self.lanes)) for word in words]
 
-    def _quads(self, words: list[Expr], pair: int, vector: int) -> list[Expr]:
-        """Unpacks one vector's weights for a pair of dot products."""
-        kind, first, quads = self.form.weight_type, (pair * VECTORS + vector) * PAIR, []
+    def _unpacked(self, words: list[Expr], pair: int, vector: int) -> list[Expr]:
+        """Unpack one vector's weights for a pair of dot products."""
+        kind, first, result = self.form.weight_type, (pair * VECTORS + vector) * PAIR, []
         for number in range(first, first + PAIR):
             block, weight = divmod(number, kind.block_weights)
             unpacked = kind.extract(words[block * kind.block_words :], weight, lambda x: like(x, words[0]))
-            quads.append(self.b.let(tir.reinterpret(unpacked, tir.vector_dtype("uint8", self.form.word_bytes))))
-        return quads
+            result.append(self.b.let(tir.reinterpret(unpacked, tir.vector_dtype("uint8", self.form.word_bytes))))
+        return result
 
     def _spread(self, position: Expr) -> Expr:
-        word = tir.reinterpret(tir.load(self.data, position, QUAD), "int32")
-        return self.b.let(tir.reinterpret(tir.splat(word, self.lanes), tir.vector_dtype("int8", QUAD * self.lanes)))
+        return self.b.let(in_every_lane(tir.load(self.data, position, DOT), self.lanes))
 
     def _table(self, buffer: tir.Buffer, group: Expr, vector: int) -> Expr:
         return tir.load(buffer, (group * VECTORS + vector) * self.lanes, self.lanes)
 
-    def _start(self, sums: tir.Buffer, group: Expr) -> None:
-        """With what the zero points take from each sum."""
+    def _start(self, accumulators: tir.Buffer, group: Expr) -> None:
+        """Start each of a group's accumulators with the correction for the weights' zero points."""
         b, form, zeros = self.b, self.form, tir.constant(0, "int32", self.lanes)
         points = [
             b.let(tir.cast(self._table(self.zero_points, group, n), "int32"))
@@ -65,20 +65,20 @@ class _Tile:
                 start = tir.splat(lack * like(bias, lack), self.lanes) if bias else zeros
                 if points:
                     start += form.micro.multiply_small(points[vector], tir.splat(lack, self.lanes))
-                b.store(sums, row * VECTORS + vector, start, 1)
+                b.store(accumulators, row * VECTORS + vector, start, 1)
 
-    def _multiply(self, sums: tir.Buffer, iteration: Expr) -> None:
+    def _multiply(self, accumulators: tir.Buffer, iteration: Expr) -> None:
         b, form, words = self.b, self.form, self._words(iteration)
         for pair in range(form.pairs):
-            weights = [self._quads(words, pair, vector) for vector in range(VECTORS)]
+            weights = [self._unpacked(words, pair, vector) for vector in range(VECTORS)]
             for row in range(self.height):
-                start = row * self.groups * form.group + (iteration * form.pairs + pair) * (PAIR * QUAD)
-                data = [self._spread(start + n * QUAD) for n in range(PAIR)]
-                for slot, quads in enumerate(weights, row * VECTORS):
-                    total = form.micro.multiply_add_quads(tir.load(sums, slot), quads, data, form.weight_type.bits)
-                    b.store(sums, slot, total, 1)
+                start = row * self.groups * form.group + (iteration * form.pairs + pair) * (PAIR * DOT)
+                data = [self._spread(start + n * DOT) for n in range(PAIR)]
+                for slot, own in enumerate(weights, row * VECTORS):
+                    total = form.micro.multiply_add(tir.load(accumulators, slot), data, own)
+                    b.store(accumulators, slot, total, 1)
 
-    def _add_scaled(self, sums: tir.Buffer, group: Expr) -> None:
+    def _add_scaled(self, accumulators: tir.Buffer, group: Expr) -> None:
         b, scales = self.b, [self._table(self.scales, group, n) for n in range(VECTORS * bool(self.form.scale_dtype))]
         if self.form.scale_dtype == "uint16":
             wide = (tir.cast(x, "uint32") << tir.constant(16, "uint32", self.lanes) for x in scales)
@@ -88,7 +88,9 @@ class _Tile:
             factor = b.let(tir.splat(tir.load(self.data_scales, row * self.groups + group), self.lanes))
             for vector in range(VECTORS):
                 slot = row * VECTORS + vector
-                term = tir.cast(tir.load(sums, slot), "float32") * (factor * scales[vector] if scales else factor)
+                term = tir.cast(tir.load(accumulators, slot), "float32") * (
+                    factor * scales[vector] if scales else factor
+                )
                 b.store(self.totals, slot * self.lanes, term + tir.load(self.totals, slot * self.lanes, self.lanes))
 
     def write(self) -> PrimFunc:
@@ -96,14 +98,14 @@ class _Tile:
         for slot in range(self.height * VECTORS):
             b.store(self.totals, slot * self.lanes, tir.constant(0, "float32", self.lanes))
         with b.loop(self.groups) as group:
-            self._start(sums := b.local(tir.vector_dtype("int32", self.lanes), self.height * VECTORS), group)
+            self._start(accumulators := b.local(tir.vector_dtype("int32", self.lanes), self.height * VECTORS), group)
             with b.loop(self.iterations) as iteration:
-                self._multiply(sums, b.let(group * self.iterations + iteration))
-            self._add_scaled(sums, group)
+                self._multiply(accumulators, b.let(group * self.iterations + iteration))
+            self._add_scaled(accumulators, group)
         return b.kernel()
 
 
 @functools.cache
 def tile_function(form: Form, height: int) -> PrimFunc:
-    """It leaves the totals as (row, output)."""
+    """Return the function for `height` rows. It stores the totals as (row, output)."""
     return _Tile(form, height).write()

@@ -1,4 +1,4 @@
-"""Attention between 8-bit layers on AMX's tiles, whose bfloat16 products leave the softmax as most of the work."""
+"""On AMX, attention between 8-bit layers has bfloat16 products, which leave the softmax as most of the work."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from ....compat import tir
 from ....compat.tir import Buffer, Expr, like
 from ....ir import Dim
 from ...passes.attention import Attention
-from ..amx import instructions as tiles
-from ..amx.instructions import DATA, MOST_ROWS, ROW_BYTES, SUMS, WEIGHTS
+from ..accumulators import across_lanes, new_accumulators
+from ..isa import amx
+from ..isa.amx import ACCUMULATORS, DATA, MOST_ROWS, ROW_BYTES, WEIGHTS
 from ..machine import Machine
-from ..reduction import accumulator, across_lanes
 from ..vector_math import rough_exp
 from ..writer import at_most
-from .floats import BLOCK, InFloats
+from .float32 import BLOCK, Float32Attention
 
-_WORDS = ROW_BYTES // 4  # in a row of a tile
+_WORDS = ROW_BYTES // 4  # A row of a tile register has so many.
 _PLACES = list(itertools.product(range(2), range(2)))
 
 
-def fits_tiles(node: Attention, machine: Machine) -> bool:
-    return machine.has_tiles and node.inputs[0].dims[-1] % (2 * _WORDS) == 0 and node.dims[-1] >= 2 * _WORDS
+def fits_amx(node: Attention, machine: Machine) -> bool:
+    return machine.has_amx and node.inputs[0].dims[-1] % (2 * _WORDS) == 0 and node.dims[-1] >= 2 * _WORDS
 
 
-class OnTiles(InFloats):
+class Bfloat16Attention(Float32Attention):
     """In the softmax's terms and in the values, a word pairs key n of a tile with key n + 16."""
 
     values: Buffer  # (part, word, element)
@@ -48,7 +48,7 @@ class OnTiles(InFloats):
         )
 
     def _as_words(self, x: Expr) -> Expr:
-        """Of a query or a key, whose neighbours pair up."""
+        """In a query or a key, neighbouring elements pair up."""
         x = self.b.let(x)
         return self._paired(*(tir.shuffle([x], range(half, tir.lanes_of(x), 2)) for half in range(2)))
 
@@ -57,34 +57,36 @@ class OnTiles(InFloats):
         super()._pack_head(head)
         with writer.loops([self.parts, self.tiles, _WORDS]) as (part, tile, word):
             keys = (b.let(at_most(tile * self.tile + half * _WORDS + word, last)) for half in range(2))
-            rows = [InFloats._value_words(self, head, key, part)[0] for key in keys]
+            rows = [Float32Attention._value_words(self, head, key, part)[0] for key in keys]
             b.store(
                 self.values, ((part * writer.size(self.tiles) + tile) * _WORDS + word) * self.part, self._paired(*rows)
             )
 
     def _multiply(
-        self, steps: Dim, left: Buffer, pitch: Expr, right: Buffer, start: Expr, store: Callable[..., None]
+        self, iterations: Dim, left: Buffer, pitch: Expr, right: Buffer, start: Expr, store: Callable[..., None]
     ) -> None:
-        """A block's rows of `left` by 32 columns, whose words are at `start` of `right`."""
+        """Multiply a block's rows of `left` by 32 columns, whose words are at `start` of `right`."""
         b = self.b
         for row, column in _PLACES:
-            tiles.zero(b, SUMS[row][column])
-        with self.writer.loops([steps]) as [step]:
+            amx.zero(b, ACCUMULATORS[row][column])
+        with self.writer.loops([iterations]) as [iteration]:
             for row, column in _PLACES:
                 if not column:
-                    tiles.load(b, DATA[row], left, row * MOST_ROWS * pitch + step * _WORDS, 4 * pitch)
+                    amx.load(b, DATA[row], left, row * MOST_ROWS * pitch + iteration * _WORDS, 4 * pitch)
                 if not row:
-                    tiles.load(b, WEIGHTS[column], right, start + (2 * step * _WORDS + column) * _WORDS, 2 * ROW_BYTES)
-                tiles.multiply_add_halves(b, SUMS[row][column], DATA[row], WEIGHTS[column])
+                    amx.load(
+                        b, WEIGHTS[column], right, start + (2 * iteration * _WORDS + column) * _WORDS, 2 * ROW_BYTES
+                    )
+                amx.multiply_add_bfloat16(b, ACCUMULATORS[row][column], DATA[row], WEIGHTS[column])
         for row, column in _PLACES:
-            store(SUMS[row][column], row * MOST_ROWS, column * _WORDS)
+            store(ACCUMULATORS[row][column], row * MOST_ROWS, column * _WORDS)
 
     def _products(self, groups: Expr) -> None:
         pitch = self.writer.size(self.pitch)
         with self.writer.loops([self.tiles]) as [tile]:
 
-            def store(sums: int, row: int, key: int) -> None:
-                tiles.store(self.b, sums, self.weights, row * pitch + tile * self.tile + key, 4 * pitch)
+            def store(register: int, row: int, key: int) -> None:
+                amx.store(self.b, register, self.weights, row * pitch + tile * self.tile + key, 4 * pitch)
 
             self._multiply(
                 self.depth // _WORDS, self.queries, self.depth, self.keys, tile * self.depth * self.tile, store
@@ -95,25 +97,25 @@ class OnTiles(InFloats):
 
     def _softmax(self, peak: Expr, row: Expr, start: Expr) -> Expr:
         b, tile = self.b, self.tile
-        total = accumulator(b, "sum", "float32", tile)
-        with self.writer.loops([self.tiles]) as [step]:
-            term = b.let(rough_exp(b, tir.load(self.scores, step * tile, tile) - tir.splat(peak, tile)))
+        total = new_accumulators(b, "float32", tile)
+        with self.writer.loops([self.tiles]) as [turn]:
+            term = b.let(rough_exp(b, tir.load(self.scores, turn * tile, tile) - tir.splat(peak, tile)))
             b.store(total, 0, term + tir.load(total, 0), 1)
             halves = (tir.shuffle([term], range(first, first + _WORDS)) for first in (0, _WORDS))
-            b.store(self.weights, start + step * _WORDS, self._paired(*halves))
+            b.store(self.weights, start + turn * _WORDS, self._paired(*halves))
         return across_lanes(b, tir.tir.Add, total)
 
     def _mix(self, head: list[Expr], count: Expr, groups: Expr) -> None:
         size = self.writer.size
         with self.writer.loops([self.parts]) as [part]:
 
-            def store(sums: int, row: int, element: int) -> None:
-                tiles.store(self.b, sums, self.mixed, (part * BLOCK + row) * self.part + element, 4 * self.part)
+            def store(register: int, row: int, element: int) -> None:
+                amx.store(self.b, register, self.mixed, (part * BLOCK + row) * self.part + element, 4 * self.part)
 
             start = part * size(self.tiles) * (_WORDS * self.part)
             self._multiply(self.tiles, self.weights, size(self.pitch), self.values, start, store)
 
     @contextlib.contextmanager
     def _with_scratch(self) -> Iterator[None]:
-        with super()._with_scratch(), tiles.configured(self.b, dict.fromkeys(range(8), (MOST_ROWS, ROW_BYTES)), True):
+        with super()._with_scratch(), amx.configured(self.b, dict.fromkeys(range(8), (MOST_ROWS, ROW_BYTES)), True):
             yield

@@ -1,4 +1,4 @@
-"""Attention for one query at a time, as a decoder has for each new token. Keys and values are read where they lie."""
+"""A decoder has one query for each new token. Its attention reads the KV cache where that lies."""
 
 from __future__ import annotations
 
@@ -9,21 +9,22 @@ from ....ir.dims import ceil_div
 from ...fusion import Kernel
 from ...passes.attention import Attention
 from ..access import floor_power_of_two
+from ..accumulators import new_accumulators
 from ..writer import Writer, at_most
-from .floats import InFloats
+from .float32 import Float32Attention
 
-_MOST_QUERIES = 2  # more repay transposing the keys
+_MOST_QUERIES = 2  # More would repay transposing the keys.
 _KEYS_TOGETHER = 8
 
 
 def pays_off(writer: Writer, node: Attention) -> Dim:
-    """1 at the sizes where it is the kernel to use."""
+    """Return 1 at the sizes where it is the kernel to use."""
     query, key, *_ = node.inputs
     fits = query.is_float and query.dims[-1] % _KEYS_TOGETHER == 0 and writer.views[key].strides[-2] == 1
     return dims.one_if_less(query.shape[-2], _MOST_QUERIES + 1) if fits else 0
 
 
-class OneByOne(InFloats):
+class DecodeAttention(Float32Attention):
     def __init__(self, writer: Writer, kernel: Kernel, node: Attention) -> None:
         super().__init__(writer, kernel, node)
         self.rows, self.part = 1, floor_power_of_two(min(node.dims[-1], 4 * self.lanes))
@@ -43,20 +44,18 @@ class OneByOne(InFloats):
 
     def _products(self, groups: Expr) -> None:
         b, writer, width = self.b, self.writer, min(self.depth & -self.depth, self.lanes)
-        with b.loop(groups) as row, writer.loops([ceil_div(self.length, width)]) as [step]:
-            totals = b.local(tir.vector_dtype("float32", width), width)
-            for n in range(width):
-                b.store(totals, n, tir.constant(0, "float32", width), 1)
-            keys = [b.hidden(at_most(step * width + n, writer.size(self.length) - 1)) for n in range(width)]
+        with b.loop(groups) as row, writer.loops([ceil_div(self.length, width)]) as [turn]:
+            accumulators = new_accumulators(b, "float32", width, width)
+            keys = [b.hidden(at_most(turn * width + n, writer.size(self.length) - 1)) for n in range(width)]
             with b.loop(self.depth // width) as part:
                 query = b.let(tir.load(self.queries, row * self.depth + part * width, width))
                 for n, key in enumerate(keys):
                     elements = self.key.load("data", [*self.head, part * width, key], {len(self.head): width})
-                    b.store(totals, n, query * elements + tir.load(totals, n), 1)
-            sums = [tir.load(totals, n) for n in range(width)]
+                    b.store(accumulators, n, query * elements + tir.load(accumulators, n), 1)
+            sums = [tir.load(accumulators, n) for n in range(width)]
             while len(sums) > 1:
                 sums = [self._folded(*pair, len(sums)) for pair in zip(sums[::2], sums[1::2], strict=True)]
-            b.store(self.weights, row * writer.size(self.pitch) + step * width, sums[0])
+            b.store(self.weights, row * writer.size(self.pitch) + turn * width, sums[0])
 
     @property
     def cycles(self) -> float:

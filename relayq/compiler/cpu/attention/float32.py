@@ -1,4 +1,4 @@
-"""The steps of attention, with float32 products. Queries and keys that are bytes already are multiplied exactly."""
+"""These are the stages of attention, with float32 products. Queries and keys of bytes are multiplied exactly."""
 
 from __future__ import annotations
 
@@ -18,36 +18,36 @@ from ...fusion import Kernel
 from ...passes.attention import Attention
 from ...views import View
 from ..access import floor_power_of_two
-from ..reduction import accumulator, across_lanes
+from ..accumulators import across_lanes, new_accumulators
 from ..vector_math import narrow_exp
 from ..writer import Space, Writer, at_most
 
-BLOCK = 32  # the queries that share one pass over the keys and the values
-_VALUE_BYTES = 16 << 10  # that stay in the first-level cache while those pass by
-_SQUARE = 4  # keys are transposed in squares of this side
+BLOCK = 32  # So many queries share one pass over the keys and the values.
+_VALUE_BYTES = 16 << 10  # So much of the values stays in the first-level cache while a block's queries pass.
+_SQUARE = 4  # Keys are transposed in squares of this side.
 
 
-class InFloats:
-    """A word is what a lane multiplies in one step: a float, or a pair of 16-bit integers that is held as one."""
+class Float32Attention:
+    """A word is the 32 bits that a lane multiplies in a k-iteration: a float32, or two 16-bit values held as one."""
 
     queries: Buffer  # (query, word)
     keys: Buffer  # (tile, word, key)
-    weights: Buffer  # (query, key): the products, and then the softmax's terms
-    scores: Buffer  # of one query
+    weights: Buffer  # (query, key). It holds the products, and then the softmax's terms.
+    scores: Buffer  # (key), for one query
     mixed: Buffer  # (part, query, element)
 
-    sums_dtype, keys_in_a_word = "float32", 1
+    accumulator_dtype, keys_in_a_word = "float32", 1
 
     def __init__(self, writer: Writer, kernel: Kernel, node: Attention) -> None:
         self.writer, self.b, self.kernel, self.node = writer, writer.b, kernel, node
         query, key, value, *others = (writer.views[x] for x in node.inputs)
         self.lanes = writer.machine.lanes_for("float32")
-        self.rows = writer.machine.registers // 8 * 2  # the queries whose sums are in registers, two vectors for each
+        self.rows = writer.machine.registers // 8 * 2  # So many queries each have two vectors of accumulators.
         self.packing = self._elements_in_a_word()
         self.tile, self.depth, self.length = 2 * self.lanes, node.inputs[0].dims[-1] // self.packing, key.shape[-1]
-        self.part = floor_power_of_two(min(node.dims[-1], self.tile))  # of a value, summed together
+        self.part = floor_power_of_two(min(node.dims[-1], self.tile))  # So much of a value is summed together.
         self.parts, self.tiles = ceil_div(node.dims[-1], self.part), ceil_div(self.length, self.tile)
-        # With room for a tile past the end, and off the powers of two at which rows share the cache's sets.
+        # A row has space for a tile past its end, and avoids the powers of two at which rows share the cache's sets.
         self.pitch = (self.tiles + 1) * self.tile + self.lanes
 
         def space(shape: Sequence[dims.Dim], views: dict[ViewKey, View]) -> Space:
@@ -61,10 +61,10 @@ class InFloats:
 
     def _elements_in_a_word(self) -> int:
         query = self.node.inputs[0]
-        return 2 if self.writer.machine.integer.word_cycles and not query.is_float and query.dims[-1] % 2 == 0 else 1
+        return 2 if self.writer.machine.int16_kernel and not query.is_float and query.dims[-1] % 2 == 0 else 1
 
     def _scratch(self) -> dict[str, tuple[str, Dim]]:
-        """The dtype and size of each array, by the attribute that it becomes."""
+        """Return the dtype and size of each array, by the attribute that it becomes."""
         return {
             "queries": ("float32", BLOCK * self.depth),
             "keys": ("float32", self.tiles * self.tile * self.depth),
@@ -107,24 +107,24 @@ class InFloats:
         if tir.element_dtype(total) == "float32":
             return spread * vector + total
         pairs = (tir.reinterpret(x, tir.vector_dtype("int16", 2 * lanes)) for x in (spread, vector))
-        return self.writer.machine.integer.multiply_add_words(total, *pairs)
+        micro = self.writer.machine.int16_kernel
+        assert micro
+        return micro.multiply_add(total, *pairs)
 
     def _products(self, groups: Expr) -> None:
         b, writer, dtype = self.b, self.writer, "float32" if self.packing == 1 else "int32"
         slots = list(itertools.product(range(self.rows), range(2)))
         with writer.loops([self.tiles]) as [tile], b.loop(groups) as group:
-            totals = b.local(tir.vector_dtype(dtype, self.lanes), len(slots))
-            for slot in range(len(slots)):
-                b.store(totals, slot, tir.constant(0, dtype, self.lanes), 1)
+            accumulators = new_accumulators(b, dtype, self.lanes, len(slots))
             with b.loop(self.depth) as word:
                 start = (tile * self.depth + word) * self.tile
                 keys = [b.let(tir.load(self.keys, start + half * self.lanes, self.lanes)) for half in range(2)]
                 for slot, (row, half) in enumerate(slots):
                     query = tir.load(self.queries, (group * self.rows + row) * self.depth + word)
-                    b.store(totals, slot, self._multiply_add(tir.load(totals, slot), query, keys[half]), 1)
+                    b.store(accumulators, slot, self._multiply_add(tir.load(accumulators, slot), query, keys[half]), 1)
             for slot, (row, half) in enumerate(slots):
                 place = (group * self.rows + row) * writer.size(self.pitch) + tile * self.tile + half * self.lanes
-                b.store(self.weights, place, tir.cast(tir.load(totals, slot), "float32"))
+                b.store(self.weights, place, tir.cast(tir.load(accumulators, slot), "float32"))
 
     def _product(self, stored: Expr, row: Expr, key: Expr) -> Expr:
         return tir.cast(stored, self.node.scores.inputs[0].dtype)
@@ -133,12 +133,12 @@ class InFloats:
         return self.writer.widths(self.length, self.tile, self.lanes, _SQUARE)
 
     def _scores(self, at: list[Expr], row: Expr, start: Expr) -> Expr:
-        """Of a query whose products are at `start`. It gives the largest."""
-        b, writer, peak = self.b, self.writer, accumulator(self.b, "max", "float32", 1)
+        """Store the scores of a query whose products are at `start`, and return the largest."""
+        b, writer, peak = self.b, self.writer, new_accumulators(self.b, "float32", 1, op="max")
         for width in self._score_widths():
-            peaks = accumulator(b, "max", "float32", width)
-            with writer.loops([ceil_div(self.length, width)]) as [step]:
-                key = b.let(writer.tile_start(step, width, self.length))
+            peaks = new_accumulators(b, "float32", width, op="max")
+            with writer.loops([ceil_div(self.length, width)]) as [turn]:
+                key = b.let(writer.tile_start(turn, width, self.length))
                 product = self._product(tir.load(self.weights, start + key, width), row, key)
                 root, lanes = self.expression.result, {len(at): width}
                 b.store(
@@ -151,32 +151,32 @@ class InFloats:
         return b.let(tir.tir.Max(tir.load(peak, 0), tir.constant(lowest, "float32")))
 
     def _softmax(self, peak: Expr, row: Expr, start: Expr) -> Expr:
-        """Leaves a query's terms in the place of its products, and gives what the mixed values are divided by."""
+        """Leave a query's terms in the place of its products, and return what the mixed values are divided by."""
         b, lanes = self.b, self.lanes
-        total = accumulator(b, "sum", "float32", lanes)
-        with self.writer.loops([ceil_div(self.length, lanes)]) as [step]:
-            term = b.let(narrow_exp(b, tir.load(self.scores, step * lanes, lanes) - tir.splat(peak, lanes)))
-            b.store(self.weights, start + step * lanes, term)
+        total = new_accumulators(b, "float32", lanes)
+        with self.writer.loops([ceil_div(self.length, lanes)]) as [turn]:
+            term = b.let(narrow_exp(b, tir.load(self.scores, turn * lanes, lanes) - tir.splat(peak, lanes)))
+            b.store(self.weights, start + turn * lanes, term)
             b.store(total, 0, term + tir.load(total, 0), 1)
         return across_lanes(b, tir.tir.Add, total)
 
     def _value_words(self, head: list[Expr], word: Expr, part: Expr) -> list[Expr]:
-        """The vectors of one part of the values."""
+        """Return the vectors of one part of the values."""
         element = self.writer.tile_start(part, self.part, self.node.dims[-1])
         return [self.value.load("data", [*head, word, element], {len(head) + 1: self.part})]
 
     @property
     def stretch(self) -> int:
-        """The words of the values that are summed in registers at a time."""
+        """So many words of the values are summed in registers at a time."""
         return _VALUE_BYTES // (4 * self.part)
 
-    def _first_sums(self, place: Expr, width: int) -> Expr:
-        """Those that a stretch starts from, for `place` in `mixed`."""
+    def _first_accumulator(self, place: Expr, width: int) -> Expr:
+        """Return the accumulator that a stretch starts from, for `place` in `mixed`."""
         return tir.load(self.mixed, place, width)
 
-    def _mixed_after(self, sums: Expr, place: Expr, row: Expr, turn: Expr) -> Expr:
-        """What `place` in `mixed` holds once stretch number `turn` of the query `row` has given `sums`."""
-        return sums
+    def _mixed_after(self, accumulator: Expr, place: Expr, row: Expr, turn: Expr) -> Expr:
+        """Return what `place` in `mixed` holds once stretch `turn` of the query `row` has given `accumulator`."""
+        return accumulator
 
     def _mix(self, head: list[Expr], count: Expr, groups: Expr) -> None:
         b, writer, pitch = self.b, self.writer, self.writer.size(self.pitch)
@@ -189,17 +189,19 @@ class InFloats:
             first, place = b.let(turn * stretch), b.let((part * BLOCK + group * self.rows) * self.part)
             rows = [b.let(at_most(group * self.rows + row, count - 1)) for row in range(self.rows)]
             starts = [b.let(row * pitch + first) for row in rows]
-            totals = b.local(tir.vector_dtype(self.sums_dtype, width), len(slots))
+            accumulators = b.local(tir.vector_dtype(self.accumulator_dtype, width), len(slots))
             for slot in range(len(slots)):
-                b.store(totals, slot, self._first_sums(place + slot * width, width), 1)
+                b.store(accumulators, slot, self._first_accumulator(place + slot * width, width), 1)
             with b.loop(at_most(stretch, writer.size(words) - first)) as word:
                 values = list(map(b.let, self._value_words(head, first + word, part)))
                 for slot, (row, vector) in enumerate(slots):
                     weight = tir.load(self.weights, starts[row] + word)
-                    b.store(totals, slot, self._multiply_add(tir.load(totals, slot), weight, values[vector]), 1)
+                    b.store(
+                        accumulators, slot, self._multiply_add(tir.load(accumulators, slot), weight, values[vector]), 1
+                    )
             for slot, (row, _) in enumerate(slots):
                 own = place + slot * width
-                b.store(self.mixed, own, self._mixed_after(tir.load(totals, slot), own, rows[row], turn))
+                b.store(self.mixed, own, self._mixed_after(tir.load(accumulators, slot), own, rows[row], turn))
 
     def _finish(self, at: list[Expr], row: Expr, total: Expr) -> None:
         b, writer = self.b, self.writer
@@ -214,17 +216,17 @@ class InFloats:
 
     def _block(self, head: list[Expr], shared: list[Expr], first: Expr) -> None:
         b, writer = self.b, self.writer
-        count, totals = b.let(at_most(BLOCK, writer.size(self.node.shape[-2]) - first)), b.local("float32", BLOCK)
+        count, accumulators = b.let(at_most(BLOCK, writer.size(self.node.shape[-2]) - first)), b.local("float32", BLOCK)
         groups = b.let(tir.tir.truncdiv(count + self.rows - 1, self.rows))
         with b.loop(groups * self.rows) as row:
             self._pack_query([*head, b.let(first + at_most(row, count - 1))], row)
         self._products(groups)
         with b.loop(count) as row:
             start = b.let(row * writer.size(self.pitch))
-            b.store(totals, row, self._softmax(self._scores([*head, first + row], row, start), row, start))
+            b.store(accumulators, row, self._softmax(self._scores([*head, first + row], row, start), row, start))
         self._mix(shared, count, groups)
         with b.loop(count) as row:
-            self._finish([*head, first + row], row, tir.load(totals, row))
+            self._finish([*head, first + row], row, tir.load(accumulators, row))
 
     @contextlib.contextmanager
     def _with_scratch(self) -> Iterator[None]:
@@ -234,14 +236,14 @@ class InFloats:
 
     @property
     def cycles(self) -> float:
-        """For each product."""
+        """Each product takes so many cycles."""
         return 1 / self.lanes
 
     def write(self) -> None:
         b, (*heads, queries, _) = self.b, self.node.shape
         work = self.node.macs + dims.product(self.node.shape), self.cycles
         with (
-            self.writer.stretches([1, *heads, ceil_div(queries, BLOCK)], *work) as (head, start, end),
+            self.writer.partition([1, *heads, ceil_div(queries, BLOCK)], *work) as (head, start, end),
             self._with_scratch(),
         ):
             self._pack_head(shared := [*head[:-1], b.let(head[-1] // self.node.group)])

@@ -1,7 +1,7 @@
-"""Attention between 8-bit layers, with 16-bit products: two in the time of a float's one, at about 70 dB.
+"""Attention between 8-bit layers has int16 products, which take half the time of float32 ones, at about 70 dB.
 
 Each query and key is scaled to a fixed Euclidean length, and each value to a fixed peak. That bounds every sum, and
-keeps a masked token from changing how any other is rounded. The softmax's terms get a step for each stretch of keys,
+keeps a masked token from changing how any other is rounded. The softmax's terms get a scale for each stretch of keys,
 and the stretches are added in float32, so that no number of keys costs precision.
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 
 from ....compat import tir
@@ -18,26 +17,26 @@ from ....ir import Dim, dims
 from ....ir.dims import ceil_div
 from ...passes.attention import Attention
 from ..access import power_of_two_pieces
-from ..isa import MicroKernel
+from ..accumulators import across_lanes, new_accumulators
+from ..isa import MatmulKernel
 from ..machine import Machine
-from ..reduction import accumulator, across_lanes
 from ..vector_math import ROUNDER, rough_exp
 from ..writer import Space, at_most
-from .floats import BLOCK, InFloats
+from .float32 import BLOCK, Float32Attention
 
-_LARGEST_WORD = 32700  # with room for the roundings on the way
+_LARGEST_INT16 = 32700  # This leaves a margin for the roundings on the way.
 _KEYS_IN_A_STRETCH = 256
 # Rounding adds at most 1 to each term of a stretch, and the product of the two must fit in 32 bits.
 _LARGEST_VALUE, _SUM_OF_TERMS = 4000, 530_000
-_FEWEST_QUERIES = 64  # to repay the rounding of the keys and the values
+_FEWEST_QUERIES = 64  # Fewer don't repay quantizing the keys and the values.
 _TINY = 1e-30
 
 
 def pays_off(node: Attention, machine: Machine) -> Dim:
-    """1 at the sizes where it is the kernel to use."""
+    """Return 1 at the sizes where it is the kernel to use."""
     query, key, *_ = node.inputs
     fits = query.is_float and query.dims[-1] % 2 == 0 and node.dims[-1] >= machine.lanes
-    is_faster = (machine.integer.word_cycles or math.inf) < 2 * MicroKernel.cycles
+    is_faster = machine.int16_kernel and machine.int16_kernel.cycles < 2 * MatmulKernel.cycles
     if not (node.follows_bytes and fits and is_faster):
         return 0
     return dims.one_if_less(_FEWEST_QUERIES - 1, query.shape[-2]) * dims.one_if_less(0, key.shape[-1])
@@ -50,14 +49,14 @@ def _magnitude_bits(x: Expr) -> Expr:
 
 
 def _dither(lanes: int) -> Expr:
-    """Offsets that are spread evenly between -0.5 and 0.5, with neighbours far apart."""
+    """Return offsets that are spread evenly between -0.5 and 0.5, with neighbours far apart."""
     stride = round(0.618 * lanes) | 1
     offsets = [tir.constant((lane * stride % lanes + 0.5) / lanes - 0.5, "float32") for lane in range(lanes)]
     return tir.shuffle(offsets, range(lanes))
 
 
 def _nearest(x: Expr) -> Expr:
-    """The nearest integers, in the low halves of 32-bit lanes."""
+    """Return the nearest integers, in the low halves of 32-bit lanes."""
     return tir.reinterpret(x + like(ROUNDER, x), tir.vector_dtype("int32", tir.lanes_of(x)))
 
 
@@ -65,15 +64,14 @@ def _rounded(x: Expr, factor: Expr) -> Expr:
     return _nearest(x * tir.splat(factor, tir.lanes_of(x)))
 
 
-class InWords(InFloats):
+class Int16Attention(Float32Attention):
     values: Buffer  # (part, pair of keys, element)
-    # What one step of each stands for.
-    query_steps: Buffer
-    key_steps: Buffer
-    value_steps: Buffer
-    term_steps: Buffer  # (stretch, query)
+    query_scales: Buffer
+    key_scales: Buffer
+    value_scales: Buffer
+    term_scales: Buffer  # (stretch, query)
 
-    sums_dtype, keys_in_a_word = "int32", 2
+    accumulator_dtype, keys_in_a_word = "int32", 2
 
     def _elements_in_a_word(self) -> int:
         return 2
@@ -81,28 +79,28 @@ class InWords(InFloats):
     def _scratch(self) -> dict[str, tuple[str, Dim]]:
         return super()._scratch() | {
             "values": ("int32", self.parts * ceil_div(self.length, 2) * self.part),
-            "query_steps": ("float32", BLOCK),
-            "key_steps": ("float32", self.pitch),
-            "value_steps": ("float32", self.pitch),
-            "term_steps": ("float32", ceil_div(self.length, _KEYS_IN_A_STRETCH) * BLOCK),
+            "query_scales": ("float32", BLOCK),
+            "key_scales": ("float32", self.pitch),
+            "value_scales": ("float32", self.pitch),
+            "term_scales": ("float32", ceil_div(self.length, _KEYS_IN_A_STRETCH) * BLOCK),
         }
 
     def _reduced(self, op: str, space: Space, at: list[Expr], axis: int, term: Callable[[Expr], Expr]) -> Expr:
-        """The sum or the maximum of `term` over the vector that starts at `at`, along `axis`."""
+        """Return the sum or the maximum of `term` over the vector that starts at `at`, along `axis`."""
         b, totals, combine = self.b, dict[int, Buffer](), {"sum": tir.tir.Add, "max": tir.tir.Max}[op]
         for piece in power_of_two_pieces(dims.estimate(space.extents[axis]), self.lanes):
             x = term(b.let(space.load("data", [*at[:axis], piece.start, *at[axis + 1 :]], {axis: len(piece)})))
             if len(piece) not in totals:
-                totals[len(piece)] = accumulator(b, op, tir.element_dtype(x), len(piece))
+                totals[len(piece)] = new_accumulators(b, tir.element_dtype(x), len(piece), op=op)
             b.store(totals[len(piece)], 0, combine(x, tir.load(totals[len(piece)], 0)), 1)
         return functools.reduce(combine, (across_lanes(b, combine, total) for total in totals.values()))
 
-    def _step(self, space: Space, at: list[Expr], axis: int) -> Expr:
-        """That which gives a query or a key the greatest length that a word holds."""
+    def _scale(self, space: Space, at: list[Expr], axis: int) -> Expr:
+        """Return the scale that gives a query or a key the greatest length that int16 holds."""
         squares = self._reduced("sum", space, at, axis, lambda x: x * x)
-        return self.b.let(tir.tir.sqrt(squares + like(_TINY, squares)) * like(1 / _LARGEST_WORD, squares))
+        return self.b.let(tir.tir.sqrt(squares + like(_TINY, squares)) * like(1 / _LARGEST_INT16, squares))
 
-    def _value_step(self, at: list[Expr], axis: int) -> Expr:
+    def _value_scale(self, at: list[Expr], axis: int) -> Expr:
         peak = tir.reinterpret(self._reduced("max", self.value, at, axis, _magnitude_bits), "float32")
         return self.b.let(peak * like(1 / _LARGEST_VALUE, peak) + like(_TINY, peak))
 
@@ -112,24 +110,24 @@ class InWords(InFloats):
     def _pack_head(self, head: list[Expr]) -> None:
         b, writer, axis, length = self.b, self.writer, len(head), self.writer.size(self.length)
         with b.loop(length) as key:
-            b.store(self.key_steps, key, step := self._step(self.key, [*head, 0, key], axis))
-            b.store(self.scores, key, like(1, step) / step)  # there are no scores yet
-            b.store(self.value_steps, key, self._value_step([*head, key, 0], axis + 1))
-        b.store(self.value_steps, length, tir.constant(0, "float32", self.tile))
+            b.store(self.key_scales, key, scale := self._scale(self.key, [*head, 0, key], axis))
+            b.store(self.scores, key, like(1, scale) / scale)  # There are no scores yet.
+            b.store(self.value_scales, key, self._value_scale([*head, key, 0], axis + 1))
+        b.store(self.value_scales, length, tir.constant(0, "float32", self.tile))
         super()._pack_head(head)
         with writer.loops([pairs := ceil_div(self.length, 2)]) as [pair]:
             keys = [b.let(at_most(2 * pair + n, length - 1)) for n in range(2)]
-            factors = [b.let(like(1, step) / tir.load(self.value_steps, key)) for key in keys]
+            factors = [b.let(like(1, scale) / tir.load(self.value_scales, key)) for key in keys]
             with b.loop(self.parts) as part:
-                rows = (InFloats._value_words(self, head, key, part) for key in keys)
+                rows = (Float32Attention._value_words(self, head, key, part) for key in keys)
                 low, high = (b.let(_rounded(row, factor)) for [row], factor in zip(rows, factors, strict=True))
                 words = (low & like(0xFFFF, low)) | (high << like(16, high))
                 b.store(self.values, (part * writer.size(pairs) + pair) * self.part, words)
 
     def _pack_query(self, at: list[Expr], row: Expr) -> None:
         b = self.b
-        b.store(self.query_steps, row, step := self._step(self.query, [*at, 0], len(at)))
-        factor = b.let(like(1, step) / step)
+        b.store(self.query_scales, row, scale := self._scale(self.query, [*at, 0], len(at)))
+        factor = b.let(like(1, scale) / scale)
         for piece in power_of_two_pieces(2 * self.depth, self.tile):
             elements = self.query.load("data", [*at, piece.start], {len(at): len(piece)})
             b.store(self.queries, row * self.depth + piece.start // 2, self._as_words(_rounded(elements, factor)))
@@ -139,24 +137,24 @@ class InWords(InFloats):
 
     def _product(self, stored: Expr, row: Expr, key: Expr) -> Expr:
         width = tir.lanes_of(stored)
-        return stored * tir.load(self.key_steps, key, width) * tir.splat(tir.load(self.query_steps, row), width)
+        return stored * tir.load(self.key_scales, key, width) * tir.splat(tir.load(self.query_scales, row), width)
 
     @contextlib.contextmanager
     def _stretches(self, row: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Each one's place in `term_steps`, its first tile, and its number of tiles."""
+        """Loop over the stretches. Each has a place in `term_scales`, a first tile, and a number of tiles."""
         b, most = self.b, _KEYS_IN_A_STRETCH // self.tile
         with self.writer.loops([ceil_div(self.length, _KEYS_IN_A_STRETCH)]) as [turn]:
             first = b.let(turn * most)
             yield turn * BLOCK + row, first, b.let(at_most(most, self.writer.size(self.tiles) - first))
 
     def _softmax(self, peak: Expr, row: Expr, start: Expr) -> Expr:
-        """It takes two passes, so that no stretch waits for its own step to be found."""
-        b, total = self.b, accumulator(self.b, "sum", "float32", self.tile)
+        """It takes two passes, so that no stretch waits for its own scale to be found."""
+        b, total = self.b, new_accumulators(self.b, "float32", self.tile)
         with self._stretches(row) as (place, first, tiles):
-            b.store(self.term_steps, place, self._terms(peak, first, tiles, total))
+            b.store(self.term_scales, place, self._terms(peak, first, tiles, total))
         with self._stretches(row) as (place, first, tiles):
-            factor = b.let(tir.splat(like(1, peak) / tir.load(self.term_steps, place), self.tile))
-            # Beside one dominant key, the others' terms are all under half a step. Plain rounding would drop them all.
+            factor = b.let(tir.splat(like(1, peak) / tir.load(self.term_scales, place), self.tile))
+            # Beside one dominant key, the others' terms are all under half their scale, and would round to zero.
             with b.loop(tiles) as tile:
                 levels = b.let(
                     tir.load(self.scores, (first + tile) * self.tile, self.tile) * factor + _dither(self.tile)
@@ -165,33 +163,33 @@ class InWords(InFloats):
         return across_lanes(b, tir.tir.Add, total)
 
     def _terms(self, peak: Expr, first: Expr, tiles: Expr, total: Buffer) -> Expr:
-        """Replaces a stretch of scores by their terms times their values' steps, and adds the terms to `total`.
+        """Replace a stretch of scores by their terms times their values' scales, and add the terms to `total`.
 
-        It gives the finest step for those at which no sum can overflow.
+        It returns the finest scale for those at which no accumulator can overflow.
         """
         b, width = self.b, self.tile
-        scaled, largest = (accumulator(b, op, "float32", width) for op in ("sum", "max"))
+        scaled, largest = (new_accumulators(b, "float32", width, op=op) for op in ("sum", "max"))
         with b.loop(tiles) as tile:
             place = b.let((first + tile) * width)
             term = b.let(rough_exp(b, tir.load(self.scores, place, width) - tir.splat(peak, width)))
             b.store(total, 0, term + tir.load(total, 0), 1)
-            b.store(self.scores, place, term := b.let(term * tir.load(self.value_steps, place, width)))
+            b.store(self.scores, place, term := b.let(term * tir.load(self.value_scales, place, width)))
             b.store(scaled, 0, term + tir.load(scaled, 0), 1)
             b.store(largest, 0, tir.tir.Max(term, tir.load(largest, 0)), 1)
         by_sum = across_lanes(b, tir.tir.Add, scaled) * like(1 / _SUM_OF_TERMS, peak)
-        by_largest = across_lanes(b, tir.tir.Max, largest) * like(1 / _LARGEST_WORD, peak)
+        by_largest = across_lanes(b, tir.tir.Max, largest) * like(1 / _LARGEST_INT16, peak)
         return b.let(tir.tir.Max(by_largest, by_sum) + like(_TINY, peak))
 
     @property
     def stretch(self) -> int:
         return _KEYS_IN_A_STRETCH // self.keys_in_a_word
 
-    def _first_sums(self, place: Expr, width: int) -> Expr:
+    def _first_accumulator(self, place: Expr, width: int) -> Expr:
         return tir.constant(0, "int32", width)
 
-    def _mixed_after(self, sums: Expr, place: Expr, row: Expr, turn: Expr) -> Expr:
-        step = tir.splat(tir.load(self.term_steps, turn * BLOCK + row), width := tir.lanes_of(sums))
-        return tir.cast(sums, "float32") * step + tir.load(self.mixed, place, width)
+    def _mixed_after(self, accumulator: Expr, place: Expr, row: Expr, turn: Expr) -> Expr:
+        scale = tir.splat(tir.load(self.term_scales, turn * BLOCK + row), width := tir.lanes_of(accumulator))
+        return tir.cast(accumulator, "float32") * scale + tir.load(self.mixed, place, width)
 
     def _value_words(self, head: list[Expr], word: Expr, part: Expr) -> list[Expr]:
         start = (part * self.writer.size(ceil_div(self.length, 2)) + word) * self.part

@@ -1,0 +1,157 @@
+"""The driver of every matrix product on a CPU: it owns the cache blocking, the threads' tasks and the epilogue.
+
+The rows of a result are cut into tiles, and its output channels into blocks. A task is a chunk of tiles by a span of
+blocks:
+
+    for each task, which the threads divide among them:
+        for each tile of its chunk:
+            for each block of its span:
+                multiply the tile by the block
+                for each row: run the fused ops, and store the result
+"""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from ....compat import tir
+from ....compat.tir import Buffer, Expr
+from ....ir import Dim, dims
+from ....ir.dims import ceil_div, is_multiple
+from ...fusion import Kernel
+from ..access import power_of_two_pieces
+from ..writer import Space, at_most
+
+
+@dataclass(frozen=True)
+class Tile:
+    batch: Sequence[Expr]
+    number: Expr
+    turn: Expr  # This is its place in its chunk.
+
+
+@dataclass(frozen=True)
+class Block:
+    number: Expr  # It counts through all the groups.
+    group: Expr
+    channel: Expr  # This is its first output channel.
+
+
+class Row(NamedTuple):
+    """This is one row of a tile, whose accumulators are ready."""
+
+    position: Sequence[Expr]  # These are its coordinates on all axes but the channels.
+    read: Callable[[range], Expr]  # It returns the accumulators of some of the block's channels.
+
+    @staticmethod
+    def stored(position: Sequence[Expr], accumulators: Buffer, start: Expr) -> Row:
+        return Row(position, lambda piece: tir.load(accumulators, start + piece.start, len(piece)))
+
+
+# This writes the product of one tile with a block, and yields the tile's rows, inside any loop over them.
+Multiply = Callable[[Block], Iterator[Row]]
+
+
+class Matmul(ABC):
+    """A subclass sets the sizes below, and says how a tile is multiplied by a block."""
+
+    tiles: Dim
+    width: int  # A block has so many channels.
+    work: tuple[Dim, float]  # The whole takes so many cycles (the second) for each of so many things (the first).
+    batch: Sequence[Dim] = ()  # Along these leading axes the weights change, so each is a product of its own.
+    chunk: Dim = 1
+    span: Dim = 1
+
+    divides_channels_first: ClassVar[bool] = False  # A thread then keeps to its own weights, and not its own rows.
+    pads_last_block: ClassVar[bool] = False  # Otherwise the last block moves back to fit.
+
+    def __init__(self, space: Space, kernel: Kernel, groups: int = 1) -> None:
+        """The last axis of `space` has the output channels of all `groups`."""
+        self.space, self.kernel, self.groups = space, kernel, groups
+        self.writer, self.b, self.machine = space.writer, space.writer.b, space.writer.machine
+        self.channels = space.extents[-1] // groups
+
+    @abstractmethod
+    def prepare(self, tile: Tile) -> Iterator[Multiply]:
+        """Write what all blocks of `tile` share, and yield how to multiply it, once for each form of the code."""
+
+    def thread_setup(self) -> contextlib.AbstractContextManager[None] | None:
+        """Return what each thread must do before and after all its tasks, if anything."""
+        return None
+
+    @property
+    def blocks(self) -> Dim:
+        """It counts those of all the groups."""
+        return self.groups * ceil_div(self.channels, self.width)
+
+    def chunk_for(self, data_bytes: Dim, multiple: Dim = 1) -> Dim:
+        """Return the tiles whose data stays in the cache while the weights pass, in a `multiple` of equal chunks."""
+        return ceil_div(self.tiles, ceil_div(data_bytes, self.machine.cache_bytes // 2 * multiple) * multiple)
+
+    def run_length(self, first: Expr, length: Dim, total: Dim) -> Expr:
+        """Return the length of a run of `length` things from `first`, of which the last run may be short."""
+        if isinstance(length, int) and is_multiple(total, length):
+            return length
+        return self.b.hidden(at_most(self.writer.size(length), self.writer.size(total) - first))
+
+    def write(self) -> None:
+        b = self.b
+        with self._own_tiles() as (tile, span):
+            first = b.hidden(span * self.writer.size(self.span))
+            count = self.run_length(first, self.span, self.blocks)
+            for multiply in self.prepare(tile):
+                with b.loop(count) as turn:
+                    block = self._block(b.let(first + turn))
+                    for row in multiply(block):
+                        self._epilogue(row, block)
+
+    @contextlib.contextmanager
+    def _own_tiles(self) -> Iterator[tuple[Tile, Expr]]:
+        """Open the loops over the running thread's tasks and their tiles. Each tile comes with its span's number."""
+        b, writer, order = self.b, self.writer, -1 if self.divides_channels_first else 1
+        tasks = [*self.batch, *[ceil_div(self.tiles, self.chunk), ceil_div(self.blocks, self.span)][::order]]
+        with contextlib.ExitStack() as stack:
+            if setup := self.thread_setup():
+                # Each thread takes one run of tiles, so that it is set up once.
+                extents = [*tasks, self.chunk]
+                _, start, end = stack.enter_context(writer.partition([dims.product(extents)], *self.work))
+                stack.enter_context(setup)
+                *task, turn = writer.unravel(b.hidden(start + stack.enter_context(b.loop(end - start))), extents)
+            else:
+                task = stack.enter_context(writer.grid(tasks, *self.work))
+            chunk, span = task[-2:][::order]
+            first = b.hidden(chunk * writer.size(self.chunk))
+            count = self.run_length(first, self.chunk, self.tiles)
+            if setup:
+                stack.enter_context(b.when(isinstance(count, int) or turn < count))
+            else:
+                turn = stack.enter_context(b.loop(count))
+            yield Tile(task[:-2], b.let(first + turn), turn), span
+
+    def _block(self, number: Expr) -> Block:
+        writer = self.writer
+        group, own = writer.unravel(number, [self.groups, ceil_div(self.channels, self.width)])
+        start = own * self.width if self.pads_last_block else writer.tile_start(own, self.width, self.channels)
+        return Block(number, group, self.b.let(writer.dot([group], [self.channels]) + start))
+
+    def _epilogue(self, row: Row, block: Block) -> None:
+        b, axis, anchor = self.b, len(row.position), self.kernel.anchor
+        assert anchor
+        widths: dict[int, Expr | bool] = {self.width: True}
+        if self.pads_last_block:
+            whole, rest = divmod(dims.estimate(self.channels), self.width)
+            is_whole = tir.as_index(block.number) < whole
+            widths = (
+                {self.width: is_whole, rest: tir.tir.Not(is_whole)} if whole and rest else {rest or self.width: True}
+            )
+        for width, condition in widths.items():
+            with b.when(condition):
+                for piece in power_of_two_pieces(width, width):
+                    value = b.let(tir.cast(row.read(piece), anchor.dtype))
+                    self.space.finish(
+                        self.kernel, [*row.position, block.channel + piece.start], {axis: len(piece)}, value
+                    )
