@@ -20,25 +20,28 @@ from tests.compiler.cpu import other_cpus
 from tests.kernel_cases import CASES, WITHOUT_BYTE_LAYERS, IntegerNet, case, with_results
 
 X86, ARM = "llvm -mtriple=x86_64-linux-gnu", "llvm -mtriple=aarch64-linux-gnu"
+# These multiply by one lane of the data.
+SMLAL, VMLAL = r"smlal2.*\.h\[3\]", r"vmlal\.s16.*\[3\]"
 
 
 class InstructionSet(NamedTuple):
     target: str
     instruction: str  # a pattern, for what multiplies in its kernel and in no slower one
+    int16_instruction: str
     qemu_cpu: str | None  # the oldest that has it
 
 
 SETS = {
-    "avx512-vnni": InstructionSet(f"{X86} -mcpu=cascadelake", r"vpdpbusd.*%zmm", None),
-    "avx-vnni": InstructionSet(f"{X86} -mcpu=alderlake", r"vpdpbusd.*%ymm", None),
-    "avx512": InstructionSet(f"{X86} -mcpu=skylake-avx512", r"vpmaddubsw.*%zmm", None),
-    "avx2": InstructionSet(f"{X86} -mcpu=haswell", r"vpmaddubsw.*%ymm", "Haswell"),
-    "sse2": InstructionSet(f"{X86} -mcpu=x86-64", r"\tpmaddwd", "Opteron_G1"),
-    "i8mm": InstructionSet(f"{ARM} -mattr=+v8.6a,+i8mm,+dotprod", "smmla", "max"),
-    "sdot": InstructionSet(f"{ARM} -mcpu=cortex-a76", "sdot", "cortex-a76"),
-    "neon": InstructionSet(f"{ARM} -mcpu=cortex-a53", "sadalp", "cortex-a53"),
-    "sdot-32": InstructionSet("llvm -mtriple=armv8l-linux-gnueabihf -mcpu=cortex-a76", "vsdot", "max"),
-    "neon-32": InstructionSet("llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "vpadal", "cortex-a8"),
+    "avx512-vnni": InstructionSet(f"{X86} -mcpu=cascadelake", r"vpdpbusd.*%zmm", r"vpdpwssd.*%zmm", None),
+    "avx-vnni": InstructionSet(f"{X86} -mcpu=alderlake", r"vpdpbusd.*%ymm", r"vpdpwssd.*%ymm", None),
+    "avx512": InstructionSet(f"{X86} -mcpu=skylake-avx512", r"vpmaddubsw.*%zmm", r"vpmaddwd.*%zmm", None),
+    "avx2": InstructionSet(f"{X86} -mcpu=haswell", r"vpmaddubsw.*%ymm", r"vpmaddwd.*%ymm", "Haswell"),
+    "sse2": InstructionSet(f"{X86} -mcpu=x86-64", r"\tpmaddwd", r"\tpmaddwd", "Opteron_G1"),
+    "i8mm": InstructionSet(f"{ARM} -mattr=+v8.6a,+i8mm,+dotprod", "smmla", SMLAL, "max"),
+    "sdot": InstructionSet(f"{ARM} -mcpu=cortex-a76", "sdot", SMLAL, "cortex-a76"),
+    "neon": InstructionSet(f"{ARM} -mcpu=cortex-a53", "sadalp", SMLAL, "cortex-a53"),
+    "sdot-32": InstructionSet("llvm -mtriple=armv8l-linux-gnueabihf -mcpu=cortex-a76", "vsdot", VMLAL, "max"),
+    "neon-32": InstructionSet("llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "vpadal", VMLAL, "cortex-a8"),
 }
 
 
