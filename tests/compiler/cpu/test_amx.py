@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.compat import tir
 from relayq.compiler.backend import backend_for
+from relayq.compiler.cpu.isa import amx
+from relayq.compiler.cpu.machine import Machine
 from relayq.compiler.cpu.matmul.amx.layout import Layout
 from relayq.ir import Symbol, ops
 from relayq.runtime import host
 from relayq.runtime.cores import usable_cpus
 from tests import nets
-from tests.compiler.cpu import amx_emulator
+from tests.compiler.cpu import amx_emulator, other_cpus
 from tests.compiler.cpu.amx_emulator import IS_REAL, Crash, jobs
 from tests.kernel_cases import CASES, WITHOUT_BYTE_LAYERS, IntegerNet, case
 from tests.tvm_scripts import Script
@@ -82,6 +85,26 @@ def check(with_amx, expected, *job):
 def test_each_kernel_case(name, with_amx, every_layer_on_tiles, tmp_path):
     mod, feed, expected = case(name)
     check(with_amx, expected, jobs.run_within_bounds, saved(mod, tmp_path, threads=3), feed)
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True], ids=["fixed", "dynamic"])
+def test_the_layout_on_a_cpu_with_only_avx2(is_dynamic, every_layer_on_tiles, monkeypatch):
+    """The kernel is told that Linux refuses AMX, so it multiplies the same strips and blocks with VNNI's stand-in."""
+    haswell, requests = f"{X86} -mcpu=haswell", []
+    if missing := host.missing_here(backend_for(haswell).device.needs):
+        pytest.skip(f"needs {missing}")
+    monkeypatch.setattr(Machine, "has_amx", True)
+    monkeypatch.setattr(Machine, "cache_bytes", 20_000)
+    monkeypatch.setattr(amx, "_emit", lambda *_: None)
+    monkeypatch.setattr(amx, "request", lambda b: requests.append(b) or b.hidden(tir.index(0)) > 0)
+    net, shape = IntegerNet(), (2, 40, 11, 19)
+    image = net.input(Symbol("n") if is_dynamic else shape[0], *shape[1:], dtype="int8")
+    mod = net.module(net.sums(image, 72, 3, 3, padding=[1]), net.sums(image, 38, 1, 1, strides=[2], groups=2))
+    with other_cpus.as_avx2(haswell):
+        model = nets.built(mod, TARGET, threads=2)
+    feed = {image.name: net.rng.integers(-128, 128, shape, "int8")}
+    assert len(requests) == 2
+    nets.assert_same(nets.in_numpy(mod)(feed), model.run(feed))
 
 
 def test_inputs_that_are_read_in_place(with_amx, every_layer_on_tiles, tmp_path):
