@@ -16,6 +16,8 @@ from relayq import compat
 from relayq.compat import libraries, tir
 from relayq.compiler.cpu import machine
 from relayq.compiler.cpu.isa.x86 import intrinsic as _avx2
+from relayq.compiler.cpu.matmul.amx import product as amx
+from relayq.compiler.cpu.matmul.groups import product as groups
 
 _COMPILERS = {"x86_64": "x86_64-linux-gnu-gcc", "aarch64": "aarch64-linux-gnu-gcc", "arm": "arm-linux-gnueabihf-gcc"}
 
@@ -83,5 +85,11 @@ def as_avx2(haswell):
     def retarget(*args, **options):
         return dataclasses.replace(describe(*args, **options), target=stand_in.target, features=stand_in.features)
 
-    with mock.patch.object(tir, "llvm_intrinsic", emulate), mock.patch.object(machine, "describe", retarget):
+    # The functions that layers share are cached, and must not pass between real builds and these.
+    with (
+        mock.patch.object(tir, "llvm_intrinsic", emulate),
+        mock.patch.object(machine, "describe", retarget),
+        mock.patch.object(amx, "tile_function", amx.tile_function.__wrapped__),
+        mock.patch.object(groups, "tile_function", groups.tile_function.__wrapped__),
+    ):
         yield
