@@ -75,7 +75,11 @@ def _as_bytes(x: Node) -> Node | None:
 def _narrowed(operands: list[Node]) -> list[Node]:
     """A layer's operands from before the writer widened them."""
     narrow = list(filter(None, map(_as_bytes, operands)))
-    return narrow if len(narrow) == len(operands) else operands
+    if len(narrow) == len(operands):
+        return narrow
+    # Beside 16-bit data, only the weights were widened.
+    weights = _as_bytes(operands[-1])
+    return [*operands[:-1], weights] if weights and weights.is_const and weights.dtype == "int8" else operands
 
 
 class Reader:
