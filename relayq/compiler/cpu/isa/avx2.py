@@ -86,7 +86,7 @@ class Pmaddubsw512(Pmaddubsw):
 
 
 class Pmaddwd512(Pmaddwd):
-    cycles = 1.0
+    cycles, slowdown = 1.0, 1.0
 
 
 _SHARED = PmaddwdDepthwise, NarrowGroups, UnsignedGroups, SignedGroups

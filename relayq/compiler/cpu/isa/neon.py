@@ -63,7 +63,7 @@ class Smlal(Rotating):
     depth = 4
     parts = 2
     cycles = 4.0
-    scratch_registers = 2
+    scratch_registers = 4
     instruction: ClassVar[str] = "llvm.aarch64.neon.smull"
 
     def arrange_weights(self, weights: Array) -> Array:

@@ -32,7 +32,7 @@ class Vpdpbusd(MatmulKernel):
 
 
 class Vpdpwssd(Pmaddwd):
-    cycles, scratch_registers = 0.5, 1
+    cycles, slowdown, scratch_registers = 0.5, 1.0, 1
     latency: ClassVar[int] = 4
 
     def multiply_add(self, accumulator: Expr, data: Expr, weights: Expr) -> Expr:

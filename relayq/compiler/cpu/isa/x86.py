@@ -57,6 +57,7 @@ class Pmaddwd(MatmulKernel):
     cycles: ClassVar[float] = 0.65
     latency: ClassVar[int] = 2
     scratch_registers: ClassVar[int] = 2
+    slowdown: ClassVar[float] = 1.5
 
     def load_weights(self, buffer: Buffer, position: Expr, count: int) -> Expr:
         return tir.cast(tir.load(buffer, position, count), "int16")
