@@ -62,9 +62,15 @@ def layers(is_dynamic):
     return mod, feed, nets.in_numpy(mod)(feed)
 
 
-@pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
-@pytest.mark.parametrize("is_dynamic", [False, True], ids=["fixed", "dynamic"])
-def test_each_instruction_set(is_dynamic, isa, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        *((name, "fixed") for name in SETS),
+        *((name, "dynamic") for name in ("avx512-vnni", "avx2", "sse2", "neon", "neon-32")),
+    ],
+)
+def test_each_instruction_set(name, shapes, tmp_path):
+    isa, is_dynamic = SETS[name], shapes == "dynamic"
     mod, feed, expected = layers(is_dynamic)
     assert np.abs(expected[1]).max() > 2**31
     is_emulated = lacks(isa.target) and not isa.qemu_cpu

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,6 +20,7 @@ from ...views import contiguous_strides
 from ..access import floor_power_of_two
 from ..accumulators import longest_int32_run, new_accumulators
 from ..isa import MatmulKernel, Weights
+from ..machine import CACHE_LINE
 from ..writer import Space, Writer
 from .driver import Block, Matmul, Tile
 from .packing import ExtraIterations, pack_weights
@@ -96,9 +96,14 @@ class DirectMatmul(Matmul):
         if self.accumulator_dtype != self.node.dtype:
             self.int32_run = longest_int32_run(runs, self.micro.depth)
 
-    @abstractmethod
-    def prefetch(self, tile: Tile, block: Block, iteration: Expr) -> None:
+    def _prefetch(self, tile: Tile, block: Block, iteration: Expr) -> None:
         """Weights come from beyond the core's caches, so the tiles of a chunk each fetch part of the next block."""
+        size, line = self.writer.size, CACHE_LINE // self.weight_size
+        part = ceil_div(self.iteration_size, self.chunk) * dims.one_if_less(1, self.chunk)
+        part = part if isinstance(part, int) else dims.combine("min", part, line)
+        start = (block.number + size(self.span)) * self.iterations * self.iteration_size
+        for offset in range(0, part, line) if isinstance(part, int) else [0]:
+            self.b.prefetch(self.packed, start + (tile.turn * self.iterations + iteration) * size(part) + offset)
 
     def walk(self, at: list[Expr]) -> Iterator[Iteration]:
         """Open the loops over the k-iterations of the tile at `at`."""
@@ -118,7 +123,7 @@ class DirectMatmul(Matmul):
         def iterate(accumulators: Buffer, tap: list[Expr], along: Expr, needed: Sequence[int] | None = None) -> None:
             if self.is_packed:
                 iteration = b.let(writer.dot(tap, contiguous_strides(operands.taps)) * self.run + along)
-                self.prefetch(tile, block, iteration)
+                self._prefetch(tile, block, iteration)
                 start = (block.number * self.iterations + iteration) * self.iteration_size
                 weights = micro.packed_weights(self.packed, start, vectors)
             else:

@@ -15,27 +15,26 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
+
+import numpy as np
 
 from ....compat import tir
 from ....compat.tir import Buffer, Expr
-from ....ir import Dim, dims
+from ....ir import Array, Dim, dims
 from ....ir.dims import ceil_div, is_multiple
 from ...fusion import Kernel
 from ..access import power_of_two_pieces
 from ..writer import Space, at_most
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     batch: Sequence[Expr]
     number: Expr
     turn: Expr  # This is its place in its chunk.
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(NamedTuple):
     number: Expr  # It counts through all the groups.
     group: Expr
     channel: Expr  # This is its first output channel.
@@ -56,6 +55,11 @@ class Row(NamedTuple):
 Multiply = Callable[[Block], Iterator[Row]]
 
 
+def channels_of_blocks(channels: int, width: int) -> Array:
+    """Return the channels of each block, for packing weights. The last block moves back to fit."""
+    return np.minimum(np.arange(0, channels, width), channels - width)[:, None] + np.arange(width)
+
+
 class Matmul(ABC):
     """A subclass sets the sizes below, and says how a tile is multiplied by a block."""
 
@@ -67,7 +71,6 @@ class Matmul(ABC):
     span: Dim = 1
 
     divides_channels_first: ClassVar[bool] = False  # A thread then keeps to its own weights, and not its own rows.
-    pads_last_block: ClassVar[bool] = False  # Otherwise the last block moves back to fit.
 
     def __init__(self, space: Space, kernel: Kernel, groups: int = 1) -> None:
         """The last axis of `space` has the output channels of all `groups`."""
@@ -109,6 +112,17 @@ class Matmul(ABC):
                     for row in multiply(block):
                         self._epilogue(row, block)
 
+    def _block(self, number: Expr) -> Block:
+        group, own = self.writer.unravel(number, [self.groups, ceil_div(self.channels, self.width)])
+        first = self.writer.dot([group], [self.channels]) + self.writer.tile_start(own, self.width, self.channels)
+        return Block(number, group, self.b.let(first))
+
+    def _epilogue(self, row: Row, block: Block) -> None:
+        assert self.kernel.anchor
+        for piece in power_of_two_pieces(self.width, self.width):
+            at, lanes = [*row.position, block.channel + piece.start], {len(row.position): len(piece)}
+            self.space.finish(self.kernel, at, lanes, self.b.let(tir.cast(row.read(piece), self.kernel.anchor.dtype)))
+
     @contextlib.contextmanager
     def _own_tiles(self) -> Iterator[tuple[Tile, Expr]]:
         """Open the loops over the running thread's tasks and their tiles. Each tile comes with its span's number."""
@@ -131,27 +145,3 @@ class Matmul(ABC):
             else:
                 turn = stack.enter_context(b.loop(count))
             yield Tile(task[:-2], b.let(first + turn), turn), span
-
-    def _block(self, number: Expr) -> Block:
-        writer = self.writer
-        group, own = writer.unravel(number, [self.groups, ceil_div(self.channels, self.width)])
-        start = own * self.width if self.pads_last_block else writer.tile_start(own, self.width, self.channels)
-        return Block(number, group, self.b.let(writer.dot([group], [self.channels]) + start))
-
-    def _epilogue(self, row: Row, block: Block) -> None:
-        b, axis, anchor = self.b, len(row.position), self.kernel.anchor
-        assert anchor
-        widths: dict[int, Expr | bool] = {self.width: True}
-        if self.pads_last_block:
-            whole, rest = divmod(dims.estimate(self.channels), self.width)
-            is_whole = tir.as_index(block.number) < whole
-            widths = (
-                {self.width: is_whole, rest: tir.tir.Not(is_whole)} if whole and rest else {rest or self.width: True}
-            )
-        for width, condition in widths.items():
-            with b.when(condition):
-                for piece in power_of_two_pieces(width, width):
-                    value = b.let(tir.cast(row.read(piece), anchor.dtype))
-                    self.space.finish(
-                        self.kernel, [*row.position, block.channel + piece.start], {axis: len(piece)}, value
-                    )

@@ -11,7 +11,6 @@ from ....compat.tir import Buffer, Expr
 from ....ir import Dim, dims, ops
 from ....ir.dims import ceil_div
 from ...fusion import Kernel
-from ..machine import CACHE_LINE
 from ..writer import Writer
 from .direct import DirectMatmul
 from .driver import Block, Multiply, Row, Tile
@@ -32,7 +31,7 @@ class DynamicMatmul(DirectMatmul):
         tiling = choose_tiling(problem, self.micro, replace(self.machine, threads=1), _MOST_ROWS)
         self.rows, self.pitch = tiling.width, tiling.vectors * self.micro.columns
         self.use(tiling, ceil_div(self.count, self.rows), self.count)
-        self.span = self._longest_span()
+        self.span, self.result_dtype = self._longest_span(), "int64" if self.int32_run else self.accumulator_dtype
 
     def _longest_span(self) -> Dim:
         """Return as many blocks as leave the threads enough tasks, and a chunk's weights in the cache."""
@@ -97,16 +96,3 @@ class DynamicMatmul(DirectMatmul):
                     self._compute(tile, block, rows, kept)
         with b.loop(count) as row:
             yield Row.stored([*tile.batch, *(b.let(tir.load(x, row)) for x in places)], results, row * self.pitch)
-
-    @property
-    def result_dtype(self) -> str:
-        return "int64" if self.int32_run else self.accumulator_dtype
-
-    def prefetch(self, tile: Tile, block: Block, iteration: Expr) -> None:
-        size, line = self.writer.size, CACHE_LINE // self.weight_size
-        part = dims.combine("min", ceil_div(self.iteration_size, self.chunk), line) * dims.one_if_less(1, self.chunk)
-        if part:
-            ahead = (tile.turn * self.iterations + iteration) * size(part)
-            self.b.prefetch(
-                self.packed, (block.number + size(self.span)) * self.iterations * self.iteration_size + ahead
-            )

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ....compat.tir import Expr
-from ....ir import dims, ops
+from ....ir import ops
 from ....ir.dims import ceil_div
 from ...fusion import Kernel
 from ...views import contiguous_strides
 from ..accumulators import for_epilogue
-from ..machine import CACHE_LINE
 from ..writer import Writer
 from .direct import DirectMatmul, Iteration
 from .driver import Block, Multiply, Row, Tile
@@ -61,13 +60,3 @@ class FixedMatmul(DirectMatmul):
             for column in filter(columns.outputs_of, range(columns.taps)):
                 with self.writer.loops([length]) as [along]:
                     yield [first + row], column * length + along, columns.outputs_of(column)
-
-    def prefetch(self, tile: Tile, block: Block, iteration: Expr) -> None:
-        if self.chunk == 1:
-            return
-        part = ceil_div(self.iteration_size, dims.estimate(self.chunk))
-        first = (block.number + 1) * self.iterations * self.iteration_size + (
-            tile.turn * self.iterations + iteration
-        ) * part
-        for offset in range(0, part, CACHE_LINE // self.weight_size):
-            self.b.prefetch(self.packed, first + offset)

@@ -9,6 +9,7 @@ import numpy as np
 from ....ir import Array
 from ....ir.dims import ceil_div
 from ..isa import MatmulKernel
+from .driver import channels_of_blocks
 from .tiling import Tiling
 
 
@@ -29,10 +30,9 @@ def pack_weights(
     The result is (block, k-iteration, vector, column, depth), with zeros where a run or a block ends early.
     """
     groups, channels, runs, length = weights.shape
-    starts = np.minimum(np.arange(0, channels, tiling.channels), channels - tiling.channels)
-    run = ceil_div(length, micro.depth)
-    padded = np.zeros((groups, len(starts), tiling.vectors * micro.columns, runs, run * micro.depth), weights.dtype)
-    padded[:, :, : tiling.channels, :, :length] = weights[:, starts[:, None] + np.arange(tiling.channels)]
+    own, run = channels_of_blocks(channels, tiling.channels), ceil_div(length, micro.depth)
+    padded = np.zeros((groups, len(own), tiling.vectors * micro.columns, runs, run * micro.depth), weights.dtype)
+    padded[:, :, : tiling.channels, :, :length] = weights[:, own]
     # The axes become (block, vector, k-iteration, column, depth).
     blocks = padded.reshape(-1, tiling.vectors, micro.columns, runs * run, micro.depth).swapaxes(2, 3)
     main, remainder = micro.split_weights(blocks) if may_split else (blocks, None)

@@ -25,7 +25,7 @@ from ..accumulators import new_accumulators
 from ..isa import MatmulKernel
 from ..machine import CACHE_LINE, Machine
 from ..writer import Space, Writer, at_most
-from .driver import Block, Matmul, Multiply, Row, Tile
+from .driver import Block, Matmul, Multiply, Row, Tile, channels_of_blocks
 from .winograd_forms import FORMS, Form, Transform
 
 _VECTORS = 2  # Each row has so many vectors of accumulators.
@@ -116,9 +116,8 @@ def pays_off(node: ops.Layer, schedule: Schedule, machine: Machine) -> Dim:
 
 def _in_blocks(block: int, weights: Array) -> Array:
     """Reorder (output, input, *points) as (block, point, pair of inputs, output, 2)."""
-    outputs, inputs = weights.shape[:2]
-    starts = np.minimum(np.arange(0, outputs, block), outputs - block)
-    blocks = weights[starts[:, None] + np.arange(block)].reshape(len(starts), block, inputs // 2, 2, -1)
+    blocks = weights[channels_of_blocks(len(weights), block)]
+    blocks = blocks.reshape(len(blocks), block, weights.shape[1] // 2, 2, -1)
     return np.ascontiguousarray(blocks.transpose(0, 4, 2, 1, 3))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from .....ir import Array, Dim, dims
 from .....ir.dims import ceil_div
 from ...isa.amx import MOST_ROWS, ROW_BYTES
+from ..driver import channels_of_blocks
 
 DOT = 4  # One row of weights adds a dot product of this length to each accumulator.
 COLUMNS = ROW_BYTES // DOT
@@ -135,14 +136,10 @@ class Layout:
     def packed(self, weights: Array) -> Array:
         """Reorder (channel, input, *taps) as (group, block, register, run, k-iteration, row, column, element)."""
         runs = np.moveaxis(weights, 1, -1).reshape(self.groups, self.channels, self.runs, self.length)
-        starts = np.minimum(np.arange(self.blocks) * self.block_channels, self.channels - self.block_channels)
-        shape = self.groups, self.blocks, self.width * COLUMNS, self.runs, self.iterations * self.depth
-        blocks = np.zeros(shape, weights.dtype)
         # The last k-iteration has zeros for the data that it shares with the one before.
         whole, shared = (self.iterations - 1) * self.depth, self.iterations * self.depth - self.whole_length
-        for block, start in enumerate(starts):
-            source, target = runs[:, start : start + self.block_channels], blocks[:, block, : self.block_channels]
-            target[..., :whole] = source[..., :whole]
-            target[..., whole + shared : self.length + shared] = source[..., whole:]
+        runs = np.insert(runs, [whole] * shared, 0, -1)[:, channels_of_blocks(self.channels, self.block_channels)]
+        spare = 0, 0, self.width * COLUMNS - self.block_channels, 0, self.whole_length - self.length
+        blocks = np.ascontiguousarray(np.pad(runs, [(0, count) for count in spare]))
         dots = blocks.view(f"V{DOT * weights.itemsize}").reshape(self.groups, self.blocks, self.width, COLUMNS, -1)
         return np.ascontiguousarray(dots.swapaxes(3, 4)).view(weights.dtype)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .....compat import tir
-from .....compat.tir import Buffer, Expr
+from .....compat.tir import Expr
 from .....ir import dims, ops
 from .....ir.dims import ceil_div
 from .....runtime.program import Packing
@@ -46,14 +46,10 @@ class AmxMatmul(Matmul):
             # Threads divide the rows, as in the kernels before and after, unless the weights are more to move.
             multiple = dims.choose(dims.one_if_less(weights.size, read + written), self.machine.threads, 1)
             self.chunk = self.chunk_for(read, multiple)
-        self.runs = self._run_offsets(operands)
-
-    def _run_offsets(self, operands: Product) -> Buffer:
-        offsets = self.b.local("int64", self.layout.runs)
+        self.runs = self.b.local("int64", layout.runs)  # It holds each run's offset in the data.
         with self.writer.loops(operands.taps) as tap:
-            offset = self.writer.dot(tap, operands.data_tap_strides)
-            self.b.store(offsets, self.writer.dot(tap, contiguous_strides(operands.taps)), tir.as_index(offset))
-        return offsets
+            offset = tir.as_index(self.writer.dot(tap, operands.data_tap_strides))
+            self.b.store(self.runs, self.writer.dot(tap, contiguous_strides(operands.taps)), offset)
 
     def write(self) -> None:
         # An empty tensor can still have gaps.

@@ -61,9 +61,11 @@ class Form:
         return self.weight_type.offset if self.weight_type.is_sub_byte else self.micro.int8_bias
 
     def in_panels(self, table: Array) -> Array:
-        """Reorder (..., output) as (panel, ..., output), with zeros after the last."""
-        padded = np.pad(table, [*[(0, 0)] * (table.ndim - 1), (0, -table.shape[-1] % self.width)])
-        return np.moveaxis(padded.reshape(*table.shape[:-1], ceil_div(table.shape[-1], self.width), -1), -2, 0)
+        """Reorder (..., output) as (panel, ..., output). The last panel moves back to fit, or else ends in zeros."""
+        *outer, outputs = table.shape
+        zeros = np.zeros((*outer, max(self.width - outputs, 0)), table.dtype)
+        parts = table[..., : (outputs - 1) // self.width * self.width], table[..., -self.width :], zeros
+        return np.moveaxis(np.concatenate(parts, -1).reshape(*outer, -1, self.width), -2, 0)
 
     def arranged(self, weights: Array) -> Array:
         """Order the weights for packing, as (panel, pair, vector, dot product of the pair, lane, element)."""

@@ -22,8 +22,6 @@ _BYTES_PER_CYCLE = 6  # Weights come from memory at this rate.
 
 
 class GroupedMatmul(Matmul):
-    pads_last_block = True
-
     def __init__(self, writer: Writer, kernel: Kernel, node: GroupedDense) -> None:
         super().__init__(Space(writer, node.shape, epilogue_views(writer, kernel), separate=1), kernel)
         self.form = form = Form.of(node, self.machine)
@@ -35,7 +33,7 @@ class GroupedMatmul(Matmul):
         most = 8 if self.machine.registers > 16 else 4 if self.machine.registers > 8 else 1
         self.heights = [x for x in (8, 4, 2, 1) if x <= most and not (isinstance(self.rows, int) and x > self.rows)]
         depth = self.groups_per_row * form.group
-        self.tiles, self.width = ceil_div(self.rows, self.heights[0]), form.width
+        self.tiles, self.width = ceil_div(self.rows, self.heights[0]), min(form.width, node.weights.dims[2])
         self.chunk = self.chunk_for(self.rows * depth)
         self.work = dims.product(node.shape), depth * form.weight_type.bits / 8 / _BYTES_PER_CYCLE
 

@@ -12,6 +12,7 @@ from .....ir import Array, Graph, Node, ops
 from .....ir.passes.groups import GroupedDense
 from .....ir.weight_types import Field
 from ...machine import Machine
+from ..driver import channels_of_blocks
 from .panels import DOT, PAIR, VECTORS, Form, Panels
 
 
@@ -37,7 +38,8 @@ def _looked_up(node: ops.Take, panels: Panels) -> Node:
     """Gather each field of the rows' weights from the packed panels, and join the fields."""
     (table, indices), form, stored = node.inputs, panels.form, panels.weights
     kind, elements = form.weight_type, np.arange(table.dims[1])
-    panel, vector, lane = np.unravel_index(np.arange(table.dims[0]), (panels.count, VECTORS, form.micro.lanes))
+    _, slots = np.unique(channels_of_blocks(max(table.dims[0], form.width), form.width), return_index=True)
+    panel, vector, lane = np.unravel_index(slots[: table.dims[0]], (panels.count, VECTORS, form.micro.lanes))
     index_dtype = "int32" if stored.size < 2**31 else "int64"
     starts = ops.take(ops.const(panel * (stored.size // panels.count) + lane * DOT, index_dtype), indices, 0)
     starts, vectors = ops.reshape(starts, (*indices.shape, 1)), ops.take(ops.const(vector, "int32"), indices, 0)
