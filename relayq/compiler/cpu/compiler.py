@@ -55,15 +55,15 @@ def tuning_for(graph: Graph, machine: Machine) -> tuple[int, bool]:
     return machine.threads, machine.is_elastic and not (is_one_fixed_sample and machine.threads > 1)
 
 
-def _write_by_rows(writer: Writer, step: RowGroup) -> None:
-    shape = max(map(row_space, step.kernels), key=lambda shape: dims.estimate(shape[-1]))
-    rows, ops_per_element = dims.product(shape[:-1]), sum(2 + len(kernel.inlined) / 2 for kernel in step.kernels)
+def _write_row_group(writer: Writer, group: RowGroup) -> None:
+    shape = max(map(row_space, group.kernels), key=lambda shape: dims.estimate(shape[-1]))
+    rows, ops_per_element = dims.product(shape[:-1]), sum(2 + len(kernel.inlined) / 2 for kernel in group.kernels)
     with writer.grid([ceil_div(rows, _ROWS_TOGETHER)], dims.product(shape), ops_per_element / writer.machine.lanes) as [
         block
     ]:
         first = writer.b.let(block * _ROWS_TOGETHER)
         writer.rows = Rows(first, writer.b.let(at_most(_ROWS_TOGETHER, writer.size(rows) - first)))
-        for kernel in step.kernels:
+        for kernel in group.kernels:
             _KERNELS.compute(writer, kernel)
 
 
@@ -112,16 +112,16 @@ def write_graph(
     alone = replace(machine, threads=1, is_elastic=False)
     kernels, unlowered = Functions(f"{prefix}_kernel", on_kernel), Functions(f"{prefix}_op")
 
-    def call(step: KernelCall) -> CallSite:
-        if isinstance(step, CallPrimFunc):
-            name = unlowered.add(step.node.function)
-            return tvm_call_site(step, lambda b, tensors: b.call_with_tensors(name, tensors))
-        writer = Writer(alone if id(step) in in_tiles else machine, plan.views, kernels.add)
-        if isinstance(step, RowGroup):
-            _write_by_rows(writer, step)
+    def call_site(call: KernelCall) -> CallSite:
+        if isinstance(call, CallPrimFunc):
+            name = unlowered.add(call.node.function)
+            return tvm_call_site(call, lambda b, tensors: b.call_with_tensors(name, tensors))
+        writer = Writer(alone if id(call) in in_tiles else machine, plan.views, kernels.add)
+        if isinstance(call, RowGroup):
+            _write_row_group(writer, call)
         else:
-            _KERNELS.write(writer, step)
+            _KERNELS.write(writer, call)
         return _call_of(writer)
 
-    entry = Entry(plan, call, batch, workers, parallel_tiles=machine != alone)
+    entry = Entry(plan, call_site, batch, workers, parallel_tiles=machine != alone)
     return entry, Code(kernels.by_name, unlowered.by_name, machine.target)

@@ -55,11 +55,11 @@ def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None
 
     def totals_of(at: Sequence[Expr], runs: Sequence[_Run]) -> list[Buffer]:
         totals = [new_accumulators(b, node.dtype, run.lanes, op=node.op) for run in runs]
-        with writer.loops([extents[axis] for axis in outer]) as steps:
-            row = [steps[outer.index(axis)] if axis in outer else at[axis] for axis in range(last)]
+        with writer.loops([extents[axis] for axis in outer]) as turns:
+            row = [turns[outer.index(axis)] if axis in outer else at[axis] for axis in range(last)]
             for total, run in zip(totals, runs, strict=True):
-                with b.loop(run.count) as step:
-                    value = space.evaluate(kernel, source, [*row, run.start + step * run.lanes], {last: run.lanes})
+                with b.loop(run.count) as turn:
+                    value = space.evaluate(kernel, source, [*row, run.start + turn * run.lanes], {last: run.lanes})
                     b.store(total, 0, combine(value, tir.load(total, 0)), 1)
         return totals
 
@@ -88,8 +88,8 @@ def write_rms_norm(writer: Writer, kernel: Kernel, node: ops.RmsNorm) -> None:
 
         def squares(run: _Run) -> Expr:
             total = new_accumulators(b, node.dtype, run.lanes)
-            with b.loop(run.count) as step:
-                x = b.let(space.load("data", [*row, run.start + step * run.lanes], {last: run.lanes}))
+            with b.loop(run.count) as turn:
+                x = b.let(space.load("data", [*row, run.start + turn * run.lanes], {last: run.lanes}))
                 b.store(total, 0, x * x + tir.load(total, 0), 1)
             return across_lanes(b, tir.tir.Add, total)
 

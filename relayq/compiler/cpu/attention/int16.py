@@ -156,10 +156,10 @@ class Int16Attention(Float32Attention):
             factor = b.let(tir.splat(like(1, peak) / tir.load(self.term_scales, place), self.tile))
             # Beside one dominant key, the others' terms are all under half their scale, and would round to zero.
             with b.loop(tiles) as tile:
-                levels = b.let(
+                quantized = b.let(
                     tir.load(self.scores, (first + tile) * self.tile, self.tile) * factor + _dither(self.tile)
                 )
-                b.store(self.weights, start + (first + tile) * self.lanes, self._as_words(_nearest(levels)))
+                b.store(self.weights, start + (first + tile) * self.lanes, self._as_words(_nearest(quantized)))
         return across_lanes(b, tir.tir.Add, total)
 
     def _terms(self, peak: Expr, first: Expr, tiles: Expr, total: Buffer) -> Expr:
