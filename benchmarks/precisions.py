@@ -16,9 +16,7 @@ _INT16: dict[str, Any] = {"nbit_input": 16, "dtype_input": "int16"}
 
 
 def main() -> None:
-    parser = common.parser(__doc__)
-    parser.add_argument("--threads", type=int, help="by default, one for each core")
-    args = parser.parse_args()
+    args = common.parser(__doc__).parse_args()
     job = common.job(args)
     statistics = relayq.calibrate(job.mod, None, job.calibration)
 
