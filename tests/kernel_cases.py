@@ -5,9 +5,8 @@ import functools
 import numpy as np
 
 from relayq.ir import composites, ops
-from relayq.numerics import groups
-from relayq.numerics.requantize import to_float
-from relayq.numerics.values import Grid, LayerWeights, Narrow
+from relayq.ir.quantization import QuantType, Storage
+from relayq.ir.quantized import GroupedMatmul
 from tests import nets
 from tests.nets import Net, relu
 
@@ -108,11 +107,12 @@ def dense_in_groups(*rows, layers=GROUPED_LAYERS):
     for bits, size, outputs, step, has_zero_points in layers:
         count, table = 192 // size, (192 // size, 1, outputs)
         scale = ops.reshape(ops.slice_axis(scales, scales.rank - 1, range(count)), (-1, count, 1))
-        x = Narrow(ops.reshape(data, (-1, count, size)), Grid(scale, 0), given, (2,), size)
         levels = ops.const(net.weights(count, size, outputs).value >> (8 - bits))
-        zero_points = net.weights(*table).value >> (8 - bits) if has_zero_points else None
-        steps = net.rng.choice([step, 2], table) if step else np.ones(outputs)
-        results.append(to_float(groups.dense(x, LayerWeights(levels, steps, np.zeros(()), zero_points), "")))
+        zero_points = net.weights(*table).value >> (8 - bits) if has_zero_points else 0
+        steps = net.rng.choice([step, 2], table).astype("float32") if step else np.ones(())
+        operands = ops.reshape(data, (-1, count, size)), scale, levels
+        rows = GroupedMatmul(operands, weight_type=QuantType.of(steps, zero_points, Storage("int8", bits)))
+        results.append(ops.Unflatten.of(rows, given))
     return net.module(*results)
 
 

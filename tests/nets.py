@@ -7,7 +7,9 @@ import numpy as np
 import relayq
 from relayq.dialects import dialect
 from relayq.dialects.dynamic_ops import with_shape_ops
+from relayq.formats.quantized import read_lowered
 from relayq.ir import Graph, composites, ops
+from relayq.ir.quantized import GroupedMatmul
 from relayq.ir.reference import evaluate
 
 
@@ -130,7 +132,8 @@ def db(mod, qmod, seed=2):
 
 def layer_dtypes(mod):
     """The dtype that each layer multiplies, by name."""
-    return {node.name: node.inputs[0].dtype for node in dialect.read(mod).nodes if isinstance(node, ops.Layer)}
+    layers = (node for node in read_lowered(mod).nodes if isinstance(node, ops.Layer | GroupedMatmul))
+    return {node.name: node.inputs[0].dtype for node in layers}
 
 
 def float_layers(mod):

@@ -13,7 +13,7 @@ import relayq
 from relayq.dialects.dynamic_ops import with_shape_ops
 from relayq.dialects.specialize import specialize
 from relayq.dialects.tensor import of
-from relayq.formats.quantized import read_typed
+from relayq.formats.quantized import read_lowered
 from relayq.ir import Array, Graph, Node, Symbol, composites, ops
 from relayq.ir.reference import evaluate
 from relayq.ir.shapes import sizes
@@ -39,7 +39,7 @@ class Job:
 
 
 def _graph(mod: Any) -> Graph:
-    graph = with_shape_ops(read_typed(mod, None))
+    graph = with_shape_ops(read_lowered(mod, None))
     assert isinstance(graph, Graph)
     return graph
 

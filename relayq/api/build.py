@@ -7,8 +7,8 @@ from ..compiler.backend import backend_for
 from ..dialects import dialect
 from ..formats import metadata, onnx_metadata, output_names
 from ..formats.model_file import Saved
-from ..formats.quantized import read_typed
-from ..ir import Graph
+from ..formats.quantized import read_lowered
+from ..ir import Graph, quantized
 from ..quantizer import qdq
 from ..quantizer.accuracy.report import Report
 from . import checked
@@ -29,10 +29,10 @@ def build(mod: Module, target: Target = "llvm", params: object = None, threads: 
     notes.update(output_names.as_notes(mod, dialect.entry_point(mod)))
     notes.update(onnx_metadata.as_notes(mod))
     known = checked.take(mod, backend) if params is None else None
-    graph, program = known or (read_typed(mod, params), None)
+    graph, program = known or (read_lowered(mod, params), None)
     return Model(Saved(graph, backend.device, program, notes), backend)
 
 
 def build_here(graph: Graph) -> Model:
     backend = backend_for("llvm")
-    return Model(Saved(graph, backend.device, None, {}), backend)
+    return Model(Saved(quantized.lower(graph), backend.device, None, {}), backend)

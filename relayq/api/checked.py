@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..compat import Function, Module, structural_hash
 from ..compiler.backend import Backend, backend_for
 from ..compiler.jit import Runner
-from ..formats.quantized import read_typed
+from ..formats.quantized import read_lowered
 from ..ir import Graph
 from ..ir.checks.status import with_status
 from ..runtime.build import Build
@@ -33,7 +33,7 @@ def runner_for(mod: Module) -> Runner:
     """Compile `mod` as `build` does by default. The program is kept until `mod` is built or freed."""
     _latest.clear()
     # A graph holds the module that it was read from.
-    graph, backend = read_typed(mod.clone()), backend_for("llvm")
+    graph, backend = read_lowered(mod.clone()), backend_for("llvm")
     runner = Runner(with_status(graph), backend)
     if isinstance(runner.whole, Build) and (program := runner.whole.program):
         weakref.finalize(mod, _latest.pop, id(mod), None)

@@ -11,9 +11,8 @@ from ..dialects.dynamic_ops import with_shape_ops
 from ..errors import QuantizationError, Unsupported, require
 from ..files import PathLike
 from ..formats import metadata, onnx_metadata, output_names
-from ..formats.quantized import read_typed
+from ..formats.quantized import with_whole_ops
 from ..ir import Array, Mismatch
-from ..ir.passes import simplify
 from ..quantizer import qdq
 
 if TYPE_CHECKING:
@@ -56,10 +55,10 @@ def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
 
     if not metadata.is_quantized(qmod := dialect.as_module(qmod)):
         raise QuantizationError("to_onnx takes the result of `relayq.quantize`, but this module is not one.")
-    if isinstance(read := with_shape_ops(read_typed(qmod)), Mismatch):
+    if isinstance(read := with_shape_ops(dialect.read(qmod)), Mismatch):
         raise _not_in_onnx(read.reason)
     try:
-        graph = simplify.absorb_reshapes(read)
+        graph = with_whole_ops(read)
         names = output_names.from_notes(output_names.as_notes(qmod, dialect.entry_point(qmod)), len(graph.outputs))
         taken = (x.name for x in graph.inputs)
         model = write_model(graph, output_names.distinct(names, taken), metadata.read(qmod), symmetric)

@@ -10,9 +10,8 @@ from ..compat import Module
 from ..dialects import dialect
 from ..errors import QuantizationError
 from ..formats import metadata
-from ..formats.quantized import read_typed
+from ..formats.quantized import with_whole_ops
 from ..ir import Graph
-from ..ir.passes import simplify
 from ..quantizer.accuracy import layers
 from ..quantizer.accuracy.report import Layer, Report, finite_db
 from ..quantizer.accuracy.sqnr import Noise, smooth_outputs, worst_db
@@ -51,7 +50,7 @@ def _times(graph: Graph, feed: Feed) -> dict[str, float]:
 
 
 def _measured(report: Report, qmod: Module, original: Graph, dataset: object) -> Report:
-    quantized = simplify.absorb_reshapes(read_typed(qmod))
+    quantized = with_whole_ops(dialect.read(qmod))
     if len({(tuple(x.name for x in graph.inputs), len(graph.outputs)) for graph in (original, quantized)}) > 1:
         raise QuantizationError(
             "The two models' inputs or outputs differ. Pass the model and params that were quantized."

@@ -14,7 +14,7 @@ from ..dialects import dialect
 from ..dialects.dynamic_ops import with_shape_ops
 from ..dialects.specialize import specialize
 from ..errors import QuantizationError
-from ..ir import Array, Graph, Mismatch, Node, ops
+from ..ir import Array, Graph, Mismatch, Node, ops, quantized
 from ..ir.checks.status import with_status, without_status
 from ..runtime.build import Build, Fallback
 from ..runtime.executables import Interpreted
@@ -37,7 +37,7 @@ def interpret(graph: Graph, backend: Backend) -> Interpreted:
     lowering = lowering_for(backend)
     mod = dialect.write(lowering.with_operators(pad_reductions(graph)))
     others = [name for name in dialect.function_names(mod) if name != dialect.entry_point(mod)]
-    graphs = (dialect.read(mod, None, name) for name in others if dialect.is_plain_function(mod[name]))
+    graphs = (quantized.lower(dialect.read(mod, None, name)) for name in others if dialect.is_plain_function(mod[name]))
     mod = with_graphs(mod, [lowering.with_operators(x) for x in graphs if any(map(ops.is_layer, x.nodes))], lowering)
     try:
         return Interpreted(dialect.virtual_machine(mod, backend.target), threads)
@@ -100,6 +100,7 @@ class Runner:
     """Runs a graph on this machine, whatever its shapes. With `may_refuse`, it heeds the graph's status."""
 
     def __init__(self, graph: Graph, backend: Backend, may_refuse: bool = False) -> None:
+        graph = quantized.lower(graph)
         self._per_shape, self._may_refuse = PerShape(graph, backend), may_refuse
         self.whole = compile_once(graph, backend)
 

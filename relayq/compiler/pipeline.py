@@ -48,7 +48,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         return isinstance(node, ops.Layer) and node.multiplies_bytes and node.inputs[0].dtype != needs.data_dtype
 
     def is_quantize(node: Node) -> bool:
-        return isinstance(node, ops.Quantize)
+        return isinstance(node, ops.StorageCast)
 
     def is_channels_first(node: Node) -> bool:
         return isinstance(node, ops.Window) and not node.channels_last

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..errors import QuantizationError
-from ..ir import Graph, Node, ops
+from ..ir import Graph, Node, ops, quantized
 from ..runtime.sizing import bind
 from . import dialect
 
@@ -18,7 +18,7 @@ def _unrolled(
 ) -> Node | None:
     """Unroll a loop, unless its count depends on data or exceeds the `iterations` that its whole nest has left."""
     assert graph.origin
-    body = dialect.read(graph.origin.module, None, call.body)
+    body = quantized.lower(dialect.read(graph.origin.module, None, call.body))
     state, fixed = inputs[: len(body.outputs)], inputs[len(body.outputs) : len(body.inputs)]
     for _ in range(ops.MAX_UNROLLED + 1):
         if not (state[0].is_const and all(x.is_static for x in (*state, *fixed))):

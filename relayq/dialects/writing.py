@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..compat import TvmObject
-from ..ir import Graph, ops
+from ..ir import Graph, ops, quantized
 from ..ir.passes import simplify
 
 
@@ -14,12 +14,13 @@ def constructor(namespace: TvmObject, op: str) -> TvmObject:
 
 def in_ops_of(namespace: TvmObject, graph: Graph) -> Graph:
     """Decompose the composite ops that the dialect lacks."""
-    return simplify.expand(graph, lambda node: constructor(namespace, node.op) is None)
+    return simplify.expand(graph, lambda x: not isinstance(x, ops.QuantizedOp) and constructor(namespace, x.op) is None)
 
 
 def has_integer_layers(graph: Graph) -> bool:
     """Return whether the function needs the mark that tells TVM's own build to use relayq's kernels."""
-    return any(isinstance(node, ops.Layer) and not node.is_float for node in graph.nodes)
+    whole = quantized.QuantizedLayer | quantized.GroupedMatmul
+    return any(isinstance(x, whole) or (isinstance(x, ops.Layer) and not x.is_float) for x in graph.nodes)
 
 
 def window_arguments(node: ops.Window) -> dict[str, object]:

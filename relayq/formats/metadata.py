@@ -1,14 +1,14 @@
-"""What a quantized module says about itself, in attributes that survive `tvm.ir.save_json`.
+"""What became of each op of a quantized module, in attributes that survive `tvm.ir.save_json`.
 
-Only `report` and `to_onnx` read it. docs/formats.md describes it.
+The report and the ONNX export are made from it. docs/formats.md describes it.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,51 +16,41 @@ from ..aliases import Json
 from ..compat import Module, tensor
 from ..errors import QuantizationError
 from ..ir import Array
+from ..ir.attributes import Decoder, encoded
+from ..ir.quantization import QuantType
+from .legacy.types import migrated_records
 
-_KEY, _TABLES_KEY, _VERSION = "relayq", "relayq_tables", 3
-
-
-@dataclass(frozen=True)
-class InputRecord:
-    """A grid. With run-time ranges along `axes`, text names the node that computes the scale or the zero point."""
-
-    scale: Array | str
-    zero_point: int | str
-    bits: int
-    dtype: str
-    axes: Sequence[int] = ()
-    shares: Array | None = None  # of a run-time scale, by channel
-    group: int = 0  # the elements of a row that share a run-time scale, if not all do
+_KEY, _TABLES_KEY, _VERSION = "relayq", "relayq_tables", 4
 
 
 @dataclass(frozen=True)
 class OpRecord:
+    """A layer's real result is `weight_scale` times that of its quantized op, plus `bias`."""
+
     name: str
     op: str
     precision: str
     reason: str
     macs: int
-    inputs: Sequence[InputRecord] = ()
+    inputs: Sequence[QuantType] = ()
     weight_scale: Array | None = None
     bias: Array | None = None
-    weight_zero_point: Array | None = None
-    sums_range: Array | None = None  # the least and the most of each channel's, on the calibration data
-    input_mean: Array | None = None  # of each element that the weights multiply, in steps from the zero point
+    accumulator_range: Array | None = None  # the least and the most of each channel's, on the calibration data
+    input_mean: Array | None = None  # of each integer that the weights multiply, less the zero point
 
 
 def attach(mod: Module, records: Sequence[OpRecord]) -> Module:
-    """Arrays go into one tensor, which TVM doesn't spell out when it prints the module."""
-    tables = [np.zeros(1, "float32")]
+    """Arrays go into one tensor, which TVM leaves out when it prints the module."""
+    tables, end = [np.zeros(1, "float32")], 1
 
-    def encode(value: object) -> Json:
-        if not isinstance(value, np.ndarray | np.generic):
-            return {key: x for key, x in vars(value).items() if key != "input_mean"}
-        tables.append(np.ravel(value).astype("float32"))
-        return {"start": sum(map(len, tables[:-1])), "shape": value.shape}
+    def store(array: Array) -> Json:
+        nonlocal end
+        tables.append(array.ravel().astype("float32"))
+        end += array.size
+        return {"start": end - array.size, "shape": array.shape}
 
-    # Earlier releases refuse a field of an op that they don't know, and ignore one beside the ops.
-    means = [record.input_mean for record in records]
-    text = json.dumps({"version": _VERSION, "ops": records, "input_means": means}, default=encode)
+    fields = [{key: encoded(value, store) for key, value in vars(record).items()} for record in records]
+    text = json.dumps({"version": _VERSION, "ops": fields})
     return mod.with_attr(_KEY, text).with_attr(_TABLES_KEY, tensor(np.concatenate(tables)))
 
 
@@ -69,22 +59,21 @@ def is_quantized(mod: Module) -> bool:
 
 
 def version(mod: Module) -> int | None:
-    """The module's format, if it is a quantized one."""
+    """Returns the version of the module's format, if it is a quantized one."""
     return json.loads(str(mod.attrs[_KEY]))["version"] if is_quantized(mod) else None
 
 
 def read(mod: Module) -> list[OpRecord]:
-    text = str(mod.attrs[_KEY])
-    if (number := json.loads(text)["version"]) > _VERSION:
+    content = json.loads(text := str(mod.attrs[_KEY]))
+    if (number := content["version"]) > _VERSION:
         raise QuantizationError(f"The module was quantized by a newer relayq (format {number}). Upgrade relayq.")
     tables = mod.attrs[_TABLES_KEY].numpy().astype("float64")
 
-    def decode(fields: Json) -> object:
-        if "start" in fields:
-            return tables[fields["start"] :][: int(np.prod(fields["shape"]))].reshape(fields["shape"])
-        if "ops" in fields:
-            pairs = itertools.zip_longest(fields["ops"], fields.get("input_means", ()))
-            return [replace(record, input_mean=mean) for record, mean in pairs]
-        return OpRecord(**fields) if "op" in fields else InputRecord(**fields)
+    def load(entry: Json) -> Array:
+        return tables[entry["start"] :][: math.prod(entry["shape"])].reshape(entry["shape"])
 
-    return json.loads(text, object_hook=decode)
+    if number < _VERSION:
+        records = migrated_records(json.loads(text, object_hook=lambda x: load(x) if "start" in x else x))
+    else:
+        records = list(map(Decoder(load).fields, content["ops"]))
+    return [OpRecord(**fields) for fields in records]

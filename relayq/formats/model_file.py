@@ -15,7 +15,7 @@ from ..compat import Library, libraries, load_json, loading, save_json
 from ..compat.install import RELAY_RELEASE
 from ..errors import QuantizationError, RelayqWarning
 from ..files import PathLike
-from ..ir import Array, Graph, Node, ops
+from ..ir import Array, Graph, Node, attributes, ops
 from ..ir.checks.codes import Check
 from ..ir.node import Constant
 from ..ir.shapes.requirements import Requirement
@@ -25,7 +25,8 @@ from ..runtime.program import Program, StepInfo
 from ..runtime.standalone import Standalone, needs_tvm, pool_library
 from . import graph_json, tensor_table
 from .archive import Archive, read_archive, write_archive
-from .legacy import index_checks
+from .legacy import index_checks, lowered_ops
+from .legacy.types import migrated_graph
 from .tensor_table import IN_PROGRAM, OWN, TableWriter
 
 _FORMAT, _VERSION = "relayq model", 6
@@ -62,18 +63,18 @@ def _code(program: Program, device: Device) -> dict[str, Array | bytes]:
 
 
 def _description(program: Program, table: TableWriter) -> Json:
+    encoded = functools.partial(attributes.encoded, store=np.ndarray.tolist)
+
     def signature(variables: Sequence[Node]) -> Json:
-        return [
-            {"name": x.name, "shape": graph_json.encoded(x.shape, table.store), "dtype": x.dtype} for x in variables
-        ]
+        return [{"name": x.name, "shape": encoded(x.shape), "dtype": x.dtype} for x in variables]
 
     def fields(record: StepInfo | Requirement | Check) -> Json:
-        return {key: graph_json.encoded(value, table.store) for key, value in vars(record).items()}
+        return {key: encoded(value) for key, value in vars(record).items()}
 
     return {
         "inputs": signature(program.inputs),
         "outputs": signature(program.outputs),
-        "arena": graph_json.encoded(program.arena_size, table.store),
+        "arena": encoded(program.arena_size),
         "steps": list(map(fields, program.steps)),
         "requirements": list(map(fields, program.requirements)),
         "checks": list(map(fields, program.checks)),
@@ -148,13 +149,11 @@ class _Reader:
 
     def _graph_before_version_3(self) -> Graph:
         """Each constant was a member of its own, and no tensor's type said how it was quantized."""
-        from .quantized import recover_types
-
         nodes = [
             {**node, "tensor": f"graph/{number}.npy"} for number, node in enumerate(self.manifest["graph"]["nodes"])
         ]
         description = {**self.manifest["graph"], "nodes": nodes}
-        return recover_types(graph_json.restore(description, lambda member: ops.const(self.archive.array(member))))
+        return graph_json.restore(description, lambda member: ops.const(self.archive.array(member)))
 
     def graph(self) -> Graph:
         graph = self._stored_graph()
@@ -162,19 +161,20 @@ class _Reader:
 
     def _stored_graph(self) -> Graph:
         if "graph" in self.manifest:
-            is_old = self.manifest["version"] < 3
-            return (
-                self._graph_before_version_3() if is_old else graph_json.restore(self.manifest["graph"], self._tensor)
-            )
+            if (version := self.manifest["version"]) < 3:
+                return lowered_ops.recover(self._graph_before_version_3())
+            if version < 6:
+                return lowered_ops.recover(graph_json.restore(migrated_graph(self.manifest["graph"]), self._tensor))
+            return graph_json.restore(self.manifest["graph"], self._tensor)
         if self.manifest["tvm"] != libraries.tvm_release():
             raise QuantizationError(
                 f"{self.name} has ops that only TVM {self.manifest['tvm']} reads, and this is TVM "
                 f"{libraries.tvm_release()}. Load it there, or quantize the float model here."
             )
-        from .quantized import read_typed
+        from .quantized import read_lowered
 
         params = {name: self._tensor(entry).value for name, entry in self.manifest.get("params", {}).items()}
-        return read_typed(load_json(self._files[_MODULE].decode()), params)
+        return read_lowered(load_json(self._files[_MODULE].decode()), params)
 
     @property
     def suits_this_tvm(self) -> bool:
@@ -194,7 +194,7 @@ class _Reader:
             ) from None
 
     def _program(self) -> Program:
-        described, fields = graph_json.Decoder(self._tensor, simplifies=False), self.manifest["program"]
+        described, fields = attributes.Decoder(np.array, simplifies=False), self.manifest["program"]
         for entry in fields.get("derived", ()):
             tensor_table.derive(entry, self._members)
         inputs, outputs = (

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .dims import Shape
-from .quantization import Quantization
+from .quantization import QuantType
 from .types import Array, TensorType, Type, is_static
 
 Interval: TypeAlias = tuple[float, float]
@@ -122,7 +122,7 @@ class Node:
         return cast(TensorType, self.type).dtype
 
     @property
-    def quantization(self) -> Quantization | None:
+    def quantization(self) -> QuantType | None:
         return self.type.quantization if isinstance(self.type, TensorType) else None
 
     @property
@@ -153,8 +153,8 @@ class Constant(Node, op="const"):
     def attrs(self) -> Mapping[str, object]:
         return {"value": self.value}
 
-    def quantized(self, scheme: Quantization | None) -> Constant:
-        return replace(self, declared=replace(self.declared, quantization=scheme))
+    def quantized(self, quantization: QuantType | None) -> Constant:
+        return replace(self, declared=replace(self.declared, quantization=quantization))
 
 
 def var(name: str, shape: Shape, dtype: str = "float32") -> Node:
@@ -162,7 +162,7 @@ def var(name: str, shape: Shape, dtype: str = "float32") -> Node:
 
 
 def const(
-    value: ArrayLike, dtype: str | None = None, name: str = "", quantization: Quantization | None = None
+    value: ArrayLike, dtype: str | None = None, name: str = "", quantization: QuantType | None = None
 ) -> Constant:
     array = np.asarray(value, dtype)
     declared = TensorType(array.shape, str(array.dtype), quantization)
@@ -242,6 +242,19 @@ class Composite(Op):
 
     def decomposed(self) -> Node:
         raise NotImplementedError
+
+
+class QuantizedOp(Composite):
+    """A composite that a module holds whole, under its name. Its decomposition defines it."""
+
+    @functools.cached_property
+    def definition(self) -> Node:
+        """Its decomposition, for code that only examines that."""
+        return self.decomposed()
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        constants = (const(arg, quantization=x.quantization) for arg, x in zip(args, self.inputs, strict=True))
+        return replace(self, inputs=tuple(constants)).decomposed().value
 
 
 def interval_product(a: Interval, b: Interval) -> Interval:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from .node import Node, Op
 from .ops import TupleGetItem
-from .quantization import Quantization
+from .quantization import QuantType, summary
 
 _VALUES_SHOWN = 4
 
@@ -16,8 +18,16 @@ def _constant(node: Node) -> str:
     return f"{node.dtype}({node.value.tolist()})" if is_short else f"const {node.type}"
 
 
-def _attribute(key: str, value: object) -> str:
-    return f"{key}={{{value}}}" if isinstance(value, Quantization) else f"{key}={value}"
+def _attribute(value: object) -> str:
+    if isinstance(value, tuple) and any(isinstance(x, np.ndarray) for x in value):
+        return f"({', '.join(map(summary, value))})"
+    return (
+        f"{{{value}}}"
+        if isinstance(value, QuantType)
+        else summary(value)
+        if isinstance(value, np.ndarray)
+        else str(value)
+    )
 
 
 def text(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> str:
@@ -31,7 +41,7 @@ def text(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node])
 
     def call(node: Node) -> str:
         attrs = node.attrs if isinstance(node, Op | TupleGetItem) else {}
-        shown = (_attribute(*pair) for pair in attrs.items() if pair[1] is not node.quantization and pair[0] != "dtype")
+        shown = (f"{key}={_attribute(x)}" for key, x in attrs.items() if x is not node.quantization and key != "dtype")
         op = f"opaque {node.op_name}" if node.op != node.op_name else node.op
         return named(f"{label(node)} = {op}({', '.join([*map(label, node.inputs), *shown])})", node)
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from ..aliases import Array
 from .dims import Shape, Symbol, symbols
-from .quantization import Quantization
+from .quantization import QuantType
 
 __all__ = ["BYTE_DTYPES", "Array", "TensorType", "TupleType", "Type", "is_static", "symbols_of"]
 
@@ -18,7 +18,7 @@ BYTE_DTYPES = frozenset({"int8", "uint8"})
 class TensorType:
     shape: Shape
     dtype: str  # of the stored elements
-    quantization: Quantization | None = None
+    quantization: QuantType | None = None
 
     def __str__(self) -> str:
         plain = f"{self.dtype}[{', '.join(map(str, self.shape))}]"

@@ -8,21 +8,19 @@ import numpy as np
 
 from .graph import Graph
 from .node import Node, Op, Var
-from .quantization import PerToken
 
 
 def _quantization_faults(node: Node) -> Iterator[str]:
-    if (scheme := node.quantization) is None:
+    if (type_ := node.quantization) is None:
         return
-    if np.dtype(node.dtype).kind not in "iu" or scheme.bits > (limits := np.iinfo(node.dtype)).bits:
-        yield f"{node} can't store {scheme.bits}-bit integers"
-    elif not limits.min <= (scheme.zero_point or 0) <= limits.max:
+    if np.dtype(node.dtype).kind not in "iu" or type_.storage.bits > (limits := np.iinfo(node.dtype)).bits:
+        yield f"{node} can't store {type_.storage.bits}-bit integers"
+    elif isinstance(type_.zero_point, int) and not limits.min <= type_.zero_point <= limits.max:
         yield f"{node} can't store its zero point"
-    if scheme.scale is not None:
-        if isinstance(scheme.granularity, PerToken) or scheme.scale.shape != scheme.scale_shape(node.shape):
-            yield f"{node} has scales of shape {scheme.scale.shape}"
-        elif not (scheme.scale >= 0).all():
-            yield f"{node} has a scale that is negative or NaN"
+    if type_.is_static and not type_.fits(node.shape):
+        yield f"{node} has scales of shape {type_.static_scale.shape}"
+    elif not (type_.static_scale >= 0).all():
+        yield f"{node} has a scale that is negative or NaN"
 
 
 def _is_alike(old: Node, new: Node) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..config import QConfig
 from ..errors import QuantizationError
 from ..ir import Graph, Node, ops
-from ..ir.passes import simplify
+from ..ir.quantized import Dequantize, Quantize
 from .partition import SKIPPED
 from .stages import Quantized
 
@@ -22,7 +22,7 @@ def require_integers(quantized: Quantized, config: QConfig) -> None:
                 f"The model can't be integer-only: {node.name!r} ({node.op_name}) stays float, since {reason}. "
                 "Register a rule for it, or allow it with skip_ops or skip_layers under integer_only=True."
             )
-    if any(isinstance(x.scale, str) for record in quantized.records for x in record.inputs):
+    if any(not x.is_static for record in quantized.records for x in record.inputs):
         raise QuantizationError("The model can't be integer-only: a tensor was not finite on the calibration data.")
 
 
@@ -35,25 +35,18 @@ def _stage(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
 
 def split(graph: Graph) -> dict[str, Graph]:
     """relay.quantize's three functions. Elementwise ops between the model's ends and its 8-bit data are conversions."""
-    # The middle stage ends with the integers that are scaled.
-    graph = simplify.expand(graph, lambda node: isinstance(node, ops.Dequantize))
     prefix: set[Node] = set(graph.inputs)
     for node in graph.nodes:
         sources = [x for x in node.inputs if not x.is_const]
         is_rounded = any(x.quantization for x in sources)
-        if (
-            sources
-            and prefix.issuperset(sources)
-            and not is_rounded
-            and isinstance(node, ops.Elementwise | ops.Quantize)
-        ):
+        if sources and prefix.issuperset(sources) and not is_rounded and isinstance(node, ops.Elementwise | Quantize):
             prefix.add(node)
     suffix: set[Node] = set()
     for node in reversed(graph.nodes):
         if (
             node.is_float
             and node not in prefix
-            and isinstance(node, ops.Elementwise)
+            and isinstance(node, ops.Elementwise | Dequantize)
             and suffix.issuperset(graph.users[node])
         ):
             suffix.add(node)

@@ -26,7 +26,7 @@ _NOT_FOLDED = traits.EXTERNAL_CALLS | traits.RANDOM | traits.QUANTIZED | _EXPRES
 def refuse_quantized(graph: Graph) -> None:
     for node in graph.nodes:
         multiplies_bytes = is_layer(node) and any(x.is_tensor and x.dtype in BYTE_DTYPES for x in node.inputs)
-        if multiplies_bytes or node.op_name in traits.QUANTIZED:
+        if multiplies_bytes or isinstance(node, ops.QuantizedOp) or node.op_name in traits.QUANTIZED:
             raise QuantizationError(
                 f"The module is already quantized: it has {node.op_name} on 8-bit data. "
                 "Pass it to `relayq.build` as it is, or quantize the float model."

@@ -19,7 +19,7 @@ from ..formats import metadata
 from ..ir import Array, Graph, Node, ops
 from ..ir.passes import layout, simplify
 from ..ir.passes.manager import Pass, run_passes
-from ..ir.quantization import shift_into_int8
+from ..ir.quantization import QuantType, shift_into_int8
 from ..numerics.values import LayerWeights
 from ..rules.embeddings import is_lookup
 from ..rules.movement import fill_of
@@ -76,7 +76,8 @@ def _given_weights(layer: ops.Layer, scales: Sequence[Array]) -> LayerWeights | 
     if not layer.is_float or (found := _on_a_given_grid(layer, scales)) is None or shift_into_int8(found[0]).any():
         return None
     (steps, scale), shape = found, (-1, *[1] * (layer.rank - 1 - layer.channel_axis))
-    data = ops.const(steps.reshape(layer.inputs[1].dims), "int8", quantization=layer.weight_scheme(scale, 8))
+    weight_type = QuantType.of(scale.reshape(-1, *[1] * (layer.inputs[1].rank - 1)))
+    data = ops.const(steps.reshape(layer.inputs[1].dims), "int8", quantization=weight_type)
     return LayerWeights(data, scale.astype("float64").reshape(shape), np.zeros(()))
 
 

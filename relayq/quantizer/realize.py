@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from ..config import QConfig, for_layer, input_options, is_integer_only
 from ..ir import Graph, Node, intervals, ops
 from ..ir.graph import topological
-from ..numerics import groups, requantize
-from ..numerics.values import Grid, Narrow, Value, Wide
+from ..ir.quantization import QuantType, Storage
+from ..numerics import requantize
+from ..numerics.values import Narrow, Value, Wide
 from ..rules import embeddings, movement
 from ..rules.registry import REALIZE, Kind, Operand
 from . import verify
 from .annotate import Annotations
-from .calibration.calibrator import Calibrator, Rounding
+from .calibration.calibrator import Calibrator, Rounding, input_storage
 from .calibration.weights import round_tensor
 
 # A longer sum is computed, or else each op of a chain would carry the terms of all before it.
 _MOST_TERMS = 16
 
 
-class MustStayFloat(Exception):
-    def __init__(self, node: Node, reason: str) -> None:
-        self.node, self.reason = node, reason
+def _dynamic_type(x: Node, axes: Sequence[int], config: QConfig, is_signed: bool = True) -> QuantType:
+    storage, blocks = input_storage(config), tuple(None if axis in axes else 1 for axis in range(x.rank))
+    return QuantType(storage, blocks, None, None if is_signed else storage.low)
 
 
 def _slice_axes(reader: Node, position: int) -> tuple[int, ...]:
@@ -45,56 +49,58 @@ class Realizer:
         self._unrounded: dict[Node, Wide] = {}  # of the tensors whose rounding all their readers share
         self._rounded: dict[Hashable, Narrow] = {}
 
-    def run(self, graph: Graph) -> Graph:
+    def run(self) -> dict[Node, str]:
+        """Realizes every op. It stops at one that must stay float after all, and returns that with the reason."""
         self.calibrator.work_ahead(self.annotations.readers)
-        for node in graph.nodes:
+        for node in self.graph.nodes:
             if node not in self.annotations.of_op:
                 self.values[node] = kept = ops.rebuild(node, list(map(self.as_float, node.inputs)))
                 self.kept.add(kept)
-            try:
-                self._realize(node)
-            except OverflowError as error:
-                culprit = next(x for x in (node, *self.graph.users[node]) if x in self.annotations.of_op)
-                raise MustStayFloat(culprit, str(error)) from None
+            if reason := self._realize(node):
+                return {next(x for x in (node, *self.graph.users[node]) if x in self.annotations.of_op): reason}
+        return {}
+
+    def result(self, graph: Graph) -> Graph:
         return graph.with_outputs(map(self.as_float, graph.outputs))
 
-    def _realize(self, node: Node) -> None:
+    def _realize(self, node: Node) -> str | None:
         if annotation := self.annotations.of_op.get(node):
             self.operands[node] = operands = []
             for position, kind in enumerate(annotation.inputs):
                 operands.append(self._operand(node, position, kind))
             self.values[node] = REALIZE[node.op_name](node, list(operands), for_layer(self.config, node.name))
             verify.result(node, self.values[node], annotation.output)
-            self._verify(node)
+            if reason := self._overflow(node):
+                return reason
         value = self.values[node]
-        if node in self.annotations.shared and (rounded := self._on_static_grid(node, self._usual_rounding(node))):
+        if node in self.annotations.shared and (rounded := self._statically(node, self._usual_rounding(node))):
             self._unrounded[node], self.values[node] = self._as_wide(node), rounded
         elif node in self.annotations.results:
-            self.values[node] = self._result_on_run_time_grid(node)
+            self.values[node] = self._dynamic_result(node)
         elif (
             isinstance(value, Wide)
             and not value.stored
             and (len(value.terms) > _MOST_TERMS or self._would_be_recomputed(node))
         ):
-            self.values[node] = requantize.settle(value, self.config)
-        if self.values[node] is not value:
-            self._verify(node)
+            self.values[node] = requantize.materialize(value, self.config)
+        return None if self.values[node] is value else self._overflow(node)
 
-    def _result_on_run_time_grid(self, node: Node) -> Narrow:
+    def _dynamic_result(self, node: Node) -> Narrow:
         readers = self.annotations.readers[node]
         axes = _slice_axes(readers[0], readers[0].inputs.index(node)) if readers else range(node.rank > 1, node.rank)
-        return requantize.narrow_at_run_time(requantize.to_float(self._as_wide(node)), axes, True, self.config)
+        x = requantize.to_float(self._as_wide(node))
+        return requantize.quantize_dynamically(x, _dynamic_type(x, axes, self.config))
 
     def _would_be_recomputed(self, node: Node) -> bool:
         """Readers that round it fold their scale in, and so compute it again anyway."""
         rounding = self.annotations.readers.get(node, ())
         return not self.graph.has_one_use(node) and len(self.graph.users[node]) > len(rounding)
 
-    def _verify(self, node: Node) -> None:
+    def _overflow(self, node: Node) -> str | None:
         roots = [term.data for term in self._as_wide(node).terms]
         written = topological(roots, stop=lambda new: new in self.kept or new in self._verified)
-        verify.arithmetic(node, written)
         self._verified.update(written)
+        return verify.overflow(node, written)
 
     def _operand(self, node: Node, position: int, kind: Kind) -> Operand:
         source, config = node.inputs[position], for_layer(self.config, node.name)
@@ -108,10 +114,9 @@ class Realizer:
             return self.calibrator.weights(node, self.operands[node][0].grid.static_scale)
         if source.is_const:
             return round_tensor(source, config)
-        if group := self.calibrator.group_of(node):
-            return self._on_run_time_grid(source, (), node, (node.inputs[1].dims[1], group))
-        static = self._on_static_grid(source, self.calibrator.rounding_of(node))
-        return static or self._on_run_time_grid(source, _slice_axes(node, position), node)
+        is_static = not self.calibrator.group_of(node)
+        static = self._statically(source, self.calibrator.rounding_of(node)) if is_static else None
+        return static or self._dynamically(source, _slice_axes(node, position), node)
 
     def as_float(self, tensor: Node) -> Node:
         value = self.values[tensor]
@@ -136,37 +141,37 @@ class Realizer:
     def _readers(self, tensor: Node, rounding: Rounding) -> list[Node]:
         return [x for x in self.annotations.readers[tensor] if self.calibrator.rounding_of(x) == rounding]
 
-    def _on_static_grid(self, tensor: Node, rounding: Rounding) -> Narrow | None:
+    def _statically(self, tensor: Node, rounding: Rounding) -> Narrow | None:
         if (tensor, rounding) not in self._rounded:
             readers = self._readers(tensor, rounding)
             stored, is_usual = self._as_wide(tensor).stored, rounding == self._usual_rounding(tensor)
-            # A branch gains nothing from a grid of its own, where the values lie on one and no finer ones are kept.
+            # A branch gains nothing from a type of its own, where the values are quantized and no finer ones are kept.
             is_inherited = is_usual or (rounding[0] == input_options(self.config) and tensor not in self._unrounded)
             if stored and is_inherited and all(self._can_read(reader, tensor, stored.grid) for reader in readers):
                 return stored
-            grid = self.calibrator.grid(tensor, readers)
-            if grid is None:
+            out_type = self.calibrator.static_type(tensor, readers)
+            if out_type is None:
                 return None
-            verify.grid(tensor, grid)
-            self._rounded[tensor, rounding] = self._round(tensor, grid, is_usual)
+            verify.quant_type(tensor, out_type)
+            self._rounded[tensor, rounding] = self._round(tensor, out_type, is_usual)
         return self._rounded[tensor, rounding]
 
     @staticmethod
-    def _can_read(reader: Node, tensor: Node, grid: Grid) -> bool:
+    def _can_read(reader: Node, tensor: Node, out_type: QuantType) -> bool:
         axis = reader.channel_axis if isinstance(reader, ops.Layer) and reader.has_matrices else None
-        return grid.varies_only_along(axis, tensor.rank)
+        return out_type.varies_only_along(axis, tensor.rank)
 
-    def _round(self, tensor: Node, grid: Grid, is_usual: bool) -> Narrow:
+    def _round(self, tensor: Node, out_type: QuantType, is_usual: bool) -> Narrow:
         """Before the ops that only move it, where it can: they then move a quarter of the bytes."""
         if (
             isinstance(tensor, ops.Movement)
             and self._is_better_rounded_first(tensor)
-            and (grids := movement.grids_of_inputs(tensor, grid))
+            and (types := movement.types_of_inputs(tensor, out_type))
         ):
-            data = [self._round(source, part, is_usual).data for source, part in zip(tensor.moved, grids, strict=True)]
+            data = [self._round(source, part, is_usual).data for source, part in zip(tensor.moved, types, strict=True)]
             others = list(map(self.as_float, tensor.inputs[len(data) :]))
-            return Narrow(movement.move(tensor, data, others, grid.zero_point), grid)
-        return requantize.narrow(self._to_round(tensor, is_usual), grid, self.config)
+            return Narrow(movement.move(tensor, data, others, out_type.static_zero_point), out_type)
+        return requantize.quantize(self._to_round(tensor, is_usual), out_type, self.config)
 
     def _is_better_rounded_first(self, tensor: ops.Movement) -> bool:
         if tensor not in self.annotations.of_op or REALIZE[tensor.op] is not movement.realize:
@@ -176,17 +181,17 @@ class Realizer:
             return False
         return bool(others) or self.graph.has_one_use(source) or tensor.size > source.size
 
-    def _on_run_time_grid(
-        self, tensor: Node, axes: tuple[int, ...], reader: Node, group: tuple[int, int] | None = None
-    ) -> Narrow:
-        """`group` has the lengths of a row and of a group."""
+    def _dynamically(self, tensor: Node, axes: tuple[int, ...], reader: Node) -> Narrow:
         config, rounding = for_layer(self.config, reader.name), self.calibrator.rounding_of(reader)
-        if (key := (tensor, axes, rounding)) not in self._rounded:
-            name, x = f"{tensor.name}/{len(self._rounded)}", self.as_float(tensor)
-            shares = self.calibrator.token_shares(tensor, self._readers(tensor, rounding))
-            self._rounded[key] = (
-                groups.narrow(x, *group, config.nbit_input, name, shares)
-                if group
-                else requantize.narrow_at_run_time(x, axes, intervals.interval(tensor)[0] < 0, config, name, shares)
-            )
+        group = self.calibrator.group_of(reader)
+        if (key := (tensor, axes, rounding, group)) not in self._rounded:
+            x, smoothing = self.as_float(tensor), self.calibrator.smoothing(tensor, self._readers(tensor, rounding))
+            if group:
+                out_type = QuantType(Storage("int8", config.nbit_input), (*[1] * (x.rank - 1), group), None, 0)
+                if smoothing is None and not isinstance(x.shape[-1], int):
+                    # Relay may have lost the length of a row, which the smoothing scales then tell.
+                    smoothing = np.ones(reader.inputs[1].dims[1])
+            else:
+                out_type = _dynamic_type(x, axes, config, is_signed=intervals.interval(tensor)[0] < 0)
+            self._rounded[key] = requantize.quantize_dynamically(x, replace(out_type, smoothing=smoothing))
         return self._rounded[key]

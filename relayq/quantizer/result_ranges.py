@@ -50,8 +50,9 @@ def _input_mean(layer: ops.Layer, record: OpRecord, moments: Moments) -> Array |
     """(group, element), in the units that the layer's integer weights multiply."""
     [data, *_], groups = record.inputs, layer.groups if isinstance(layer, ops.Conv) else 1
     channels, length = layer.inputs[1].dims[1], math.prod(layer.inputs[1].dims[1:])
-    scale = (1 if data.shares is None else data.shares) if isinstance(data.scale, str) else data.scale
-    scales = np.broadcast_to(np.ravel(scale), groups * channels).repeat(length // channels).reshape(groups, -1)
+    scales = (
+        np.broadcast_to(data.static_scale.ravel(), groups * channels).repeat(length // channels).reshape(groups, -1)
+    )
     mean = moments.sums.reshape(groups, -1)[:, :length] / moments.rows / scales
     return mean if np.abs(mean).max() < np.finfo("float32").max else None
 
@@ -66,7 +67,7 @@ def added_to(records: Sequence[OpRecord], graph: Graph, statistics: Statistics |
             return record
         ranges = statistics._get(Ranges, names[record.name])
         sums = np.stack([ranges.low.min(0), ranges.high.max(0)]) / record.weight_scale.ravel()
-        return replace(record, sums_range=sums) if np.abs(sums).max() < np.finfo("float32").max else record
+        return replace(record, accumulator_range=sums) if np.abs(sums).max() < np.finfo("float32").max else record
 
     def with_mean(record: OpRecord) -> OpRecord:
         layer = layers.get(record.name)

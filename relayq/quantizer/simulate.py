@@ -5,7 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..ir import Graph, Node, ops
+from ..ir.quantized import QuantizedLayer
 from .stages import Quantized
+
+
+def result_name(layer: str) -> str:
+    """Returns the name of what stands for a quantized layer's result, by which the report finds it."""
+    return f"{layer}/result"
 
 
 def simulate(quantized: Quantized) -> Graph:
@@ -14,9 +20,11 @@ def simulate(quantized: Quantized) -> Graph:
             return ops.rebuild(node, inputs)
         floats = [ops.cast(x, "float32") if x.is_const else x for x in inputs]
         match node:
-            case ops.Conversion():
-                spelled = Graph.of((), [node.decomposed()])
-                return spelled.rewrite(visit, replacing=dict(zip(node.inputs, inputs, strict=True))).outputs[0]
+            case ops.QuantizedOp():
+                operands = dict(zip(node.inputs, inputs, strict=True))
+                [result] = Graph.of((), [node.decomposed()]).rewrite(visit, replacing=operands).outputs
+                is_tapped = isinstance(node, QuantizedLayer) and not isinstance(result, ops.Layer)
+                return result.named(result_name(node.name)) if is_tapped else result
             case ops.Take():
                 return ops.rebuild(node, [ops.cast(inputs[0], "float32"), ops.cast(inputs[1], node.inputs[1].dtype)])
             case ops.Cast():

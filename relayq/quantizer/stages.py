@@ -10,7 +10,7 @@ from ..ir import Graph, Node
 from ..ir.passes.manager import Pass, run_passes
 from .annotate import annotate
 from .calibration.calibrator import Calibrator
-from .realize import MustStayFloat, Realizer
+from .realize import Realizer
 from .records import describe
 
 
@@ -30,12 +30,9 @@ def realize(calibrator: Calibrator, reasons: Mapping[Node, str]) -> Quantized:
     graph, config = calibrator.graph, calibrator.config
     while True:
         realizer = Realizer(graph, annotate(graph, reasons, config), calibrator, config)
-        try:
-            result = run_passes("quantize", [Pass("realize", realizer.run)], graph)
-        except MustStayFloat as refusal:
-            reasons = {**reasons, refusal.node: refusal.reason}
-        else:
-            records = describe(graph, reasons, realizer.operands, config)
-            return Quantized(
-                graph, result, reasons, records, realizer.as_float, realizer.kept, realizer.annotations.shared
-            )
+        if not (overflowing := realizer.run()):
+            break
+        reasons = {**reasons, **overflowing}
+    result = run_passes("quantize", [Pass("realize", realizer.result)], graph)
+    records = describe(graph, reasons, realizer.operands, config)
+    return Quantized(graph, result, reasons, records, realizer.as_float, realizer.kept, realizer.annotations.shared)

@@ -9,7 +9,9 @@ import numpy as np
 from ..errors import VerificationError
 from ..ir import Node, intervals, ops
 from ..ir.dims import broadcast
-from ..numerics.values import Grid, Narrow, Wide
+from ..ir.graph import topological
+from ..ir.quantization import QuantType
+from ..numerics.values import Narrow, Wide
 from ..rules.registry import Annotation, Kind
 
 _CLASS_OF = {Kind.INPUT: Narrow, Kind.ACTIVATION: Wide, Kind.FLOAT: Node}
@@ -32,7 +34,7 @@ def annotation(node: Node, given: object) -> None:
             raise _fault("annotate", node, f"takes operand {position} as {kind.name}, but it is not {needed}")
 
 
-def grid(tensor: Node, chosen: Grid) -> None:
+def quant_type(tensor: Node, chosen: QuantType) -> None:
     scale = chosen.static_scale
     if not (np.isfinite(scale) & (scale > 0)).all():
         raise VerificationError(f"The scale of {tensor.name!r} is zero or not finite.")
@@ -53,12 +55,14 @@ def result(node: Node, value: object, kind: Kind) -> None:
         raise _fault("realize", node, f"returned shape {shape} in place of {node.shape}")
 
 
-def arithmetic(node: Node, written: Iterable[Node]) -> None:
-    """Raises OverflowError where the numbers, not the rule, are at fault: the op can then stay float."""
-    for new in written:
-        if new.is_const and new.is_float and not np.isfinite(new.value).all():
-            raise OverflowError("its scales overflow float32")
-        if new.is_tensor and intervals.overflows(new):
-            if isinstance(new, ops.Cast):
-                raise _fault("realize", node, f"narrows {new.inputs[0].dtype} to {new.dtype} without a requantize")
-            raise OverflowError(f"its {new.dtype} arithmetic could overflow")
+def overflow(node: Node, written: Iterable[Node]) -> str | None:
+    """Returns why `node` must stay float, where the numbers in what its rule wrote are at fault, and not the rule."""
+    for op in written:
+        for new in topological([op.definition], op.inputs.__contains__) if isinstance(op, ops.QuantizedOp) else [op]:
+            if new.is_const and new.is_float and not np.isfinite(new.value).all():
+                return "its scales overflow float32"
+            if new.is_tensor and intervals.overflows(new):
+                if isinstance(new, ops.Cast):
+                    raise _fault("realize", node, f"narrows {new.inputs[0].dtype} to {new.dtype} without a requantize")
+                return f"its {new.dtype} arithmetic could overflow"
+    return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..config import QConfig, is_integer_only
 from ..ir import Array, Node, ops
-from ..numerics.requantize import settle, settle_alike, to_float
+from ..numerics.requantize import materialize, materialize_alike, to_float
 from ..numerics.values import Narrow, Wide
 from .registry import Annotation, Kind, Operand, register_annotate, register_partition, register_realize
 
@@ -46,7 +46,7 @@ def _array(constant: Node) -> Array:
 
 
 def _unclipped(x: Wide, config: QConfig) -> Wide:
-    return settle(x, config) if x.is_clipped else x
+    return materialize(x, config) if x.is_clipped else x
 
 
 def _scaled(x: Wide, factor: Array, config: QConfig) -> Wide:
@@ -76,7 +76,7 @@ def realize_product(node: Node, operands: list[Operand], config: QConfig) -> Wid
     if isinstance(b, Node):
         return _scaled(a, _array(b) if isinstance(node, ops.Multiply) else 1 / _array(b), config)
     if isinstance(a, Narrow):
-        dtype = "int32" if a.grid.bits < 16 else "int64"
+        dtype = "int32" if a.grid.storage.bits < 16 else "int64"
         return Wide.of(ops.multiply(a.centered(dtype), b.centered(dtype)), a.grid.static_scale * b.grid.static_scale)
     return Wide.of(ops.multiply(to_float(a), to_float(b)))
 
@@ -100,5 +100,5 @@ def realize_extreme(node: Node, operands: list[Operand], config: QConfig) -> Wid
             if isinstance(node, ops.Maximum)
             else a.clipped(-math.inf, b.value.item())
         )
-    [left], [right] = (x.terms for x in settle_alike([a, b], config))
+    [left], [right] = (x.terms for x in materialize_alike([a, b], config))
     return Wide.of(node.with_inputs([left.data, right.data]), left.scale)

@@ -1,6 +1,6 @@
 """One rule for every op that only moves or selects elements: shape ops, padding, max pooling and concatenation.
 
-Rounding commutes with them, so they run on 8-bit data whenever a grid can be carried through.
+Rounding commutes with them, so they run on 8-bit data whenever its scales can follow.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ from dataclasses import replace
 
 from ..config import QConfig
 from ..ir import Node, ops
-from ..numerics.requantize import settle_alike
-from ..numerics.values import Grid, Narrow, Wide
+from ..ir.quantization import QuantType
+from ..numerics.requantize import materialize_alike
+from ..numerics.values import Narrow, Wide
 from . import embeddings
 from .registry import Annotation, Kind, Operand, register_annotate, register_partition, register_realize
 
-# Padding beyond this is a mask, which no grid holds.
+# Padding beyond this is a mask, which no quantized type holds.
 _LARGEST_PAD = 1e12
 
 
@@ -36,14 +37,13 @@ def annotate(node: ops.Movement, config: QConfig) -> Annotation:
     return Annotation([Kind.ACTIVATION] * moved + [Kind.FLOAT] * (len(node.inputs) - moved), Kind.ACTIVATION)
 
 
-def grids_of_inputs(node: ops.Movement, grid: Grid) -> list[Grid] | None:
-    """The grids on which to round the moved inputs, so that the result is on `grid`; None if there are none."""
-    scales = None if fill_of(node) else node.scales_before(grid.static_scale)
-    return None if scales is None else [replace(grid, scale=scale) for scale in scales]
+def types_of_inputs(node: ops.Movement, out_type: QuantType) -> list[QuantType] | None:
+    """Returns the types to round the moved inputs to, so that the result has `out_type`, or None if there are none."""
+    scales = None if fill_of(node) else node.scales_before(out_type.static_scale)
+    return None if scales is None else list(map(out_type.with_scale, scales))
 
 
-def move(node: ops.Movement, data: Sequence[Node], others: Sequence[Node], fill: float | Node) -> Node:
-    assert not isinstance(fill, Node), "only grids that are known now are moved"
+def move(node: ops.Movement, data: Sequence[Node], others: Sequence[Node], fill: float) -> Node:
     filled = replace(node, pad_value=fill) if isinstance(node, ops.Pad) else node
     return filled.with_inputs([*data, *others])
 
@@ -52,7 +52,7 @@ def _moved_narrow(node: ops.Movement, x: Narrow, others: Sequence[Node]) -> Wide
     scale = node.scale_after(x.grid.static_scale)
     if scale is None or fill_of(node):
         return None
-    return Wide.of_narrow(Narrow(move(node, [x.data], others, x.grid.zero_point), replace(x.grid, scale=scale)))
+    return Wide.of_narrow(Narrow(move(node, [x.data], others, x.grid.static_zero_point), x.grid.with_scale(scale)))
 
 
 @register_realize(ops.Movement.names())
@@ -64,8 +64,8 @@ def realize(node: ops.Movement, operands: list[Operand], config: QConfig) -> Wid
     if count == 1 and values[0].stored and (result := _moved_narrow(node, values[0].stored, others)):
         return result
     fill = fill_of(node)
-    # The fill is settled too, so that integers have room for it.
-    *settled, _ = settle_alike([*values, Wide.of(ops.const(1, "int32"), fill)], config)
-    [[first], *_] = terms = [x.terms for x in settled]
+    # The fill is materialized too, so that integers have room for it.
+    *materialized, _ = materialize_alike([*values, Wide.of(ops.const(1, "int32"), fill)], config)
+    [[first], *_] = terms = [x.terms for x in materialized]
     fill = fill if first.data.is_float else round(fill / first.scale.item())
     return Wide.of(move(node, [term.data for [term] in terms], others, fill), first.scale)

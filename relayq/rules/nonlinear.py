@@ -1,6 +1,6 @@
 """Activation functions, which swish, hard-swish and GELU are spelled with.
 
-They are computed in float32 registers between a layer's sums and their requantize, which is as fast as a table
+They are computed in float32 registers between a layer's accumulators and their requantize, which is as fast as a table
 and rounds once less. An integer-only model looks them up.
 """
 
@@ -42,17 +42,16 @@ def realize(node: ops.Elementwise, operands: list[Operand], config: QConfig) -> 
     [x] = operands
     if not isinstance(x, Narrow):
         return Wide.of(ops.rebuild(node, [to_float(x)]))
-    grid = x.grid
-    assert isinstance(grid.zero_point, int)
-    points = (np.arange(grid.steps + 1) + grid.low - grid.zero_point) * grid.static_scale.item()
-    return _look_up(node.evaluate([points]), ops.subtract(ops.cast(x.data, "int32"), grid.low))
+    storage = x.grid.storage
+    points = (np.arange(storage.span + 1) + storage.low - x.grid.static_zero_point) * x.grid.static_scale.item()
+    return _look_up(node.evaluate([points]), ops.subtract(ops.cast(x.data, "int32"), storage.low))
 
 
 @register_realize("nn.softmax")
 def realize_softmax(node: ops.Softmax, operands: list[Operand], config: QConfig) -> Wide:
     [x], axes = operands, [node.axis]
     data = ops.cast(x.data, "int32")
-    table = np.exp(-np.arange(x.grid.steps + 1) * x.grid.scale.item())
+    table = np.exp(-np.arange(x.grid.storage.span + 1) * x.grid.scale.item())
     [weights] = _look_up(table, ops.subtract(ops.reduce(ops.Max, data, axes), data)).terms
     total = ops.binary(ops.Maximum, ops.reduce(ops.Sum, weights.data, axes), _TABLE_PEAK)
     return Wide.of(ops.divide(ops.multiply(weights.data, _TABLE_PEAK), total), 1 / _TABLE_PEAK)

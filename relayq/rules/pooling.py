@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..config import QConfig, is_integer_only
 from ..ir import ops
 from ..ir.dims import upper_bound
-from ..numerics.requantize import settle
+from ..numerics.requantize import materialize
 from ..numerics.values import Wide
 from .registry import Annotation, Kind, Operand, register_annotate, register_partition, register_realize
 
@@ -28,7 +28,7 @@ def annotate(node: ops.AvgPool | ops.Reduction, config: QConfig) -> Annotation:
 @register_realize(_OPS)
 def realize(node: ops.AvgPool | ops.Reduction, operands: list[Operand], config: QConfig) -> Wide:
     count = upper_bound(node.count) or 1
-    [term] = settle(operands[0], config, headroom=1 if isinstance(node, ops.Max | ops.Min) else count).terms
+    [term] = materialize(operands[0], config, headroom=1 if isinstance(node, ops.Max | ops.Min) else count).terms
     if isinstance(node, ops.Mean) and not term.data.is_float:
         return Wide.of(ops.reduce(ops.Sum, term.data, node.axis, node.keepdims).named(node.name), term.scale / count)
     return Wide.of(ops.rebuild(node, [term.data]), term.scale)

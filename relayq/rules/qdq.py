@@ -1,4 +1,4 @@
-"""The rounding that a QDQ model asks for, onto its own grid."""
+"""The rounding that a QDQ model asks for, with its own scale and zero point."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import numpy as np
 
 from ..config import QConfig
 from ..ir import Node, ops
-from ..numerics.requantize import narrow
-from ..numerics.values import Grid, Wide
+from ..ir.quantization import QuantType
+from ..numerics.requantize import quantize
+from ..numerics.values import Wide
 from .registry import Annotation, Kind, Operand, register_annotate, register_realize
 
 
@@ -21,4 +22,4 @@ def realize(node: ops.FakeQuantize, operands: list[Operand], config: QConfig) ->
     [x] = operands
     if x.stored and (x.stored.grid.scale, x.stored.grid.zero_point) == (node.scale, node.zero_point):
         return x
-    return Wide.of_narrow(narrow(x, Grid(np.asarray(node.scale), node.zero_point), config))
+    return Wide.of_narrow(quantize(x, QuantType.of(np.asarray(node.scale), node.zero_point), config))

@@ -42,17 +42,15 @@ def test_a_clip_whose_bounds_cross_means_the_same_on_every_engine():
         np.testing.assert_array_equal(run(feed)[1], np.full((2, 8), -2))
 
 
-def test_a_nan_stays_in_its_sample(calibrated):
-    """Ranges at run time turn it to NaN throughout. A fixed grid has no NaN, and rounds it to a level."""
+def test_a_nan_stays_in_its_sample():
+    """Dynamic quantization turns it to NaN throughout. A static one has no NaN, and refuses it."""
     net = nets.Net()
-    model = nets.built(nets.quantized(net.module(net.dense(net.input(2, 40))), calibrated))
+    model = nets.built(nets.quantized(net.module(net.dense(net.input(2, 40))), calibrated=False))
     clean, spoiled = np.ones((2, 2, 40), "float32")
     spoiled[0, 7] = np.nan
     [expected], [actual] = model.run(clean), model.run(spoiled)
     np.testing.assert_array_equal(actual[1], expected[1])
-    if calibrated:
-        spoiled[0, 7] = -np.inf
-    np.testing.assert_array_equal(actual[0], model.run(spoiled)[0][0] if calibrated else np.nan)
+    assert np.isnan(actual[0]).all()
 
 
 def test_a_float16_module_runs_on_our_kernels():

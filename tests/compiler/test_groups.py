@@ -7,10 +7,9 @@ import relayq
 from relayq import compat
 from relayq.formats import metadata
 from relayq.ir import Symbol, ops
+from relayq.ir.quantization import QuantType, Storage
+from relayq.ir.quantized import QuantizedMatmul
 from relayq.ir.weight_types import WEIGHT_TYPES
-from relayq.numerics import groups
-from relayq.numerics.requantize import to_float
-from relayq.numerics.values import LayerWeights
 from tests import nets
 from tests.kernel_cases import IntegerNet, case
 from tests.nets import Net
@@ -112,9 +111,12 @@ def test_a_tied_table_is_read_from_the_packed_weights(bits, tmp_path):
     net = IntegerNet()
     table = net.weights(1030, 88).value >> (8 - bits)
     ids, data = net.input(2, 515, dtype="int64"), net.input(1, 96, dtype="int8")
-    x = groups.narrow(ops.cast(data, "float32"), 96, 16, 8)
-    weights = ops.const(np.pad(table.T, [(0, 8), (0, 0)]).reshape(6, 16, -1))
-    head = to_float(groups.dense(x, LayerWeights(weights, np.ones(1030), np.zeros(())), "head"))
+    weight_type, input_type = (
+        QuantType.of(np.ones(()), 0, Storage("int8", bits)),
+        QuantType(Storage(), (1, 16), None, 0),
+    )
+    weights = ops.const(np.pad(table.T, [(0, 8), (0, 0)]).reshape(6, 16, -1), quantization=weight_type)
+    head = QuantizedMatmul((ops.cast(data, "float32"), weights), input_type=input_type, accumulator="int32")
     model = nets.built(net.module(ops.take(ops.const(table), ids, 0), head))
     assert 8 * model._whole.program.constants.size / weights.size < bits + 2
     model.save(path := tmp_path / "model.rq")
@@ -158,4 +160,4 @@ def test_only_a_last_layer_of_the_vocabularys_shape_makes_a_language_model(outpu
     x = ops.matmul(ops.softmax(ops.matmul(x, ops.swap_last_axes(x)), -1), x)
     mod = net.module(net.dense(net.dense(nets.relu(net.dense(x, 128)), 32), outputs))
     records = metadata.read(nets.quantized(mod, calibrated=False))
-    assert {bool(x.group) for record in records for x in record.inputs} == {is_language_model}
+    assert {bool(x.group_size) for record in records for x in record.inputs} == {is_language_model}

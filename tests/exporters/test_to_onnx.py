@@ -11,6 +11,7 @@ import relayq
 from relayq.dialects import dialect
 from relayq.exporters.onnx.writer import write_model
 from relayq.formats import metadata
+from relayq.formats.quantized import read_lowered
 from relayq.ir import Graph, Symbol, composites, ops
 from tests import nets, onnx_models
 from tests.nets import relu
@@ -58,7 +59,7 @@ def test_every_convolution_is_fused_and_keeps_its_name_and_weights(residual, tmp
     assert db(mod, run, symbol=3) > 35
     sources, values = {x.output[0]: x for x in model.graph.node}, constants(model)
     weights = {x.name: values[sources[x.input[1]].input[0]] for x in model.graph.node if x.op_type in ("Conv", "Gemm")}
-    for layer in (x for x in dialect.read(qmod).nodes if isinstance(x, ops.Layer)):
+    for layer in (x for x in read_lowered(qmod).nodes if isinstance(x, ops.Layer)):
         own, written = (x.reshape(len(x), -1).astype(int) for x in (layer.inputs[1].value, weights[layer.name]))
         ratios = (own * written).sum(1, keepdims=True) / np.square(own).sum(1, keepdims=True)
         assert np.abs(own * ratios - written).max() < 1.2

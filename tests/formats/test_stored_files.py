@@ -4,11 +4,13 @@ import json
 import zipfile
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import relayq
 from relayq import compat
 from relayq.compat import libraries
+from relayq.dialects import dialect
 from relayq.ir import ops
 from tests import nets
 from tests.paths import FIXTURES
@@ -72,7 +74,42 @@ def test_saved_weights_in_their_kernels_order(path):
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob(f"quantized_v*_{DIALECT}.json")), ids=lambda path: path.name)
 def test_quantized_modules(path):
-    check(relayq.build(compat.load_json(path.read_text())))
+    check(relayq.build(qmod := compat.load_json(path.read_text())))
+    mod, params = relayq.from_onnx(FIXTURES / "float.onnx")
+    layers = relayq.report(qmod, mod, params, [EXPECTED["input"]]).layers
+    assert min(min(layer.own_db, layer.accumulated_db) for layer in layers) > 30
+    assert exported_db(qmod, EXPECTED, {"Conv", "Gemm"}) > 30
+
+
+def exported_db(qmod, stored, expected_ops):
+    """Returns the SQNR of the module's ONNX form, which must have those ops and no integer layer as it stands."""
+    model = relayq.to_onnx(qmod)
+    written = {node.op_type for node in model.graph.node}
+    assert expected_ops <= written
+    assert written.isdisjoint({"ConvInteger", "MatMulInteger"})
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return nets.sqnr(stored["output"], session.run(None, {session.get_inputs()[0].name: stored["input"]})[0])
+
+
+WHOLE_OPTIONS = {"layer_options": {"groups": {"nbit_weight": 4, "weight_group_size": 16}}}
+
+
+def whole_ops_model():
+    """It has static convolutions with a residual, then a layer that is quantized per token and one in groups."""
+    net = nets.Net()
+    x = nets.relu(net.conv(net.input(1, 3, 4, 4), 8))
+    tokens = ops.reshape(ops.add(net.conv(x, 8), x), (1, 8, 16))
+    return net.module(net.dense(nets.relu(net.dense(tokens, 32)), 4, "groups"))
+
+
+def test_a_module_with_whole_ops():
+    stored = np.load(FIXTURES / "whole_expected.npz")
+    qmod = compat.load_json((FIXTURES / f"whole_quantized_v4_{DIALECT}.json").read_text())
+    written = {x.op.removeprefix("relayq.") for x in dialect.read(qmod).nodes if not x.is_leaf}
+    assert written == {"quantize", "conv", "requantize", "dequantize", "reshape", "matmul"}
+    assert nets.sqnr(stored["output"], relayq.build(qmod).run(stored["input"])[0]) > 100
+    assert relayq.report(qmod, whole_ops_model(), None, [stored["input"]]).output_db > 15
+    assert exported_db(qmod, stored, {"Conv", "MatMul", "MatMulNBits"}) > 30
 
 
 def test_weights_in_groups():
@@ -82,6 +119,7 @@ def test_weights_in_groups():
     own = [relayq.load(path)] if relayq.compat.llvm.host_architecture() == "x86_64" else []
     for model in (*own, relayq.load(path, "llvm"), relayq.build(qmod)):
         assert nets.sqnr(stored["output"], model.run(stored["input"])[0]) > 100
+    assert exported_db(qmod, stored, {"MatMulNBits"}) > 35
 
 
 def test_weights_of_odd_widths():

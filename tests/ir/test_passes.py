@@ -7,15 +7,15 @@ import relayq
 from relayq.compiler.passes.attention import fuse_attention
 from relayq.ir import Graph, Symbol, ops
 from relayq.ir.passes.manager import Pass, run_passes
-from relayq.ir.quantization import PerAxis, Quantization
+from relayq.ir.quantization import QuantType, Storage
 from tests import nets
 
 X = ops.var("x", (2, 3))
 GRAPH = Graph.of([X], [nets.relu(X)])
 
 
-def through(scheme, dtype="int8"):
-    return ops.cast(ops.Quantize((X,), scheme=scheme, lowest=0, out_dtype=dtype), "float32")
+def through(out_type):
+    return ops.cast(ops.StorageCast((X,), out_type=out_type, lowest=0), "float32")
 
 
 @pytest.mark.parametrize(
@@ -24,10 +24,10 @@ def through(scheme, dtype="int8"):
         (ops.cast(X, "int32"), "the output .* became"),
         (ops.transpose(X, (1, 0)), "the output .* became"),
         (ops.add(X, ops.var("stray", (3,))), "'stray'.* is no input"),
-        (through(Quantization(12)), "can't store 12-bit integers"),
-        (through(Quantization(8, zero_point=128)), "can't store its zero point"),
-        (through(Quantization(8, PerAxis(1), np.ones((2, 1)))), r"scales of shape \(2, 1\)"),
-        (through(Quantization(8, scale=np.array(np.nan))), "negative or NaN"),
+        (through(QuantType(Storage("int8", 12))), "can't store 12-bit integers"),
+        (through(QuantType(Storage(), zero_point=128)), "can't store its zero point"),
+        (through(QuantType.of(np.ones((3, 1)))), r"scales of shape \(3, 1\)"),
+        (through(QuantType.of(np.array(np.nan))), "negative or NaN"),
     ],
 )
 def test_a_faulty_pass_is_named(result, fault):
@@ -46,8 +46,7 @@ def test_what_a_pass_removes_stays_away():
 def test_a_graph_prints_readably():
     x = ops.var("x", (1, 2, Symbol("width")))
     layer = ops.conv(x, ops.const(np.ones((4, 2, 3)), "float32"), strides=[2], padding=[1]).named("stem\n")
-    scheme = Quantization.of(np.array(0.5), -3, 8, 3)
-    stored = ops.Quantize((ops.multiply(layer, 2),), scheme=scheme, lowest=-128, out_dtype="int8")
+    stored = ops.StorageCast((ops.multiply(layer, 2),), out_type=QuantType.of(np.array(0.5), -3), lowest=-128)
     shape = "[1, 4, (width - 1) // 2 + 1]"
     assert str(Graph.of([x], [stored])).splitlines() == [
         "graph {",
@@ -55,7 +54,7 @@ def test_a_graph_prints_readably():
         "  %1 = nn.conv1d(%0, const float32[4, 2, 3], strides=(2,), padding=(1, 1), dilation=(1,), groups=1): "
         f"float32{shape}  # 'stem\\n'",
         f"  %2 = multiply(%1, float32(2.0)): float32{shape}",
-        f"  %3 = relayq.quantize(%2, lowest=-128): int8{shape}{{8 bits, PerTensor, scale 0.5, zero point -3}}",
+        f"  %3 = relayq.storage_cast(%2, lowest=-128): int8{shape}{{int8, per tensor, scale 0.5, zero point -3}}",
         "  return %3",
         "}",
     ]
@@ -67,7 +66,8 @@ def test_one_switch_dumps_every_pass(mod, tmp_path, monkeypatch):
     dumps = {path.stem.split("-", 2)[2]: path.read_text() for path in sorted((tmp_path / "new").iterdir())}
     order = ["prepare-start", "prepare-fold_scales", "quantize-realize", "compile-decompose", "compile-channels_last"]
     assert [label for label in dumps if label in order] == order
-    assert ["relayq.quantize" in dumps[label] for label in order] == [False, False, True, True, False]
+    assert ["relayq.conv" in dumps[label] for label in order] == [False, False, True, False, False]
+    assert ["relayq.storage_cast" in dumps[label] for label in order] == [False, False, False, True, False]
 
 
 def test_the_dump_says_why_attention_is_not_fused(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relayq.dialects import dialect
+from relayq.formats.quantized import read_lowered
 from relayq.ir import ops
 from tests import nets
 
@@ -11,7 +11,7 @@ INT16 = {"nbit_input": 16, "dtype_input": "int16"}
 
 
 def layer_dtypes(mod):
-    return [(x.inputs[0].dtype, x.dtype) for x in dialect.read(mod).nodes if isinstance(x, ops.Layer)]
+    return [(x.inputs[0].dtype, x.dtype) for x in read_lowered(mod).nodes if isinstance(x, ops.Layer)]
 
 
 @pytest.mark.parametrize("calibrated", [True, False])

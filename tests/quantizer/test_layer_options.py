@@ -4,7 +4,7 @@ import pytest
 
 import relayq
 from relayq.cli.arguments import parser
-from relayq.formats.quantized import read_typed
+from relayq.formats.quantized import read_lowered
 from relayq.ir import ops
 from tests import nets
 
@@ -13,8 +13,8 @@ WIDE |= {"nbit_activation": 64, "dtype_activation": "int64"}
 
 
 def bits(qmod, operand):
-    layers = (node for node in read_typed(qmod).nodes if isinstance(node, ops.Layer))
-    return {node.name: node.inputs[operand].quantization.bits for node in layers}
+    layers = (node for node in read_lowered(qmod).nodes if isinstance(node, ops.Layer))
+    return {node.name: node.inputs[operand].quantization.storage.bits for node in layers}
 
 
 def test_names_and_patterns_and_the_last_wins(mod, calibrated):

@@ -9,6 +9,7 @@ import relayq
 from relayq.dialects import dialect
 from relayq.formats import metadata
 from relayq.ir import composites, ops
+from relayq.ir.quantization import QuantType
 from tests import nets
 
 
@@ -130,8 +131,8 @@ def test_integer_only_has_tables_and_refuses_what_it_cannot_do():
 @pytest.mark.parametrize("integer_only", [False, True])
 def test_ties(options, expected, integer_only):
     halves = relayq.rules.Wide.of(ops.const([-3, -1, 1, 3], "int32"), 0.5)
-    config, grid = relayq.qconfig(integer_only=integer_only, **options), relayq.numerics.values.Grid(np.ones(()), 0)
-    assert relayq.numerics.requantize.narrow(halves, grid, config).data.value.tolist() == expected
+    config, out_type = relayq.qconfig(integer_only=integer_only, **options), QuantType.of(np.ones(()))
+    assert relayq.numerics.requantize.quantize(halves, out_type, config).data.value.tolist() == expected
 
 
 def test_scopes_nest_and_belong_to_their_thread():

@@ -13,7 +13,7 @@ from ...compat.code import Code
 from ...dialects.dynamic_ops import with_shape_ops
 from ...errors import warn_once
 from ...formats import graph_json
-from ...formats.quantized import recover_types
+from ...formats.quantized import for_compiler
 from ...ir import Graph, Mismatch, Node, TensorType, TupleType, ops
 from ...ir.passes.manager import explain
 from ..backend import Backend
@@ -67,17 +67,18 @@ class Lowering(ABC):
         return mod
 
     def with_operators(self, graph: Graph) -> Graph:
-        return replace_regions(recover_types(graph), self._results)
+        return replace_regions(for_compiler(graph), self._results)
 
     def _as_one_operator(self, graph: Graph, may_refuse_shapes: bool) -> Graph | Mismatch:
         """Lower a graph with dynamic inputs whole, which needs all its shapes to follow from theirs."""
-        if isinstance(region := with_shape_ops(recover_types(graph)), Mismatch):
+        if isinstance(region := with_shape_ops(graph), Mismatch):
             return region
         results = self._results(region, graph.inputs, may_refuse_shapes)
         return results if isinstance(results, Mismatch) else graph.with_outputs(results)
 
     def of_graph(self, graph: Graph, may_refuse_shapes: bool = True) -> Graph:
         """Lower a graph for TVM's build. With `may_refuse_shapes`, dynamic dimensions that broadcast must be equal."""
+        graph = for_compiler(graph)
         if any(isinstance(x, ops.Layer) for x in graph.nodes) and not all(x.is_static for x in graph.inputs):
             if not isinstance(whole := self._as_one_operator(graph, may_refuse_shapes), Mismatch):
                 return whole

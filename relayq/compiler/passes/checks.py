@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...dialects import dialect
-from ...ir import Graph, Node, ops
+from ...ir import Graph, Node, ops, quantized
 from ...ir.checks.codes import Check, Codes
 from ...ir.checks.status import PASSED, Expansion, with_status
 from .dynamic_shapes.loops import Repeat
@@ -39,7 +39,7 @@ class _ForVirtualMachine(Expansion):
 
     def _checked_body(self, name: str) -> Graph | None:
         assert self.graph.origin
-        body = dialect.read(self.graph.origin.module, None, name)
+        body = quantized.lower(dialect.read(self.graph.origin.module, None, name))
         expanded, checks = _ForVirtualMachine(with_status(body), self._bodies, self.codes).run()
         if not checks:
             return None

@@ -130,7 +130,7 @@ def _reduction(node: ops.Reduction) -> Node:
 def is_compound(node: Node, has_kernel: Callable[[Node], bool]) -> bool:
     """Return whether `decompose` must replace it. Quantize waits until its signedness is chosen."""
     if isinstance(node, ops.Composite):
-        return not (isinstance(node, ops.Quantize) or has_kernel(node))
+        return not (isinstance(node, ops.StorageCast) or has_kernel(node))
     if isinstance(node, ops.Reduction):
         return isinstance(node, ops.Mean) or not node.keepdims
     is_padded = isinstance(node, ops.Window) and any(node.padding) and not isinstance(node, Bordered)

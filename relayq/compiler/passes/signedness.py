@@ -9,14 +9,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...ir import Graph, Node, ops
+from ...ir.quantization import Storage
 
 _SHIFT = 128
 
 
-def _as_unsigned(node: ops.Quantize) -> Node:
-    zero_point = None if node.scheme.zero_point is None else node.scheme.zero_point + _SHIFT
-    scheme = replace(node.scheme, zero_point=zero_point)
-    return replace(node, scheme=scheme, lowest=node.lowest + _SHIFT, out_dtype="uint8")
+def _as_unsigned(node: ops.StorageCast) -> Node:
+    zero_point = node.out_type.zero_point + _SHIFT if isinstance(node.out_type.zero_point, int) else None
+    out_type = replace(node.out_type, storage=Storage("uint8"), zero_point=zero_point)
+    return replace(node, out_type=out_type, lowest=node.lowest + _SHIFT)
 
 
 def _moved_unsigned(node: ops.Movement, data: list[Node]) -> Node:
@@ -27,8 +28,7 @@ def _moved_unsigned(node: ops.Movement, data: list[Node]) -> Node:
 def _with_data(layer: ops.Layer, data: Node, shift: int) -> Node:
     """`layer`, reading `data`, which is its old data plus `shift`."""
     weight = layer.inputs[1]
-    sums = ops.const(-shift * weight.value.reshape(weight.dims[0], -1).sum(1, dtype="int64"), "int32")
-    return ops.add(layer.with_inputs([data, weight]), ops.along(sums, layer.channel_axis, layer.rank))
+    return ops.add(layer.with_inputs([data, weight]), ops.const(-shift * layer.weight_sums(weight.value), "int32"))
 
 
 def set_signedness(graph: Graph, dtype: str) -> Graph:
@@ -41,7 +41,7 @@ def set_signedness(graph: Graph, dtype: str) -> Graph:
             case ops.Layer(multiplies_bytes=True) if inputs[0].dtype != dtype:
                 data = unsigned.get(inputs[0]) or ops.cast(ops.add(ops.cast(inputs[0], "int32"), shift), dtype)
                 return _with_data(new, data, shift)
-            case ops.Quantize(out_dtype="int8") if dtype == "uint8":
+            case ops.StorageCast(dtype="int8") if dtype == "uint8":
                 unsigned[new] = _as_unsigned(new)
             case ops.Movement() if all(x in unsigned for x in new.moved):
                 unsigned[new] = _moved_unsigned(new, [unsigned[x] for x in new.moved])

@@ -16,6 +16,7 @@ from ...ir.graph import Origin
 from ...ir.types import Type, is_static
 from ..canonical import Call, canonicalize
 from ..interface import LOOP_BODY
+from ..quantized_ops import OpReader, head, without_label
 from ..reading import (
     Value,
     bind,
@@ -103,8 +104,7 @@ def _is_literal(expr: Any) -> bool:
 def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any, Dim], symbols: Symbols) -> Call:
     op = call.op.name.removeprefix("relax.")
     op = _RELAY_NAMES.get(op, op)
-    keys = [key for key in dir(call.attrs) if not key.startswith("_")] if call.attrs is not None else []
-    attrs = {key: plain(getattr(call.attrs, key)) for key in keys}
+    attrs = _attributes(call)
     literals = [plain(getattr(arg, "fields", arg)) for arg in call.args if _is_literal(arg)]
     literals = [sizes.get(x, x) if isinstance(x, tvm.ir.Var) else x for x in literals]
     attrs.update(zip(_ARGUMENT_ATTRS.get(op, ()), [*literals, None], strict=False))
@@ -113,6 +113,26 @@ def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any,
         attrs["pad_width"] = tuple(zip(attrs["pad_width"][::2], attrs["pad_width"][1::2], strict=True))
         tensors.append(ops.const(attrs["pad_value"], tensors[0].dtype))
     return Call(op, tensors, attrs, read_type(call.ty, symbols), name)
+
+
+def _attributes(call: Any) -> dict[str, Any]:
+    keys = (
+        [key for key in dir(call.attrs) if not (key.startswith("_") or hasattr(tvm.ir.Attrs, key))]
+        if call.attrs is not None
+        else []
+    )
+    return {key: plain(getattr(call.attrs, key)) for key in keys}
+
+
+def parts(bindings: Mapping[Any, Any], expr: Any) -> tuple[Any, Sequence[Any]]:
+    """Takes an expression apart, for the digest of a quantized op's body. `bindings` has each variable's value."""
+    value = bindings.get(expr, expr)
+    if isinstance(value, tvm.ir.GenericConst) and isinstance(value.ty, relax.TensorType):
+        return value.value.numpy(), ()
+    if isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op):
+        numbers = {"numbers": [plain(x) for x in value.args if isinstance(plain(x), int | float)]}
+        return head(value.op.name, _attributes(value) | numbers), [x for x in value.args if not _is_literal(x)]
+    return ("same", [value]) if value is not expr and isinstance(value, relax.Var) else ("other", ())
 
 
 class Reader:
@@ -125,6 +145,7 @@ class Reader:
         self.values = values
         self.callers = callers
         self.symbols = symbols or {}
+        self.whole, self.bindings = OpReader(mod), dict[Any, Any]()
         self.effects: list[Node] = []
         self.matches: list[Node] = []
         self.sizes: dict[Any, Dim] = {}  # of the symbolic dimensions that were matched to known ones
@@ -166,8 +187,10 @@ class Reader:
         )
 
     def _bind(self, binding: Any) -> None:
-        name = "" if _GENERATED_NAME.fullmatch(binding.var.name) else binding.var.name
-        value = self.read(binding.value, name)
+        name = "" if _GENERATED_NAME.fullmatch(binding.var.name) else without_label(binding.var.name)
+        self.bindings[binding.var] = binding.value
+        whole = self.whole.read(binding.var.name, binding.var, functools.partial(parts, self.bindings), self.read)
+        value = whole or self.read(binding.value, name)
         if isinstance(binding, relax.MatchCast) and not (is_static(read_type(binding.ty, {})) and _all_static(value)):
             [source] = flatten(value)
             given = source.sizes if isinstance(source, KnownShape) else source.shape if source.is_tensor else ()

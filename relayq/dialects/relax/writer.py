@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from tvm import relax
 
 from ...compat import tensor, tvm
-from ...ir import Graph, Node, Symbol, dims, ops
+from ...ir import Graph, Node, Symbol, dims, ops, quantized
 from ...ir.graph import topological, unflatten
 from ..interface import LOOP_BODY
+from ..quantized_ops import OpWriter
 from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
-from .reader import MatchCast
+from .reader import MatchCast, parts
 
 BRANCH = "_relayq_branch"
 MARK = "relayq"  # the attribute of a function with integer layers
@@ -62,6 +64,10 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
     return constructor(relax.op, node.op)(*args, **node.attrs)
 
 
+def _is_dense(node: Node) -> bool:
+    return isinstance(node, ops.Dense) or (isinstance(node, quantized.QuantizedMatmul) and node.inputs[1].rank == 2)
+
+
 def _open_where_it_grows(type_: Any, loop: ops.Loop, position: int) -> Any:
     """The type of a part of the state after a turn, given that before it."""
     axes = zip(type_.shape.values, loop.state[position].shape, loop.out_shapes[position], strict=True)
@@ -80,6 +86,7 @@ class Writer:
         self.symbols: dict[Symbol, Any] = {}
         self.pure = not any(isinstance(node, ops.Opaque) and node.is_impure for node in graph.nodes)
         self.states_shapes = any(isinstance(node, ops.DynamicShapeOp | ops.Loop) for node in graph.nodes)
+        self._whole, self._bindings = OpWriter(), dict[Any, Any]()
         self._numbers = itertools.count()
         self._transposed: dict[Node, Any] = {}
         self.dataflow = self.pure and not any(
@@ -91,6 +98,7 @@ class Writer:
         self.builder.begin_scope(list(params.values()))
         body = self._scope(self.graph.outputs, dict(params), self.graph.structure)
         self.builder.end_scope()
+        attrs = self._whole.attributes(attrs, functools.partial(parts, self._bindings))
         if has_integer_layers(self.graph):
             attrs = {**attrs, MARK: True}
         return relax.Function(list(params.values()), body, None, self.pure, tvm.ir.make_node("ir.DictAttrs", **attrs))
@@ -121,7 +129,7 @@ class Writer:
 
     def _is_only_transposed(self, node: Node) -> bool:
         """A dense layer's weights are written transposed, and a second copy would only take memory."""
-        are_weights = (isinstance(x, ops.Dense) and x.inputs[0] is not node for x in self.graph.users[node])
+        are_weights = (_is_dense(x) and x.inputs[0] is not node for x in self.graph.users[node])
         return node.is_const and node not in self.graph.outputs and all(are_weights)
 
     @staticmethod
@@ -163,7 +171,7 @@ class Writer:
         is_defined = all(symbol in self.symbols for dim in node.shape for symbol in dims.symbols(dim))
         if is_defined and isinstance(value.ty.shape, relax.ShapeExpr):
             return value
-        return self.builder.match_cast(value, self._type(node))
+        return self._match(value, self._type(node))
 
     def _sized(self, node: ops.DynamicShapeOp, args: Sequence[Any]) -> Any:
         shape = self._shape(node)
@@ -177,7 +185,11 @@ class Writer:
         if isinstance(value.ty.shape, relax.ShapeExpr):
             return value
         shape = [dims.to_tvm(Symbol(), {}) for _ in range(value.ty.ndim)]
-        return self.builder.match_cast(value, relax.TensorType(shape, value.ty.dtype))
+        return self._match(value, relax.TensorType(shape, value.ty.dtype))
+
+    def _match(self, value: Any, type_: Any) -> Any:
+        self._bindings[variable := self.builder.match_cast(value, type_)] = value
+        return variable
 
     def _loop(self, node: ops.Loop, args: Sequence[Any]) -> Any:
         name, count = f"{self.name.removesuffix('_body')}_loop{len(self.branches)}", len(node.state)
@@ -206,7 +218,19 @@ class Writer:
         builder.end_scope()
         return loop(*args)
 
+    def _quantized_op(self, op: ops.QuantizedOp, written: dict[Node, Any]) -> Any:
+        weights = op.inputs[1] if _is_dense(op) else None
+        *inner, body = topological([self._whole.body(op)], stop=lambda x: x in written or x is weights)
+        for node in inner:
+            written[node] = self._with_its_shape(node, self._emit(node, written))
+        result = self._emit(body.named(self._whole.next_label(op)), written)
+        operands = [self._transposed[x] if x is weights else written[x] for x in op.inputs]
+        self._whole.add(op, result, operands, transposed=weights is not None)
+        return result
+
     def _emit(self, node: Node, written: dict[Node, Any]) -> Any:
+        if isinstance(node, ops.QuantizedOp):
+            return self._quantized_op(node, written)
         if isinstance(node, ops.If):
             value = relax.If(written[node.inputs[0]], *(self._branch(x, written) for x in node.inputs[1:]))
         elif isinstance(node, ops.Dense) and node.inputs[1].is_const:
@@ -228,10 +252,12 @@ class Writer:
             return value
         if isinstance(node, MatchCast):
             return self.builder.match_cast(value, node.pattern)
-        if not node.name:
-            return self.builder.emit(value)
-        # The builder would rewrite the name to make it an identifier.
         value = self.builder.normalize(value)
-        variable = (relax.DataflowVar if self.dataflow else relax.Var)(node.name, value.ty)
-        self.builder.emit_normalized(relax.VarBinding(variable, value))
+        if node.name:
+            # The builder would rewrite the name to make it an identifier.
+            variable = (relax.DataflowVar if self.dataflow else relax.Var)(node.name, value.ty)
+            self.builder.emit_normalized(relax.VarBinding(variable, value))
+        else:
+            variable = self.builder.emit(value)
+        self._bindings[variable] = value
         return variable

@@ -16,6 +16,7 @@ from ...ir.graph import Origin, unflatten
 from ...ir.types import BYTE_DTYPES, Type, is_static
 from ..canonical import Call, canonicalize
 from ..interface import LOOP_BODY
+from ..quantized_ops import OpReader, without_label
 from ..reading import (
     Value,
     bind,
@@ -47,11 +48,15 @@ def read_type(type_: Any, name: str = "") -> Type:
     return TupleType(tuple(map(read_type, type_.fields))) if isinstance(type_, relay.TupleType) else None
 
 
-def _name(expr: Any) -> str:
+def _label(expr: Any) -> str:
     span = expr.span
     while isinstance(span, tvm.ir.SequentialSpan):
         span = span.spans[0]
     return str(span.source_name.name) if span is not None and span.source_name is not None else ""
+
+
+def _name(expr: Any) -> str:
+    return without_label(_label(expr))
 
 
 def _is_closure(let: Any) -> bool:
@@ -89,6 +94,7 @@ class Reader:
         self.mod = mod
         self.values = values
         self.callers = callers
+        self.whole = OpReader(mod)
 
     def read(self, root: Any) -> Value:
         stack = [root]
@@ -134,7 +140,8 @@ class Reader:
         if isinstance(expr, relay.Let) and not _is_closure(expr):
             return values[expr.body]
         if isinstance(expr, relay.Call):
-            return self._call(expr, [values[arg] for arg in expr.args])
+            whole = self.whole.read(_label(expr), expr, writer.parts, values.__getitem__)
+            return whole or self._call(expr, [values[arg] for arg in expr.args])
         if isinstance(expr, relay.If):
             [condition] = flatten(values[expr.cond])
             chosen = choose(condition, values[expr.true_branch], values[expr.false_branch])

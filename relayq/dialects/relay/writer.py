@@ -16,6 +16,8 @@ from ...ir.dims import broadcast
 from ...ir.graph import topological, unflatten
 from ...ir.types import BYTE_DTYPES
 from ..interface import LOOP_BODY
+from ..quantized_ops import OpWriter, head
+from ..reading import plain
 from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
 from . import mark
 
@@ -30,10 +32,14 @@ def variable(node: Node, name: str | None = None) -> Any:
     return relay.var(name or node.name, shape=shape, dtype=node.dtype)
 
 
+def _span(name: str) -> Any:
+    return tvm.ir.Span(tvm.ir.SourceName(name), 0, 0, 0, 0)
+
+
 def _with_name(call: Any, name: str) -> Any:
     if not name or not isinstance(call, relay.Call) or call.span or not isinstance(call.op, tvm.ir.Op):
         return call
-    return relay.Call(call.op, call.args, call.attrs, span=tvm.ir.Span(tvm.ir.SourceName(name), 0, 0, 0, 0))
+    return relay.Call(call.op, call.args, call.attrs, span=_span(name))
 
 
 @functools.lru_cache(2)
@@ -179,22 +185,47 @@ def _loop(node: ops.Loop, args: Sequence[Any], functions: dict[Any, Any]) -> Any
     return loop(*args)
 
 
-def write_body(graph: Graph, inputs: Sequence[Any], functions: dict[Any, Any] | None = None) -> Any:
-    """Those of its loops are added to `functions`."""
-    graph, written = in_ops_of(relay, graph), dict(zip(graph.inputs, inputs, strict=True))
+def parts(expr: Any) -> tuple[Any, Sequence[Any]]:
+    """Takes an expression apart, for the digest of a quantized op's body."""
+    if isinstance(expr, relay.Constant):
+        return expr.data.numpy(), ()
+    if isinstance(expr, relay.Tuple):
+        return "tuple", expr.fields
+    if not (isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op)):
+        return "other", ()
+    attrs = {} if expr.attrs is None else {str(key): plain(expr.attrs[key]) for key in expr.attrs.keys()}  # noqa: SIM118
+    return head(expr.op.name, attrs), expr.args
+
+
+def _quantized_op(op: ops.QuantizedOp, written: dict[Node, Any], whole: OpWriter) -> Any:
+    for node in topological([body := whole.body(op)], stop=written.__contains__):
+        written[node] = expression(node, [written[source] for source in node.inputs])
+    result = relay.Call((call := written[body]).op, call.args, call.attrs, span=_span(whole.next_label(op)))
+    whole.add(op, result, [written[x] for x in op.inputs])
+    return result
+
+
+def write_body(
+    graph: Graph, inputs: Sequence[Any], functions: dict[Any, Any] | None = None, whole: OpWriter | None = None
+) -> Any:
+    """The functions of its loops are added to `functions`, and its quantized ops to `whole`."""
+    graph, written, whole = in_ops_of(relay, graph), dict(zip(graph.inputs, inputs, strict=True)), whole or OpWriter()
     for node in topological(graph.outputs, stop=written.__contains__):
         args = [written[source] for source in node.inputs]
         if isinstance(node, ops.Loop) and functions is not None:
             written[node] = _loop(node, args, functions)
-        else:
+        elif isinstance(node, ops.QuantizedOp):
+            written[node] = _quantized_op(node, written, whole)
+        elif node not in written:
             written[node] = expression(node, args)
     return unflatten(graph.structure, [written[node] for node in graph.outputs], relay.Tuple)
 
 
 def write_function(graph: Graph, attrs: Any = None, functions: dict[Any, Any] | None = None) -> Any:
-    params = list(map(variable, graph.inputs))
-    body = write_body(graph, params, functions=functions)
+    params, whole = list(map(variable, graph.inputs)), OpWriter()
+    body = write_body(graph, params, functions, whole)
     if has_integer_layers(graph):
-        parts = graph.structure if isinstance(graph.structure, tuple) else ()
-        body = mark.marked(body, [isinstance(part, int) and graph.outputs[part].is_tensor for part in parts])
-    return relay.Function(params, body, attrs=attrs)
+        fields = graph.structure if isinstance(graph.structure, tuple) else ()
+        body = mark.marked(body, [isinstance(field, int) and graph.outputs[field].is_tensor for field in fields])
+    attrs = whole.attributes({str(key): value for key, value in (attrs or {}).items()}, parts)
+    return relay.Function(params, body, attrs=tvm.ir.make_node("DictAttrs", **attrs))

@@ -11,8 +11,8 @@ from . import saturation
 from .assembly import Call, Value, call, floats
 from .plain import product, window_attributes
 
-# With these, a bias fits in 32 bits beside the sums, and a scale in a float.
-_LARGEST_BIAS, _SMALLEST_STEP = 1 << 30, 1e-30
+# With these, a bias fits in 32 bits beside the accumulators, and a scale in a float.
+_LARGEST_BIAS, _SMALLEST_SCALE = 1 << 30, 1e-30
 
 
 def by_channel(values: Array, layer: ops.Layer) -> Array | None:
@@ -32,7 +32,7 @@ def _dequantized(values: Array, scales: Array, axis: int = 0, zero_point: int = 
 
 @dataclass(frozen=True)
 class Product:
-    """`factors` times a layer's sums, plus `bias`."""
+    """`factors` times a layer's accumulators, plus `bias`."""
 
     layer: ops.Layer
     weights: Array
@@ -50,33 +50,35 @@ class Product:
             bias = bias + self.factors * (before - after / ratios)
         return replace(self, weights=weights, factors=self.factors / ratios, bias=bias)
 
-    def _steps(self, least: Array | float = 0) -> Array:
-        return np.maximum(np.maximum(np.abs(self.factors), least), _SMALLEST_STEP)
+    def _scales(self, least: Array | float = 0) -> Array:
+        return np.maximum(np.maximum(np.abs(self.factors), least), _SMALLEST_SCALE)
 
-    def _weights(self, steps: Array, scale: float = 1, axis: int = 0) -> Call:
+    def _weights(self, scales: Array, scale: float = 1, axis: int = 0) -> Call:
         """For data of that `scale`, with output channels along `axis`. Only a dead channel is rounded again."""
         weights = self.weights
-        if (steps != self.factors).any():
-            ratios = (self.factors / steps).reshape(-1, *[1] * (weights.ndim - 1))
+        if (scales != self.factors).any():
+            ratios = (self.factors / scales).reshape(-1, *[1] * (weights.ndim - 1))
             weights = np.rint(weights * ratios).clip(-128, 127).astype("int8")
         weights = np.moveaxis(weights, 0, axis)
         if self.has_unsigned_weights:
-            return _dequantized(weights.view("uint8") ^ 128, steps / scale, axis, 128)
-        return _dequantized(weights, steps / scale, axis)
+            return _dequantized(weights.view("uint8") ^ 128, scales / scale, axis, 128)
+        return _dequantized(weights, scales / scale, axis)
 
     def unbiased(self, x: Value, scale: float = 1) -> Value:
-        return product(self.layer, x, self._weights(self._steps(), scale, int(isinstance(self.layer, ops.Dense))))
+        return product(self.layer, x, self._weights(self._scales(), scale, int(isinstance(self.layer, ops.Dense))))
 
     def biased(self, x: Value) -> Value:
         return call("Add", x, floats(along_channels(self.bias, self.layer))) if self.bias.any() else x
 
-    def on_a_grid(self, x: Value, scale: float, padding: tuple[int, ...], has_float_bias: bool) -> Value:
-        """`x` is dequantized data, whose step is `scale`."""
+    def quantized(self, x: Value, scale: float, padding: tuple[int, ...], has_float_bias: bool) -> Value:
+        """`x` is dequantized data, which was quantized with `scale`."""
         if isinstance(layer := self.layer, ops.Dense) and layer.rank != 2:
             return self.biased(self.unbiased(x, scale))
-        steps = self._steps(0 if has_float_bias else np.abs(self.bias) / _LARGEST_BIAS)
-        bias = floats(self.bias) if has_float_bias else _dequantized(np.rint(self.bias / steps).astype("int32"), steps)
-        inputs = x, self._weights(steps, scale), bias
+        scales = self._scales(0 if has_float_bias else np.abs(self.bias) / _LARGEST_BIAS)
+        bias = (
+            floats(self.bias) if has_float_bias else _dequantized(np.rint(self.bias / scales).astype("int32"), scales)
+        )
+        inputs = x, self._weights(scales, scale), bias
         if isinstance(layer, ops.Conv):
             return Call("Conv", inputs, window_attributes(layer, padding), layer.name)
         return call("Gemm", *inputs, name=layer.name, transB=1)

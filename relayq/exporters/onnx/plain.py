@@ -193,6 +193,9 @@ def write(node: Node) -> Value:
             return node.decomposed()
         case ops.DynamicReshape():
             return call("Reshape", *node.inputs, allowzero=1)
+        case ops.Unflatten():
+            leading = call("Shape", node.inputs[1], end=-1)
+            return call("Reshape", x, call("Concat", leading, integers(node.shape[-1:]), axis=0), allowzero=1)
         case ops.Arange():
             return call("Range", integers(0), call("Squeeze", x), integers(1))
     if node.op_name in _SAME:

@@ -1,6 +1,6 @@
-"""Finds the layers and roundings in a quantized graph's integer arithmetic, and writes those as QDQ.
+"""Writes each quantized op in QDQ form, as the runtimes' optimizers expect it.
 
-Whatever it doesn't find is written as it stands, and so gives the same results, more slowly.
+One that has no such form is written as the ordinary ops that define it, which give the same results more slowly.
 """
 
 from __future__ import annotations
@@ -11,21 +11,22 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 from onnx import ModelProto
 
 from ...formats.metadata import OpRecord
 from ...ir import Array, Graph, Node, ops
-from . import activations, groups, layers, plain, tokens
+from ...ir.quantization import QuantType
+from ...ir.quantized import Dequantize, QuantizedConv, QuantizedLayer, Requantize, Rescale
+from ...ir.types import BYTE_DTYPES
+from . import activations, dynamic, layers, plain, qdq
 from .assembly import Later, Value, assemble, call, cast, floats
-from .grids import Grid, grids_of
-from .sums import Sum, SumReader
 
 Bounds: TypeAlias = tuple[Array | float, Array | float]
 _ANYTHING = -math.inf, math.inf
-# New data goes beyond the calibrated range of a convolution's results, and clipping costs more than a coarser step.
+# New data goes beyond the calibrated range of a convolution's results, and clipping costs more than a coarser scale.
 _MARGIN = 4 / 3
 
 
@@ -33,217 +34,202 @@ def _clipped(x: Value, bounds: Bounds) -> Value:
     low, high = bounds
     if np.ndim(low) or np.ndim(high):
         return call("Min", call("Max", x, floats(low)), floats(high))
-    return call("Relu", x) if bounds == (0, math.inf) else call("Clip", x, floats(low), floats(high))
+    if (low, high) == _ANYTHING:
+        return x
+    return call("Relu", x) if (low, high) == (0, math.inf) else call("Clip", x, floats(low), floats(high))
 
 
-def _digest(layer: ops.Layer) -> bytes:
+def _digest(layer: Node) -> bytes:
     return hashlib.sha256(layer.inputs[1].value.tobytes()).digest()
+
+
+def _unpadded(op: QuantizedLayer) -> tuple[Node, tuple[int, ...]]:
+    """Returns a layer's data, and all the padding of real zeros around that."""
+    data = op.inputs[0]
+    if not isinstance(op, QuantizedConv):
+        return data, ()
+    is_padded = isinstance(data, ops.Pad) and data.pad_value == op.input_type.zero_point
+    if is_padded and isinstance(data, ops.Pad) and not any(map(any, data.pad_width[:2])):
+        return data.inputs[0], tuple((np.transpose(data.pad_width[2:]).ravel() + op.padding).tolist())
+    return data, op.padding
 
 
 class _Writer:
     def __init__(self, graph: Graph, records: Mapping[str, OpRecord], is_symmetric: bool) -> None:
         self.graph, self.records, self.is_symmetric = graph, records, is_symmetric
-        self.grids, self.sums = grids_of(graph), SumReader(graph, self._is_quantized)
-        self.run_time = {node: found for node in graph.nodes if (found := tokens.recognize(node))}
-        self._tokens = functools.cache(tokens.rounded)
-        self._uses = Counter(_digest(x) for x in graph.nodes if isinstance(x, ops.Layer) and x.multiplies_bytes)
+        self.types = qdq.tensor_types(graph)
+        self._by_token = functools.cache(dynamic.by_token)
+        self._uses = Counter(map(_digest, filter(self._is_layer, graph.nodes)))
 
-    def _layer_of(self, node: Node) -> ops.Layer | None:
-        if isinstance(node, ops.Layer) and node.multiplies_bytes and node.inputs[0] in self.grids:
-            return node
-        return self.run_time[node].layer if node in self.run_time else None
+    def _is_layer(self, node: Node) -> TypeGuard[QuantizedLayer]:
+        """Tells whether it is a layer whose weights DequantizeLinear can hold."""
+        if not isinstance(node, QuantizedLayer) or node.input_type.group_size:
+            return False
+        has_data = node.inputs[0] in self.types or node.inputs[0].dtype not in BYTE_DTYPES
+        return has_data and node.layer.has_matrices and node.inputs[1].dtype == "int8"
 
-    def _is_quantized(self, node: Node) -> bool:
-        return node in self.grids or self._layer_of(node) is not None
+    def _in_file(self, node: Node) -> QuantType:
+        return (qdq.symmetric if self.is_symmetric else qdq.unsigned)(self.types[node])
 
-    def _in_file(self, grid: Grid) -> Grid:
-        return grid.symmetric() if self.is_symmetric else grid.unsigned()
+    def _moved(self, node: ops.Movement) -> Value:
+        type_ = self.types[node]
+        data = [floats(qdq.real(x.value.astype(int), type_)) if x.is_const else self._real(x) for x in node.moved]
+        return plain.moved(node, data, np.float32(qdq.real(node.pad_value, type_) if isinstance(node, ops.Pad) else 0))
+
+    def _requantized(self, node: Requantize) -> Value:
+        type_, in_file = self.types[node], self._in_file(node)
+        ends, half = qdq.ends(in_file), in_file.static_scale / 2
+        low, high = (qdq.real(node.level_of(x) + node.out_type.storage.low, type_) for x in (node.low, node.high))
+        low, high = (x.flat[0] if x.min() == x.max() else x for x in map(np.asarray, (low, high)))
+        # Rounding does as much as a clip at the type's ends.
+        own = low if np.max(low) > ends[0] + half else -math.inf, high if np.min(high) < ends[1] - half else math.inf
+        is_clipped = np.isfinite(own[0]).any() or np.isfinite(own[1]).any()
+        factor, shift = (
+            type_.static_scale / node.out_type.static_scale,
+            qdq.real(node.out_type.static_zero_point, type_),
+        )
+        in_files_units = replace(node, scales=tuple(x * factor for x in node.scales), bias=node.bias * factor + shift)
+        bounds = np.maximum(low, ends[0]), np.minimum(high, ends[1])
+        return _clipped(self._sum(in_files_units, bounds, is_rounded_next=not is_clipped), own)
 
     def _stored(self, node: Node) -> Value:
-        """The integers that the file has for an 8-bit tensor."""
-        grid = self.grids[node]
-        if isinstance(node, ops.Movement):
-            data = [
-                floats((x.value.astype(int) - grid.zero_point) * grid.scale) if x.is_const else self._real(x)
-                for x in node.moved
-            ]
-            fill = np.float32(grid.real(node.pad_value) if isinstance(node, ops.Pad) else 0)
-            return self._in_file(grid).quantize(plain.moved(node, data, fill))
-        assert isinstance(node, ops.Quantize)
-        levels, low, high = _unclipped(node.inputs[0])
-        lowest, ends, step = grid.real(node.lowest), self._in_file(grid).ends, self._in_file(grid).scale
-        # A level has a half added, since it is truncated.
-        total = self.sums.operand(levels).shifted(-0.5).times(grid.scale).shifted(lowest)
-        low, high = (np.floor(level) * grid.scale + lowest for level in (low, high))
-        # Rounding does as much as a clip at the grid's ends.
-        own = (
-            low if np.max(low) > ends[0] + step / 2 else -math.inf,
-            high if np.min(high) < ends[1] - step / 2 else math.inf,
-        )
-        is_clipped = np.isfinite(own[0]).any() or np.isfinite(own[1]).any()
-        x = self._sum(total, (np.maximum(low, ends[0]), np.minimum(high, ends[1])), is_rounded_next=not is_clipped)
-        return self._in_file(grid).quantize(_clipped(x, own) if is_clipped else x)
+        """Returns the integers that the file has for an 8-bit tensor."""
+        assert isinstance(node, Requantize | ops.Movement)
+        real = self._requantized(node) if isinstance(node, Requantize) else self._moved(node)
+        return qdq.quantize(real, self._in_file(node))
 
     def _real(self, node: Node, factor: float = 1) -> Value:
-        grid = self._in_file(self.grids[node])
-        return Grid(grid.scale * factor, grid.zero_point, grid.dtype).dequantize(Later(self._stored, node))
+        type_ = self._in_file(node)
+        return qdq.dequantize(Later(self._stored, node), type_.with_scale(type_.static_scale * np.asarray(factor)))
 
-    def _product(self, node: Node, layer: ops.Layer, factors: Array, bias: Array) -> Value:
-        """`factors` times its sums, of data less its zero point, plus `bias`."""
-        product, found = layers.Product(layer, layer.inputs[1].value, factors, bias), self.run_time.get(node)
-        # Runtimes have no fast convolution into 32 bits, and TensorRT has no ranges at run time.
-        is_float = self.is_symmetric or isinstance(layer, ops.Conv)
-        if not self.is_symmetric and self._uses[_digest(layer)] > 1:
+    def _product(self, op: QuantizedLayer, factors: Array, bias: Array) -> Value:
+        """Returns `factors` times the layer's result, plus `bias`."""
+        data, input_type = op.inputs[0], op.input_type
+        product = layers.Product(op.layer, op.inputs[1].value, factors, bias)
+        # Runtimes have no fast kernel for 16 bits, nor for a convolution into 32, and TensorRT no dynamic quantization.
+        is_dynamic_in_float = not input_type.is_static and (self.is_symmetric or isinstance(op, QuantizedConv))
+        is_float = is_dynamic_in_float or input_type.storage.dtype not in BYTE_DTYPES
+        if not self.is_symmetric and self._uses[_digest(op)] > 1:
             # These can't saturate either, and ONNX Runtime's `x64quantprecision` fails on shared int8 weights.
             product = replace(product, has_unsigned_weights=True)
-        elif not (found and is_float):
-            record = self.records.get(layer.name)
+        elif not is_float:
+            record = self.records.get(op.name)
             product = product.without_saturation(record.input_mean if record else None)
-        if found and is_float:
-            return product.biased(product.unbiased(found.data))
-        if found:
-            return tokens.write(product, *self._tokens(found.data))
-        data, padding = _unpadded(layer, grid := self.grids[layer.inputs[0]])
+        if is_float:
+            real = ops.subtract(ops.cast(data, "float32"), 0 if data.is_float else input_type.static_zero_point)
+            return product.biased(product.unbiased(real))
+        if not input_type.is_static:
+            # ONNX Runtime and OpenVINO both fuse this form, and only the first has a fast MatMulInteger.
+            peak, tokens = self._by_token(data, input_type.zero_point is None)
+            return product.biased(call("Mul", product.unbiased(tokens), peak))
+        data, padding = _unpadded(op)
         # TensorRT takes only a float bias, and ONNX Runtime fuses only one of integers.
-        return product.on_a_grid(self._real(data), grid.scale, padding, has_float_bias=self.is_symmetric)
+        return product.quantized(self._real(data), float(self.types[data].static_scale), padding, self.is_symmetric)
 
-    def _result(self, node: Node, layer: ops.Layer, factors: Array, bias: Array, bounds: Bounds = _ANYTHING) -> Value:
+    def _result(self, op: QuantizedLayer, factors: Array, bias: Array, bounds: Bounds = _ANYTHING) -> Value:
         """A convolution runs in int8 only if its result is rounded. Beyond `bounds`, its values don't matter."""
-        x = self._product(node, layer, factors, bias)
-        if self.is_symmetric or not isinstance(node, ops.Conv):
+        x = self._product(op, factors, bias)
+        if self.is_symmetric or not self._is_int8_conv(op):
             return x
         seen: Sequence[Array | float] = _ANYTHING
-        if (record := self.records.get(layer.name)) and record.sums_range is not None:
-            seen = tuple(
-                layers.along_channels(end, layer) for end in np.sort(_MARGIN * record.sums_range * factors + bias, 0)
-            )
+        if (record := self.records.get(op.name)) and record.accumulator_range is not None:
+            ends = np.sort(_MARGIN * record.accumulator_range * factors + bias, 0)
+            seen = [layers.along_channels(end, op.layer) for end in ends]
         low, high = np.clip(seen[0], *bounds).min(), np.clip(seen[1], *bounds).max()
-        return Grid.over(low, high).rounded(x) if np.isfinite([low, high]).all() else x
+        return qdq.rounded(x, qdq.covering(low, high)) if np.isfinite([low, high]).all() else x
 
-    def _own_steps(self, layer: ops.Layer) -> Array:
-        scale = record.weight_scale if (record := self.records.get(layer.name)) else None
-        steps = None if scale is None else layers.by_channel(scale, layer)
-        return np.ones(layer.inputs[1].dims[0]) if steps is None else steps
+    def _is_int8_conv(self, node: Node) -> bool:
+        return isinstance(node, QuantizedConv) and node.inputs[0] in self.types
 
-    def _shared(self, node: Node) -> Value:
-        layer = self._layer_of(node)
-        assert layer
-        return self._result(node, layer, steps := self._own_steps(layer), np.zeros_like(steps))
+    def _own_scales(self, op: QuantizedLayer) -> Array:
+        scale = record.weight_scale if (record := self.records.get(op.name)) else None
+        scales = None if scale is None else layers.by_channel(scale, op.layer)
+        return np.ones(op.inputs[1].dims[0]) if scales is None else scales
 
-    def _has_one_reader(self, node: Node) -> bool:
-        while self.graph.has_one_use(node) and not node.is_float and node not in self.graph.outputs:
-            [node] = self.graph.users[node]
-        return self.graph.has_one_use(node) if node in self.run_time else node.is_float
-
-    def _centered(self, total: Sum) -> Sum:
-        """In terms of integers less their zero points, and of the sums of those."""
-        for x, factor in total.terms.items():
-            if x in self.grids:
-                total = total.shifted(factor * self.grids[x].zero_point)
-            elif isinstance(x, ops.Layer) and self._layer_of(x):
-                weights = x.inputs[1].value
-                of_ones = layers.along_channels(weights.reshape(len(weights), -1).sum(1, "int64"), x)
-                total = total.shifted(factor * of_ones * self.grids[x.inputs[0]].zero_point)
-        return total
+    def _shared(self, op: Node) -> Value:
+        """Returns the result of a layer that several ops read."""
+        assert isinstance(op, QuantizedLayer)
+        return self._result(op, scales := self._own_scales(op), np.zeros_like(scales))
 
     def _reach(self, node: Node, factor: Array) -> Bounds:
-        if node not in self.grids:
+        if node not in self.types:
             return _ANYTHING
-        low, high = (end / self.grids[node].scale * factor for end in self.grids[node].ends)
+        low, high = (end / self.types[node].static_scale * factor for end in qdq.ends(self.types[node]))
         return np.minimum(low, high), np.maximum(low, high)
 
     def _bytes(self, node: Node, factor: Array, stays_rounded: bool) -> Value:
-        ratio = factor / self.grids[node].scale
+        ratio = np.asarray(factor / self.types[node].static_scale)
         if self.is_symmetric or not (ratio > 0).all():
             return plain.scaled(self._real(node), ratio)
         if np.allclose(ratio, ratio.flat[0], 1e-6, 0):
             return self._real(node, 1 if math.isclose(ratio.flat[0], 1, rel_tol=1e-6) else ratio.flat[0])
-        if not (
-            stays_rounded and node.rank > 2 and ratio.shape[1 - node.rank :] == (ratio.size, *[1] * (node.rank - 2))
-        ):
+        is_by_channel = node.rank > 2 and ratio.shape[1 - node.rank :] == (ratio.size, *[1] * (node.rank - 2))
+        if not (stays_rounded and is_by_channel):
             return plain.scaled(self._real(node), ratio)
         low, high = self._reach(node, factor)
-        return Grid.over(np.min(low), np.max(high)).rounded(layers.rescaled(self._real(node), node.rank, ratio.ravel()))
+        rescaled = layers.rescaled(self._real(node), node.rank, ratio.ravel())
+        return qdq.rounded(rescaled, qdq.covering(np.min(low), np.max(high)))
 
-    def _sum(self, total: Sum, bounds: Bounds = _ANYTHING, is_rounded_next: bool = False) -> Value:
-        """Beyond `bounds`, its values don't matter."""
-        total = self._centered(total)
-        offset, parts, has_conv = total.offset, [], any(isinstance(x, ops.Conv) for x in total.terms)
-        for node in sorted(total.terms, key=lambda x: self._layer_of(x) is None):
-            factor, layer = total.terms[node], self._layer_of(node)
-            if node in self.grids:
-                parts.append(self._bytes(node, factor, is_rounded_next and has_conv and len(total.terms) == 2))
-            elif layer is None:
+    def _terms(self, op: Rescale) -> tuple[dict[Node, Array], Array]:
+        """Returns the factor of each operand, less the zero point that the file gives it, and the offset."""
+        terms, offset = dict[Node, Array](), op.bias
+        for x, centered, factor, zero_point in zip(op.inputs, op.centered(), op.scales, op.zero_points, strict=True):
+            if x in self.types:
+                offset = offset + factor * (self.types[x].static_zero_point - zero_point)
+            elif not self._is_layer(x):
+                x = ops.cast(centered, "float32")
+            terms[x] = np.asarray(terms.get(x, 0) + factor)
+        return terms, np.asarray(offset)
+
+    def _sum(self, op: Rescale, bounds: Bounds, is_rounded_next: bool = False) -> Value:
+        """Returns the op's real values before their clip. Beyond `bounds`, they don't matter."""
+        (terms, offset), parts = self._terms(op), []
+        stays_rounded = is_rounded_next and len(terms) == 2 and any(map(self._is_int8_conv, terms))
+        for node in sorted(terms, key=lambda x: not self._is_layer(x)):
+            factor = terms[node]
+            if node in self.types:
+                parts.append(self._bytes(node, factor, stays_rounded))
+            elif not self._is_layer(node):
                 parts.append(plain.scaled(node, factor))
-            elif (factors := layers.by_channel(factor, layer)) is None or not self._has_one_reader(node):
-                steps = layers.along_channels(self._own_steps(layer), layer)
-                parts.append(plain.scaled(Later(self._shared, node), factor / steps))
+            elif (factors := layers.by_channel(factor, node.layer)) is None or not self.graph.has_one_use(node):
+                scales = layers.along_channels(self._own_scales(node), node.layer)
+                parts.append(plain.scaled(Later(self._shared, node), factor / scales))
             else:
-                bias = layers.by_channel(offset, layer)
+                bias = layers.by_channel(offset, node.layer)
                 bias, offset = (np.zeros_like(factors), offset) if bias is None else (bias, np.zeros(()))
-                others = [(offset, offset), *(self._reach(*x) for x in total.terms.items() if x[0] is not node)]
+                others = [(offset, offset), *(self._reach(*x) for x in terms.items() if x[0] is not node)]
                 own = bounds[0] - sum(x[1] for x in others), bounds[1] - sum(x[0] for x in others)
                 is_all = is_rounded_next and len(others) == 1 and not offset.any()
-                parts.append(
-                    self._product(node, layer, factors, bias)
-                    if is_all
-                    else self._result(node, layer, factors, bias, own)
-                )
-        return functools.reduce(functools.partial(call, "Add"), [*parts, *[floats(offset)] * bool(offset.any())])
+                parts.append(self._product(node, factors, bias) if is_all else self._result(node, factors, bias, own))
+        total = functools.reduce(functools.partial(call, "Add"), parts)
+        is_needed = offset.any() or max(x.rank for x in terms) < op.rank
+        return call("Add", total, floats(offset)) if is_needed else total
 
-    def _multiple(self, node: Node) -> Value | None:
-        """A run of constant factors becomes one, since each costs a runtime a pass over the tensor."""
-        x, factor = self.sums.factored(node)
-        if x is node:
-            return activations.gelu(self.sums, x, factor)
-        # A GELU that has other readers is written once, for all of them.
-        folded = activations.gelu(self.sums, x, factor) if self.graph.has_one_use(x) else None
-        return folded or plain.scaled(x, factor)
-
-    def _float(self, node: Node) -> Value | None:
-        # TensorRT lacks that op.
-        if not self.is_symmetric and (grouped := groups.write(node)):
-            return grouped
-        bounds = (node.a_min, node.a_max) if isinstance(node, ops.Clip) else (0, math.inf)
-        is_clip = isinstance(node, ops.Clip | ops.Relu)
-        total = self.sums.operand(node.inputs[0]) if is_clip else self.sums.read(node)
-        if not any(map(self._is_quantized, total.terms)):
-            return self._multiple(node)
-        return _clipped(self._sum(total, bounds), bounds) if is_clip else self._sum(total)
+    def _integers(self, node: Node) -> Value:
+        """Returns an 8-bit tensor as relayq has it, for an op that is written as it stands."""
+        type_ = self.types[node]
+        centered = call("Round", call("Div", self._real(node), floats(type_.static_scale)))
+        limits = map(floats, (type_.storage.low, type_.storage.low + 255))
+        return cast(call("Clip", call("Add", centered, floats(type_.zero_point)), *limits), node.dtype)
 
     def write(self, node: Node) -> Value:
-        if grid := self.grids.get(node):
-            steps = call("Round", call("Div", self._real(node), floats(grid.scale)))
-            limits = map(floats, (np.iinfo(node.dtype).min, np.iinfo(node.dtype).max))
-            return cast(call("Clip", call("Add", steps, floats(grid.zero_point)), *limits), node.dtype)
-        # Writing an op may make new nodes, which have nothing to find.
-        is_float = node in self.graph.users and node.is_float and node.dtype == "float32" and not node.is_const
-        found = self._float(node) if is_float else None
-        return plain.write(node) if found is None else found
-
-
-def _unclipped(levels: Node) -> tuple[Node, Array, Array]:
-    """What a rounding clips, and between which levels."""
-    low, high = map(np.asarray, (levels.a_min, levels.a_max) if isinstance(levels, ops.Clip) else _ANYTHING)
-    levels = levels.inputs[0] if isinstance(levels, ops.Clip) else levels
-    while isinstance(levels, ops.Maximum | ops.Minimum) and levels.inputs[1].is_const:
-        bound = np.clip(levels.inputs[1].value, low, high)
-        low, high = (bound, high) if isinstance(levels, ops.Maximum) else (low, bound)
-        levels = levels.inputs[0]
-    return levels, low, high
-
-
-def _unpadded(layer: ops.Layer, grid: Grid) -> tuple[Node, tuple[int, ...]]:
-    """Its data, and the padding of real zeros around that."""
-    data = layer.inputs[0]
-    if not isinstance(layer, ops.Conv):
-        return data, ()
-    if isinstance(data, ops.Pad) and data.pad_value == grid.zero_point and not any(map(any, data.pad_width[:2])):
-        return data.inputs[0], tuple((np.transpose(data.pad_width[2:]).ravel() + layer.padding).tolist())
-    return data, layer.padding
+        """Returns the value of any node but an input."""
+        match node:
+            case _ if node in self.types:
+                return self._integers(node)
+            case Dequantize():
+                return _clipped(self._sum(node, (node.low, node.high)), (node.low, node.high))
+            # TensorRT lacks that op.
+            case QuantizedLayer() if node.input_type.group_size and not self.is_symmetric:
+                return dynamic.in_groups(node)
+            # Writing an op may make new nodes, which need no more than their own ONNX op.
+            case ops.Multiply() if node.dtype == "float32" and node in self.graph.users:
+                return activations.multiple(self.graph, node) or plain.write(node)
+        return plain.write(node)
 
 
 def write_model(graph: Graph, names: Sequence[str], records: Sequence[OpRecord], is_symmetric: bool) -> ModelProto:
     """Raises Unsupported, naming the op, for one that has no ONNX form."""
+    graph = dynamic.with_plain_inputs(graph)
     writer = _Writer(graph, {record.name: record for record in records}, is_symmetric)
     return assemble(graph.inputs, dict(zip(names, graph.outputs, strict=True)), writer.write)

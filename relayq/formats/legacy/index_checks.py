@@ -71,7 +71,7 @@ class _OfIndices(Expansion):
         return ops.axis_length(x, axis)
 
     def rebuilt(self, node: Node, inputs: list[Node]) -> tuple[Node, int]:
-        if isinstance(node, ops.Quantize | ops.Opaque):
+        if isinstance(node, ops.StorageCast | ops.Opaque):
             return node.with_inputs(inputs), self.bits_of(node.inputs)
         return super().rebuilt(node, inputs)
 

@@ -20,9 +20,9 @@ _MAX_FRACTION, _FEW = 0.05, 3
 _ON_A_CONSTANT = (ops.Add, ops.Multiply, ops.Maximum, ops.Minimum)
 
 
-def _has_fixed_range(node: ops.Quantize) -> bool:
+def _has_fixed_range(node: ops.StorageCast) -> bool:
     quantized = node.inputs[0]
-    return node.scheme.scale is not None and isinstance(quantized, ops.Clip) and quantized.is_float
+    return node.out_type.is_static and isinstance(quantized, ops.Clip) and quantized.is_float
 
 
 def first_quantizes(graph: Graph) -> set[Node]:
@@ -35,14 +35,14 @@ def first_quantizes(graph: Graph) -> set[Node]:
         if not rounded.isdisjoint(node.inputs):
             rounded.add(node)
             # Past attention or a norm, a mask or a cache would cost a check in every layer.
-            goes_on = isinstance(node, ops.Elementwise | ops.Movement | ops.Quantize)
+            goes_on = isinstance(node, ops.Elementwise | ops.Movement | ops.StorageCast)
             own = frozenset(x for x in own if goes_on and x.is_float)
-        if isinstance(node, ops.Quantize):
+        if isinstance(node, ops.StorageCast):
             if _has_fixed_range(node) and (own - checked if node in rounded else own):
                 found.add(node)
                 checked |= own
             rounded.add(node)
-        is_lost = isinstance(node, ops.Quantize | ops.ShapeOf) or (node.is_tensor and node.dtype == "bool")
+        is_lost = isinstance(node, ops.StorageCast | ops.ShapeOf) or (node.is_tensor and node.dtype == "bool")
         sources[node] = frozenset() if is_lost else own
     return found
 
@@ -58,13 +58,12 @@ def _scaled(quantized: Node, factor: Array) -> tuple[Node, Node]:
     return ops.binary(type(quantized), inner, constant), source
 
 
-def statuses(node: ops.Quantize, codes: Codes, length_of: Callable[[Node, int], Node]) -> Node:
+def statuses(node: ops.StorageCast, codes: Codes, length_of: Callable[[Node, int], Node]) -> Node:
     """Compute a status for each sample."""
-    [clip], scheme = node.inputs, node.scheme
-    assert scheme.scale is not None
+    [clip], scale = node.inputs, node.out_type.static_scale
     # Every channel is allowed the widest one's range, since one that calibration found quiet may wake.
-    span, widest = 2**scheme.bits - 1, max(scheme.scale.max(), np.finfo("float32").tiny)
-    factor = np.maximum(scheme.scale / widest, np.finfo("float32").tiny) * 2
+    span, widest = node.out_type.storage.span, max(scale.max(), np.finfo("float32").tiny)
+    factor = np.maximum(scale / widest, np.finfo("float32").tiny) * 2
     scaled, source = _scaled(clip.inputs[0], factor)
     distance = ops.Abs.of(ops.subtract(scaled, factor * span / 2))
     # This counts a far value as 1, and lets NaN through.

@@ -108,7 +108,7 @@ class Expansion:
                 bits = condition | self.chosen(inputs[0], then, otherwise)
             case ops.Take(is_checked=True):
                 bits |= self._checked(indices.lookup_of(replace(node, inputs=tuple(inputs)), self.length_of))
-            case ops.Quantize() if node in self._quantizes:
+            case ops.StorageCast() if node in self._quantizes:
                 bits |= self.term(ranges.statuses(replace(node, inputs=tuple(inputs)), self.codes, self.length_of))
             case ops.Opaque() if isinstance(new := node.with_inputs(inputs), ops.Opaque):
                 safe, lookups = indices.made_safe(new, self.length_of, self.has_tuples_last)

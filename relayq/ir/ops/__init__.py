@@ -5,7 +5,7 @@ The functions fold constants, and drop ops that do nothing.
 
 from collections.abc import Sequence
 
-from ..node import ATTRIBUTE_NAMES, OPS, Composite, Constant, Node, Op, Var, const, var
+from ..node import ATTRIBUTE_NAMES, OPS, Composite, Constant, Node, Op, QuantizedOp, Var, const, var
 from .control import *
 from .dynamic import *
 from .elementwise import *

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-import typing
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from .. import traits
 from ..dims import Dim, broadcast, product, require_equal
 from ..node import Interval, Node, Op, interval_product
-from ..quantization import PerAxis, PerGroup, PerTensor, Quantization
 from ..types import BYTE_DTYPES, Array, TensorType, Type
 from .movement import reshape, swap_last_axes
 from .reductions import sum_bounds
@@ -57,13 +55,11 @@ class Layer(Op):
         dtypes = tuple(x.dtype for x in self.inputs)
         return self.has_matrices and dtypes == ("int16", "int8") and self.dtype in ("int32", "int64")
 
-    def weight_scheme(self, steps: Array, bits: int) -> Quantization | None:
-        """For weights with a step for each of their sums, or one for all. None if `steps` are neither."""
-        weight = self.inputs[1]
-        per_sum = PerAxis(0) if self.has_matrices else PerGroup(weight.rank - 2, weight.dims[-2])
-        scheme = Quantization(bits, per_sum if steps.size > 1 else PerTensor(), zero_point=0)
-        shape = typing.cast(tuple[int, ...], scheme.scale_shape(weight.shape))
-        return replace(scheme, scale=steps.reshape(shape)) if math.prod(shape) == steps.size else None
+    def weight_sums(self, weights: Array) -> Array:
+        """Returns its result on these integer weights for an input of ones, in a shape that broadcasts."""
+        if isinstance(self, BatchMatmul):
+            return weights.sum(-2, "int64", keepdims=True)
+        return weights.reshape(len(weights), -1).sum(1, "int64").reshape(-1, *[1] * (self.rank - 1 - self.channel_axis))
 
     def bounds(self, args: Sequence[Interval]) -> Interval:
         data, weight = args[0], self.inputs[1]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..dims import Dim, Shape, product, require_equal
 from ..node import Constant, Interval, Node, Op, const, interval_union
-from ..quantization import PerAxis, PerTensor, PerToken, Quantization
+from ..quantization import QuantType
 from ..types import Array, TensorType, Type
 from .elementwise import Add, Less, Where, binary, cast, common_dtype
 
@@ -41,18 +41,14 @@ class Movement(Op):
         """Return the operands whose elements reach the result."""
         return self.inputs
 
-    def infer_quantization(self, shape: Shape) -> Quantization | None:
-        data = self.inputs[0]
-        if (given := data.quantization) is None or isinstance(given.granularity, PerTensor):
-            return given
-        pairs = self.kept_axes(shape)
-        if isinstance(given.granularity, PerToken):
-            stays = all(axis in given.granularity.axes or (axis, axis) in pairs for axis in range(data.rank))
-            return given if stays and len(shape) == data.rank else None
-        if not isinstance(given.granularity, PerAxis) or given.scale is None:
+    def infer_quantization(self, shape: Shape) -> QuantType | None:
+        given = (data := self.inputs[0]).quantization
+        if not (given and given.is_static and isinstance(given.zero_point, int)):
             return None
-        scale = _carried(given.scale, pairs, data.rank, len(shape))
-        return None if scale is None else Quantization.of(scale, given.zero_point, given.bits, len(shape))
+        if not given.block_shape:
+            return given
+        scale = _carried(given.static_scale, self.kept_axes(shape), data.rank, len(shape))
+        return None if scale is None else given.with_scale(scale)
 
     def infer_type(self) -> Type:
         shape = self.infer_shape()
@@ -259,20 +255,20 @@ class Concatenate(AlongAxis, op="concatenate"):
         filled = [x for x in self.inputs if not x.is_empty]
         return concatenate(filled, self.axis) if 0 < len(filled) < len(self.inputs) else super().folded()
 
-    def infer_quantization(self, shape: Shape) -> Quantization | None:
-        first, *_ = parts = [x.quantization for x in self.inputs]
-        scales = [x.scale for x in parts if x and first and (x.bits, x.zero_point) == (first.bits, first.zero_point)]
-        known = [scale for scale in scales if scale is not None]
-        if first is None or len(known) < len(parts):
+    def infer_quantization(self, shape: Shape) -> QuantType | None:
+        types = [
+            x for x in (y.quantization for y in self.inputs) if x and x.is_static and isinstance(x.zero_point, int)
+        ]
+        if len(types) < len(self.inputs) or len({(x.storage, x.zero_point) for x in types}) > 1:
             return None
-        if all(np.array_equal(scale, known[0]) for scale in known) and (same := super().infer_quantization(shape)):
+        scales = [x.static_scale for x in types]
+        if all(np.array_equal(scale, scales[0]) for scale in scales) and (same := super().infer_quantization(shape)):
             return same
-        vary_along_axis = all(x and x.granularity in (PerTensor(), PerAxis(self.axis)) for x in parts)
+        vary_along_axis = all(not x.block_shape or x.varies_only_along(self.axis, len(shape)) for x in types)
         if not (vary_along_axis and isinstance(shape[self.axis], int)):
             return None
-        runs = [np.broadcast_to(scale.ravel(), x.dims[self.axis]) for scale, x in zip(known, self.inputs, strict=True)]
-        scale = np.concatenate(runs).reshape(-1, *[1] * (len(shape) - 1 - self.axis))
-        return Quantization.of(scale, first.zero_point, first.bits, len(shape))
+        runs = [np.broadcast_to(scale.ravel(), x.dims[self.axis]) for scale, x in zip(scales, self.inputs, strict=True)]
+        return types[0].with_scale(np.concatenate(runs).reshape(-1, *[1] * (len(shape) - 1 - self.axis)))
 
     def scales_before(self, scale: Array) -> list[Array] | None:
         if scale.size > 1 and ((1,) * (self.rank - scale.ndim) + scale.shape)[self.axis] == scale.size:

@@ -1,4 +1,4 @@
-"""The ops at the edges of quantized tensors. Neither dialect has them, so a module spells them out."""
+"""The two ops at the edges of quantization. The quantized ops between them are in `ir.quantized`."""
 
 from __future__ import annotations
 
@@ -7,58 +7,35 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..node import Composite, Interval, Node, Op
-from ..quantization import PerAxis, PerGroup, Quantization
+from ..node import Interval, Node, Op, QuantizedOp
+from ..quantization import QuantType
 from ..types import Array, TensorType, Type
-from .elementwise import cast, multiply, subtract, truncated
+from .elementwise import cast, subtract, truncated
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Conversion(Composite):
-    scheme: Quantization
+class StorageCast(QuantizedOp, op="relayq.storage_cast"):
+    """Ends each quantization, once that is lowered. It truncates its operand, which counts from `lowest`.
 
-    @property
-    def keeps_samples_apart(self) -> bool:
-        return self.scheme.granularity != PerAxis(0) and not isinstance(self.scheme.granularity, PerGroup)
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Quantize(Conversion, op="relayq.quantize"):
-    """Truncates its operand, which counts steps above `lowest`, and stores it.
-
-    The division by the scale, the zero point and the clip come before it, where they fold into the neighbouring ops.
+    It stays whole until the compiler has chosen whether the integers are signed.
     """
 
+    out_type: QuantType
     lowest: int
-    out_dtype: str
 
     def infer_type(self) -> Type:
-        return TensorType(self.inputs[0].shape, self.out_dtype, self.scheme)
-
-    def reference(self, args: Sequence[Array]) -> Array:
-        return args[0].astype("int32") + self.lowest
+        return TensorType(self.inputs[0].shape, self.out_type.storage.dtype, self.out_type)
 
     def decomposed(self) -> Node:
-        return cast(subtract(cast(self.inputs[0], "int32"), -self.lowest), self.out_dtype)
+        return cast(subtract(cast(self.inputs[0], "int32"), -self.lowest), self.dtype)
 
     def bounds(self, args: Sequence[Interval]) -> Interval:
         low, high = truncated(args[0])
         return low + self.lowest, high + self.lowest
 
-
-class Dequantize(Conversion, op="relayq.dequantize"):
-    """For a scheme that is known before run time."""
-
-    def infer_type(self) -> Type:
-        return TensorType(self.inputs[0].shape, "float32")
-
-    def reference(self, args: Sequence[Array]) -> Array:
-        steps = args[0].astype("int32") - (self.scheme.zero_point or 0)
-        return steps.astype("float32") * self.scheme.broadcast_scale(args[0].shape).astype("float32")
-
-    def decomposed(self) -> Node:
-        steps = subtract(cast(self.inputs[0], "int32"), self.scheme.zero_point or 0)
-        return multiply(cast(steps, "float32"), self.scheme.broadcast_scale(self.shape))
+    @property
+    def keeps_samples_apart(self) -> bool:
+        return self.out_type.static_scale.ndim < self.rank or len(self.out_type.static_scale) == 1
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -10,13 +10,16 @@ import numpy as np
 
 from ...config import QConfig
 from ...errors import QuantizationError
-from ...formats.metadata import InputRecord, OpRecord
+from ...formats.metadata import OpRecord
 from ...ir import Array, Graph, Node, ops
-from ...numerics import groups, requantize
-from ...numerics.values import Grid, LayerWeights, Narrow, Wide
+from ...ir.quantization import QuantType
+from ...ir.quantized import QuantizedLayer
+from ...numerics import requantize
+from ...numerics.values import LayerWeights, Narrow, Wide
 from ...rules import layers
 from ..branches import BranchProbe, branches_of
 from ..calibration.dataset import Feed
+from ..simulate import result_name
 from ..stages import Quantized
 from .sqnr import Noise, Reference
 
@@ -31,117 +34,101 @@ class LayerError:
     elements: int = 0
 
 
-def _rounded(layer: ops.Layer, x: Node, record: InputRecord) -> Narrow:
-    config = QConfig(nbit_input=record.bits, dtype_input=record.dtype)
-    if record.group:
-        return groups.narrow(x, layer.inputs[1].dims[1], record.group, record.bits, shares=record.shares)
-    if isinstance(record.scale, str):
-        is_signed = isinstance(record.zero_point, str)
-        return requantize.narrow_at_run_time(x, record.axes, is_signed, config, shares=record.shares)
-    return requantize.narrow(Wide.of(x), Grid(record.scale, int(record.zero_point), record.bits, record.dtype), config)
+def _rounded(x: Node, type_: QuantType) -> Narrow:
+    return (
+        requantize.quantize(Wide.of(x), type_, QConfig())
+        if type_.is_static
+        else requantize.quantize_dynamically(x, type_)
+    )
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A layer of the float graph, and the same layer of the quantized one."""
+    """A layer of the float graph, and the same layer of the quantized one, whose `result` may be unknown."""
 
     record: OpRecord
     original: ops.Layer
-    quantized: ops.Layer
+    quantized: ops.Layer | QuantizedLayer
+    result: Node | None
 
     @property
-    def weights(self) -> list[LayerWeights]:
-        scale, bias, zero_point = self.record.weight_scale, self.record.bias, self.record.weight_zero_point
-        return (
-            [] if scale is None or bias is None else [LayerWeights(self.quantized.inputs[1], scale, bias, zero_point)]
-        )
-
-    @property
-    def group(self) -> int:
-        return self.record.inputs[0].group if self.record.inputs else 0
-
-    @property
-    def tapped(self) -> Node:
-        """The layer's sums, or else its data, since the sums of every group would take many times the room."""
-        return self.quantized.inputs[0] if self.group else self.quantized
+    def can_run_alone(self) -> bool:
+        """A simulated layer in groups has lost its weights' type."""
+        is_whole = isinstance(self.quantized, QuantizedLayer)
+        return bool(self.record.inputs) and (is_whole or not self.record.inputs[0].group_size)
 
     def alone(self, inputs: Sequence[Node]) -> Node:
-        """The quantized layer between float tensors."""
-        rounded = [_rounded(self.original, x, record) for x, record in zip(inputs, self.record.inputs, strict=False)]
-        config = QConfig(dtype_activation="int32" if self.quantized.is_float else self.quantized.dtype)
-        return requantize.to_float(layers.realize(self.original, [*rounded, *self.weights], config))
+        """Returns the quantized layer between float tensors."""
+        operands: list[Narrow | LayerWeights] = list(map(_rounded, inputs, self.record.inputs))
+        if self.record.weight_scale is not None and self.record.bias is not None:
+            weights = self.quantized.inputs[1]
+            weights = ops.cast(weights, "int32") if weights.is_float else weights
+            operands.append(LayerWeights(weights, self.record.weight_scale, self.record.bias))
+        dtype = self.quantized.accumulator if isinstance(self.quantized, QuantizedLayer) else self.quantized.dtype
+        config = QConfig(dtype_activation="int64" if dtype == "float32" else dtype)
+        return requantize.to_float(layers.realize(self.original, operands, config))
+
+    def real(self, result: Array) -> Array:
+        """Returns what the values of `result` stand for."""
+        return result if self.record.weight_scale is None else result * self.record.weight_scale + self.record.bias
 
 
-def _are_alike(original: ops.Layer, quantized: ops.Layer, record: OpRecord) -> bool:
+def _are_alike(original: ops.Layer, quantized: Node, record: OpRecord) -> bool:
     """Zeros fill the last group of each output."""
-    spare = (record.inputs[0].group if record.inputs else 0) * original.inputs[1].dims[0] * original.has_matrices
+    spare = (record.inputs[0].group_size if record.inputs else 0) * original.inputs[1].dims[0] * original.has_matrices
     return 0 <= quantized.inputs[1].size - original.inputs[1].size < max(spare, 1)
 
 
+def _result(layer: Node, record: OpRecord, by_name: Mapping[str, Node]) -> Node | None:
+    if isinstance(layer, QuantizedLayer) or not record.inputs:
+        return layer
+    is_centered = record.weight_scale is not None and record.inputs[0].is_static and not record.inputs[0].zero_point
+    return by_name.get(result_name(record.name), layer if is_centered else None)
+
+
 def pair_layers(original: Graph, quantized: Graph, records: Sequence[OpRecord]) -> list[Pair]:
-    ours, theirs = ({x.name: x for x in graph.nodes if isinstance(x, ops.Layer)} for graph in (original, quantized))
-    pairs = []
+    ours = {x.name: x for x in original.nodes if isinstance(x, ops.Layer)}
+    theirs = {x.name: x for x in quantized.nodes if isinstance(x, ops.Layer | QuantizedLayer)}
+    pairs, by_name = [], {x.name: x for x in quantized.nodes}
     for record in records:
-        if record.name in theirs:
-            if record.name not in ours or not _are_alike(ours[record.name], theirs[record.name], record):
+        if layer := theirs.get(record.name):
+            if record.name not in ours or not _are_alike(ours[record.name], layer, record):
                 raise QuantizationError(
                     f"The float model has no layer like {record.name!r}. Pass the model and params that were quantized."
                 )
-            pairs.append(Pair(record, ours[record.name], theirs[record.name]))
+            pairs.append(Pair(record, ours[record.name], layer, _result(layer, record, by_name)))
     return pairs
 
 
-def _real_sums(pair: Pair, shape: tuple[int, ...], taps: Mapping[Node | str, Array]) -> Array | None:
-    """The layer's result in the quantized model. Its operands here are constants, so the ops compute it at once."""
-    if pair.group:
-        data, steps = ops.const(taps[pair.quantized.inputs[0]]), ops.const(taps[str(pair.record.inputs[0].scale)])
-        by_group = pair.quantized.with_inputs([data, pair.quantized.inputs[1]])
-        rows = groups.real_rows(by_group, groups.by_group(data), steps, *pair.weights)
-        return requantize.to_float(rows).value.reshape(shape)
-    sums = ops.const(taps[pair.quantized].reshape(shape))
-    if not pair.weights:
-        return None if pair.record.inputs else sums.value
-    [record] = pair.record.inputs
-    scale = ops.const(taps[record.scale]) if isinstance(record.scale, str) else record.scale
-    zero_point = ops.const(taps[record.zero_point]) if isinstance(record.zero_point, str) else record.zero_point
-    return requantize.to_float(layers.real_result(pair.original, sums, Grid(scale, zero_point), *pair.weights)).value
-
-
-def _clipped(data: Array, record: InputRecord) -> int:
-    if isinstance(record.scale, str):
+def _clipped(data: Array, type_: QuantType) -> int:
+    if not type_.is_static:
         return 0
-    grid = Grid(record.scale, 0, record.bits, record.dtype)
-    levels = data / record.scale + (int(record.zero_point) - grid.low)
-    return int(np.count_nonzero((levels < -0.5) | (levels > grid.steps + 0.5)))
+    levels = data / type_.static_scale + (type_.static_zero_point - type_.storage.low)
+    return int(np.count_nonzero((levels < -0.5) | (levels > type_.storage.span + 0.5)))
 
 
 def measure(
     original: Graph, quantized: Graph, records: Sequence[OpRecord], feeds: Iterable[Feed]
 ) -> dict[str, LayerError]:
     pairs = pair_layers(original, quantized, records)
-    alone = {pair.original: pair.alone(pair.original.inputs) for pair in pairs if pair.record.inputs}
+    alone = {pair.original: pair.alone(pair.original.inputs) for pair in pairs if pair.can_run_alone}
     float_nodes: list[Node] = [
         *alone.values(),
         *dict.fromkeys(x for pair in pairs for x in (pair.original, pair.original.inputs[0])),
     ]
-    wanted = {
-        part for pair in pairs for x in pair.record.inputs for part in (x.scale, x.zero_point) if isinstance(part, str)
-    }
-    keyed: dict[Node | str, Node] = {node.name: node for node in quantized.nodes if node.name in wanted}
-    keyed.update((pair.tapped, pair.tapped) for pair in pairs)
-    branches = branches_of(original)
+    results, branches = [pair.result for pair in pairs if pair.result], branches_of(original)
     in_float = BranchProbe(original, float_nodes, within=dict(enumerate(branches[layer] for layer in alone)))
-    in_integers = BranchProbe(quantized, list(keyed.values()))
+    in_integers = BranchProbe(quantized, results)
     errors = {pair.record.name: LayerError() for pair in pairs}
     for feed in feeds:
         floats = {x: value for x, value in zip(float_nodes, in_float.run(feed), strict=True) if value is not None}
-        taps = {x: value for x, value in zip(keyed, in_integers.run(feed), strict=True) if value is not None}
+        taps = {x: value for x, value in zip(results, in_integers.run(feed), strict=True) if value is not None}
         for pair in (pair for pair in pairs if pair.original in floats):
             error, expected, data = errors[pair.record.name], floats[pair.original], floats[pair.original.inputs[0]]
             # Near a condition's threshold, the quantized model may take the other branch.
-            if pair.tapped in taps:
-                error.accumulated.add(expected, _real_sums(pair, expected.shape, taps))
-            if pair.record.inputs:
+            if pair.result and pair.result in taps:
+                error.accumulated.add(expected, pair.real(taps[pair.result].reshape(expected.shape)))
+            if pair.original in alone:
                 error.own.add(expected, floats[alone[pair.original]])
                 error.clipped += _clipped(data, pair.record.inputs[0])
                 error.elements += data.size

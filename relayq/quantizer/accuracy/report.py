@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-import numpy as np
-
 from ...aliases import Json
 from ...errors import QuantizationError, suggestion
 from ...files import PathLike, replacing
@@ -61,7 +59,7 @@ class Report:
         total = sum(record.macs for record in records) or 1
 
         def layer(record: OpRecord) -> Layer:
-            scales = [float(np.max(x.scale)) for x in record.inputs[:1] if not isinstance(x.scale, str)]
+            scales = [float(x.static_scale.max()) for x in record.inputs[:1] if x.is_static]
             scale = scales[0] if scales else None
             return Layer(record.name, record.op, record.precision, record.reason, scale, record.macs / total)
 

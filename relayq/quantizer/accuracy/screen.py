@@ -13,9 +13,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...formats.metadata import InputRecord
 from ...ir import Array, ops
-from ...numerics.values import Grid
+from ...ir.quantization import QuantType
 from ...runtime.probes import LayerData, ProbeOnThisCpu
 from ...runtime.workers import numpy_workers
 from ..stages import Quantized
@@ -27,18 +26,17 @@ Noises = dict[ops.Layer, float]
 
 
 @contextlib.contextmanager
-def _rounded(record: InputRecord, data: Array) -> Iterator[None]:
-    exact, grid = data.copy(), Grid(np.ones(()), 0, record.bits, record.dtype)
+def _rounded(type_: QuantType, data: Array) -> Iterator[None]:
+    exact, storage, scale = data.copy(), type_.storage, type_.static_scale.ravel().astype("float32")
     with np.errstate(all="ignore"):
-        if isinstance(record.scale, str):
-            shares = np.float32(1) if record.shares is None else record.shares.ravel().astype("float32")
-            even = exact / shares
-            span = np.float32(even.max(-1, keepdims=True, initial=0) - even.min(-1, keepdims=True, initial=0))
-            scale = np.where(span > 0, span / grid.steps, np.float32(1)) * shares
-            levels = exact / scale
+        if type_.is_static:
+            lowest = storage.low - type_.static_zero_point
+            levels = np.clip(levels := exact / scale, lowest, lowest + storage.span, out=levels)
         else:
-            scale, lowest = record.scale.ravel().astype("float32"), grid.low - int(record.zero_point)
-            levels = np.clip(levels := exact / scale, lowest, lowest + grid.steps, out=levels)
+            even = exact / scale
+            span = np.float32(even.max(-1, keepdims=True, initial=0) - even.min(-1, keepdims=True, initial=0))
+            scale = np.where(span > 0, span / storage.span, np.float32(1)) * scale
+            levels = exact / scale
         np.multiply(np.rint(levels, out=levels), scale, out=data)
     yield
     data[...] = exact
@@ -46,13 +44,13 @@ def _rounded(record: InputRecord, data: Array) -> Iterator[None]:
 
 def _can_round(pair: Pair, data: LayerData | None, quantized: Quantized) -> bool:
     """Whether rounding `data` does no more harm than the quantized layer does."""
-    layer, record = pair.original, pair.record.inputs[0]
-    if data is None or not layer.has_matrices or record.group or 0 in data.strides:
+    layer, type_ = pair.original, pair.record.inputs[0]
+    if data is None or not layer.has_matrices or type_.group_size or 0 in data.strides:
         return False
     if data.is_residual and layer.inputs[0] not in quantized.shared:
         return False
     return (
-        layer.channel_axis in record.axes if isinstance(record.scale, str) else record.scale.size in (1, data.shape[-1])
+        type_.static_scale.size in (1, data.shape[-1]) if type_.is_static else layer.channel_axis in type_.reduced_axes
     )
 
 

@@ -13,7 +13,8 @@ from ...config import QConfig, for_layer, group_size, input_options, is_integer_
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
 from ...ir.passes.groups import SHORTEST_GROUP
-from ...numerics.values import Grid, LayerWeights
+from ...ir.quantization import QuantType, Storage
+from ...numerics.values import LayerWeights
 from ...progress import with_progress
 from ...runtime.workers import numpy_workers
 from ..branches import Branch
@@ -54,12 +55,16 @@ def refuse_without_data(config: QConfig) -> None:
             raise QuantizationError(f"{option} needs a dataset: `quantize(mod, params, dataset)`.")
 
 
-def grid_over(extent: Range, config: QConfig, shares: Array | float = 1.0) -> Grid:
-    """The finest grid that covers `extent` and has zero on it."""
-    (low, high), layout = extent, Grid(np.ones(()), 0, config.nbit_input, config.dtype_input)
-    level = min(max(round(-low / (high - low) * layout.steps), low < 0), layout.steps - (high > 0))
-    scale = max(-low / level if low < 0 else 0, high / (layout.steps - level) if high > 0 else 0)
-    return Grid(np.asarray(scale * shares), int(level) + layout.low, layout.bits, layout.dtype)
+def input_storage(config: QConfig) -> Storage:
+    return Storage(config.dtype_input, config.nbit_input)
+
+
+def covering(extent: Range, config: QConfig, shares: Array | float = 1.0) -> QuantType:
+    """Returns the finest type that covers `extent` and holds zero exactly."""
+    (low, high), storage = extent, input_storage(config)
+    level = min(max(round(-low / (high - low) * storage.span), low < 0), storage.span - (high > 0))
+    scale = max(-low / level if low < 0 else 0, high / (storage.span - level) if high > 0 else 0)
+    return QuantType.of(np.asarray(scale * shares), int(level) + storage.low, storage)
 
 
 class Calibrator:
@@ -71,7 +76,7 @@ class Calibrator:
         self._has_attention = any(
             isinstance(node, ops.BatchMatmul) and not node.inputs[1].is_const for node in graph.nodes
         )
-        self._grids: dict[Hashable, Grid | None] = {}
+        self._types: dict[Hashable, QuantType | None] = {}
         self._shares: dict[Hashable, Array | None] = {}
         self._groups: dict[Hashable, list[ops.Layer]] = {}
         self._weights: dict[Hashable, LayerWeights] = {}
@@ -100,22 +105,22 @@ class Calibrator:
         visits = self.statistics._get(Visits, site.name).samples if self.statistics._has(Visits, site.name) else 0
         return bool(visits >= (1 if is_integer_only(self.config) else min(_FEWEST_VISITS, self.statistics.samples)))
 
-    def grid(self, tensor: Node, readers: Sequence[Node]) -> Grid | None:
+    def static_type(self, tensor: Node, readers: Sequence[Node]) -> QuantType | None:
         """For ops that read `tensor` as an INPUT, in one branch and with the same input options.
 
         None leaves its range to run time.
         """
         key = (tensor, *readers)
-        if key not in self._grids:
-            self._grids[key] = self._choose_grid(tensor, readers)
-        return self._grids[key]
+        if key not in self._types:
+            self._types[key] = self._choose_type(tensor, readers)
+        return self._types[key]
 
-    def _choose_grid(self, tensor: Node, readers: Sequence[Node]) -> Grid | None:
+    def _choose_type(self, tensor: Node, readers: Sequence[Node]) -> QuantType | None:
         config = for_layer(self.config, readers[0].name) if readers else self.config
         if config.calibrate_mode == "global_scale":
             half = 1 << (config.nbit_input - 1)
             zero_point = half if config.dtype_input.startswith("u") else 0
-            return Grid(np.asarray(config.global_scale / half), zero_point, config.nbit_input, config.dtype_input)
+            return QuantType.of(np.asarray(config.global_scale / half), zero_point, input_storage(config))
         if self.statistics is None or any(self._reads_tokens(x) or self.group_of(x) for x in readers):
             return None
         if not self._is_calibrated(site := self.sites.of(tensor, readers)):
@@ -131,14 +136,14 @@ class Calibrator:
         ranges = self.statistics._get(Ranges, site.name)
         extent = ranges.extent
         if not _USABLE_SPAN[0] < extent[1] - extent[0] < _USABLE_SPAN[1]:
-            return grid_over((-1, 1), config) if is_integer_only(config) and math.isfinite(sum(extent)) else None
+            return covering((-1, 1), config) if is_integer_only(config) and math.isfinite(sum(extent)) else None
         if needs_histograms(config):
             extent = choose_range(self.statistics._get(Histogram, site.name), extent, config)
         axis, layers = site.channel_axis, self._absorbing(site, readers)
         shares = channel_shares(ranges, extent, layers, self.config) if layers else None
         if shares is None or axis is None:
-            return grid_over(extent, config)
-        return grid_over(extent, config, shares.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
+            return covering(extent, config)
+        return covering(extent, config, shares.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
 
     def _absorbing(self, site: ObservedTensor, readers: Sequence[Node]) -> list[ops.Layer]:
         """The readers, if all their weights can take on a scale for each channel."""
@@ -146,7 +151,7 @@ class Calibrator:
         are_free = all(len(self._tied(x)) == 1 and for_layer(self.config, x.name).equalize for x in layers)
         return layers if site.channel_axis is not None and len(layers) == len(readers) and are_free else []
 
-    def token_shares(self, tensor: Node, readers: Sequence[Node]) -> Array | None:
+    def smoothing(self, tensor: Node, readers: Sequence[Node]) -> Array | None:
         """Each channel's share of a range that is computed for each token, if `readers` gain from that."""
         if self.statistics is None or not all(isinstance(reader, ops.Dense) for reader in readers):
             return None
@@ -210,8 +215,8 @@ class Calibrator:
             readers = readers_of[tensor]
             layers = [x for x in geometry.with_matrices(readers) if x.inputs[0] is tensor and len(self._tied(x)) == 1]
             if layers and len(set(map(self.rounding_of, readers))) == 1:
-                grid = self.grid(tensor, readers)
-                scale = grid.scale if grid else self.token_shares(tensor, readers)
+                static = self.static_type(tensor, readers)
+                scale = static.scale if static else self.smoothing(tensor, readers)
                 for layer in layers:
                     self.weights(layer, scale if isinstance(scale, np.ndarray) else np.ones(()))
 

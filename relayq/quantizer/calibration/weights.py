@@ -8,8 +8,8 @@ import numpy as np
 
 from ...config import QConfig
 from ...ir import Array, Node, ops
-from ...ir.quantization import PerGroup, Quantization
-from ...numerics.values import Grid, LayerWeights, Narrow
+from ...ir.quantization import QuantType, Storage
+from ...numerics.values import LayerWeights, Narrow
 from . import geometry, group_grids
 from .compensation import WeightGrids, compensated
 from .observers import Moments
@@ -29,6 +29,10 @@ def _steps(weights: Array, axes: tuple[int, ...], config: QConfig) -> Array:
     return peaks / _largest_level(config)
 
 
+def _weight_type(scale: Array, config: QConfig, zero_point: int | Array = 0) -> QuantType:
+    return QuantType.of(scale, zero_point, Storage(config.dtype_weight, config.nbit_weight))
+
+
 def _nearest(levels: Array, config: QConfig) -> Array:
     return np.clip(np.rint(levels), -_largest_level(config), _largest_level(config))
 
@@ -36,8 +40,8 @@ def _nearest(levels: Array, config: QConfig) -> Array:
 def round_tensor(constant: Node, config: QConfig) -> Narrow:
     """With one scale, for a rule that says nothing about its weights' axes."""
     step = _steps(constant.value, tuple(range(constant.rank)), config).reshape(())
-    grid = Grid(step, 0, config.nbit_weight, config.dtype_weight)
-    return Narrow(ops.const(_nearest(constant.value / step, config), grid.dtype, quantization=grid.scheme(0)), grid)
+    type_ = _weight_type(step, config)
+    return Narrow(ops.const(_nearest(constant.value / step, config), config.dtype_weight, quantization=type_), type_)
 
 
 def _as_blocks(weights: Array, fill: float = 0) -> Array:
@@ -89,8 +93,8 @@ def _round_groups(
     rounded, lacking = _rounded(weights[None], grids, shares, None if exact else moments, config)
     levels = _by_groups((np.rint(rounded / steps) + zero_points)[0].astype("int8"), size)
     scale, zero_point = (np.ascontiguousarray(x.transpose(1, 2, 0)) for x in (chosen.steps, chosen.zero_points))
-    data = ops.const(levels, quantization=Quantization(bits, PerGroup(1, size), scale))
-    return LayerWeights(data, scale, lacking[0], zero_point.astype("int8") if zero_point.any() else None)
+    type_ = _weight_type(scale.astype("float32"), config, zero_point.astype("int8") if zero_point.any() else 0)
+    return LayerWeights(ops.const(levels, quantization=type_), np.ones(()), lacking[0])
 
 
 def round_layer(
@@ -106,9 +110,7 @@ def round_layer(
     if not layer.has_matrices:
         steps = _steps(weight.value, (-2,), config)
         data = ops.const(
-            _nearest(weight.value / steps, config),
-            config.dtype_weight,
-            quantization=layer.weight_scheme(steps, config.nbit_weight),
+            _nearest(weight.value / steps, config), config.dtype_weight, quantization=_weight_type(steps, config)
         )
         return LayerWeights(data, steps * input_scale.item(), np.zeros(()))
     grouped = geometry.grouped_weights(layer)
@@ -124,9 +126,9 @@ def round_layer(
         levels, WeightGrids(*(np.array(x, "float32") for x in (1, -largest, largest))), shares, moments, config
     )
     shape = (-1, *[1] * (layer.rank - 1 - layer.channel_axis))
-    stored, scheme = (
-        rounded.reshape(weight.dims).astype(config.dtype_weight),
-        layer.weight_scheme(steps, config.nbit_weight),
+    stored = rounded.reshape(weight.dims).astype(config.dtype_weight)
+    stored, scale = (
+        (_by_groups(stored, group), steps.ravel()) if group else (stored, steps.reshape(-1, *[1] * (weight.rank - 1)))
     )
-    data = ops.const(_by_groups(stored, group)) if group else ops.const(stored, quantization=scheme)
+    data = ops.const(stored, quantization=_weight_type(scale, config))
     return LayerWeights(data, steps.reshape(shape) * input_scale.max(), (lacking * steps[:, :, 0]).reshape(shape))

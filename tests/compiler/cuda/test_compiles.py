@@ -18,7 +18,7 @@ from relayq.compiler.cuda.compiler import Kernels, plan_on
 from relayq.compiler.cuda.matmul import tiling
 from relayq.dialects import dialect
 from relayq.dialects.specialize import specialize
-from relayq.formats.quantized import read_typed
+from relayq.formats.quantized import read_lowered
 from relayq.ir import Symbol, ops
 from tests import edge_values, nets, rms_norms
 from tests.kernel_cases import case
@@ -89,16 +89,16 @@ def test_open_attention_and_decoding_without_spills(arch):
 
 
 def test_resnet_50_takes_at_most_58_launches():
-    graph = specialize(read_typed(jobs.resnet([3, 4, 6, 3], is_bottleneck=True), None), {"x": (1, 3, 224, 224)})
+    graph = specialize(read_lowered(jobs.resnet([3, 4, 6, 3], is_bottleneck=True), None), {"x": (1, 3, 224, 224)})
     qmod = relayq.quantize(mod := dialect.write(graph), dataset=nets.samples(mod, 1))
     device = machine.describe({"arch": "sm_80"})
-    kernels = Kernels(plan_on(read_typed(qmod, None), device), device, "")
+    kernels = Kernels(plan_on(read_lowered(qmod, None), device), device, "")
     assert sum(map(len, kernels.launches.values())) == len(kernels.plan.calls) <= 58
 
 
 def test_padding_takes_no_launch(qmod):
     device = machine.describe({"arch": "sm_80"})
-    kernels = Kernels(plan_on(read_typed(qmod, None), device), device, "")
+    kernels = Kernels(plan_on(read_lowered(qmod, None), device), device, "")
     steps = [describe(step) for step in kernels.plan.calls]
     assert [step.op for step in steps if step.dtype == "int8"][:4] == ["elementwise", *["nn.conv2d"] * 3]
     assert ("pad", "int8") not in [(step.op, step.dtype) for step in steps]

@@ -163,4 +163,5 @@ def test_weights_that_are_an_output_are_stored():
 def test_a_norm_is_one_step_with_the_residual_and_the_quantize(length):
     model = nets.built(qmod := nets.quantized(nets.transformer(2, length), calibrated=False))
     assert nets.worst_db(nets.in_numpy(qmod), model.run, nets.samples(qmod, 1)) > 45
-    assert steps(model)[-5:] == ["attention", "rows", "nn.dense", "rows", "nn.dense"]
+    # The last step reduces the check of the ids to a status.
+    assert steps(model)[-6:] == ["attention", "rows", "nn.dense", "rows", "nn.dense", "max"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ....dialects import dialect
 from ....dialects.dynamic_ops import with_shape_ops
-from ....formats.quantized import recover_types
+from ....formats.quantized import for_compiler
 from ....ir import Dim, Graph, Mismatch, Node, Symbol, TensorType, TupleType, dims, ops
 from ....ir.types import Type
 
@@ -52,7 +52,7 @@ class CountedLoop:
     @staticmethod
     def of(call: ops.LoopCall, graph: Graph) -> CountedLoop | Mismatch:
         assert graph.origin
-        body = with_shape_ops(recover_types(dialect.read(graph.origin.module, None, call.body)))
+        body = with_shape_ops(for_compiler(dialect.read(graph.origin.module, None, call.body)))
         if isinstance(body, Mismatch):
             return body
         (goes_on, following, *_), number = body.outputs, body.inputs[1]

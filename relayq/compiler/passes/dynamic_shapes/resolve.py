@@ -65,7 +65,7 @@ class _Resolver:
         return self._view(node, data, tuple(shape))
 
     def _view(self, node: Node, data: Node, shape: Shape) -> Node:
-        if isinstance(node, ops.DynamicReshape | ops.Reshape):
+        if isinstance(node, ops.DynamicReshape | ops.Reshape | ops.Unflatten):
             self.sizes.same_size(data.shape, shape, node)
             return ops.reshape(data, shape)
         if isinstance(node, ops.Arange):

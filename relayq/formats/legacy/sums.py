@@ -1,4 +1,4 @@
-"""Reads the arithmetic between layers back as what it was written from: a sum of scaled tensors, and an offset."""
+"""Reads the arithmetic between layers back as a sum of scaled tensors and an offset."""
 
 from __future__ import annotations
 
@@ -44,19 +44,6 @@ class SumReader:
             return Sum({}, values)
         is_own = not node.is_float or self._graph.has_one_use(node)
         return self.read(node, depth + 1) if is_own and depth < _DEEPEST else Sum.of(node)
-
-    def factored(self, node: Node) -> tuple[Node, Array]:
-        """What a run of products by constants starts from, and their product, as far as float32 holds that."""
-        x, factor = node, np.ones(())
-        while isinstance(x, ops.Multiply) and (x is node or self._graph.has_one_use(x)):
-            data, constant = sorted(x.inputs, key=lambda operand: operand.is_const)
-            if not constant.is_const or data.shape != x.shape:
-                break
-            product = factor * constant.value.astype("float64")
-            if not ((np.abs(product) > 1 / _LARGEST) & (np.abs(product) < _LARGEST)).all():
-                break
-            x, factor = data, product
-        return x, factor
 
     def read(self, node: Node, depth: int = 0) -> Sum:
         is_wide = node.dtype in ("float32", "int32", "int64")
