@@ -1,9 +1,6 @@
 import os
-import re
 
 import pytest
-
-from tests import left_out
 
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ.update(TVM_THREAD_POOL_SPIN_COUNT="0", OPENBLAS_NUM_THREADS="1")
@@ -13,9 +10,6 @@ pytest_plugins = ["tests.skips"]
 def pytest_addoption(parser):
     parser.addoption("--random-graphs", type=int, default=5, help="how many seeds each property test takes")
     parser.addoption("--onnx-tests", type=int, default=12, metavar="N", help="take one in N of ONNX's operator tests")
-    parser.addoption(
-        "--everything", action="store_true", help="also run the long tests, and on Relay what Relax's run covers"
-    )
     parser.addoption("--emulate-gpu", action="store_true", help="run tests/gpu on a GPU in software")
 
 
@@ -23,19 +17,6 @@ def pytest_configure(config):
     from tests.gpu.emulator import Emulator
 
     config.emulator = Emulator() if config.getoption("--emulate-gpu") else None
-
-
-def pytest_collection_modifyitems(config, items):
-    from relayq.compat import HAS_RELAY
-
-    def is_left_out(item):
-        patterns = left_out.LONG + (left_out.ABOVE_THE_DIALECTS if HAS_RELAY else [])
-        return any(re.search(pattern, item.nodeid) for pattern in patterns)
-
-    is_whole = config.args_source == config.ArgsSource.TESTPATHS or config.args == ["tests/gpu"]
-    if is_whole and not config.getoption("--everything"):
-        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
-        items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_generate_tests(metafunc):

@@ -17,7 +17,6 @@ _ON_BOTH = [
 ]
 _ON_RELAX = [
     r"needs Relay",
-    r"needs transformers",  # for one tutorial, which only --everything runs
     r"needs mxnet",  # which needs NumPy 1, as only Relay's environment has
     r"this TVM generates CUDA",
 ]

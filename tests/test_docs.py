@@ -52,17 +52,21 @@ def test_python_examples(files, monkeypatch):
     assert names["logits"].shape == (1, 10)
 
 
+@pytest.mark.relax_is_enough
 def test_the_language_models_example():
     names = {"relayq": relayq, "decoder": decoders.decoder(), "texts": decoders.texts(2), "prompt": {"ids": [[1, 2]]}}
     exec("".join(blocks(ROOT / "docs" / "language-models.md", "python")), names)
     nets.assert_same(names["small"].run(decoders.feed([1, 2]))[:1], [names["logits"]])
 
 
+@pytest.mark.relax_is_enough
 def test_command_line_examples(files):
     lines = [line for code in blocks(ROOT / "docs" / "command-line.md", "sh") for line in code.splitlines()]
     assert [main(shlex.split(line)[1:]) for line in lines] == [0] * 4
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 def test_deploying_commands(files):
     if not shutil.which("qemu-aarch64") or not shutil.which("aarch64-linux-gnu-gcc"):
         pytest.skip("needs qemu-aarch64 and aarch64-linux-gnu-gcc")

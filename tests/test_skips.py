@@ -2,7 +2,11 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.paths import ROOT
+
+pytestmark = pytest.mark.relax_is_enough
 
 TESTS = """
 import pytest

@@ -40,6 +40,7 @@ def test_by_default_every_layer_has_groups(mod):
     assert nets.worst_db(logits(nets.in_numpy(mod)), logits(built.run), decoders.texts(2, seed=1)) > 29
 
 
+@pytest.mark.relax_is_enough
 def test_a_token_at_a_time_is_like_a_prompt(mod, qmod, model):
     [text] = decoders.texts(1, 21, seed=1)
     found, past = [], None

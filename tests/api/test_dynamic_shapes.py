@@ -50,6 +50,7 @@ def ones(*shape):
     return np.ones(shape, "float32")
 
 
+@pytest.mark.slow
 def test_a_saved_file_serves_with_no_compiler_and_flat_memory(model, tmp_path):
     model.save(tmp_path / "model.rq")
     grown = subprocess.check_output([sys.executable, "-c", SERVE, tmp_path / "model.rq", tmp_path / "result.npy"])
@@ -63,6 +64,7 @@ def test_profile_counts_the_work_of_its_feed(model):
     assert "relayq_kernel" in model.source()
 
 
+@pytest.mark.slow
 def test_lower_and_tvms_own_build(qmod, model):
     lowered = Script(relayq.lower(qmod, "llvm"), executor="vm")
     for script in (lowered, Script(qmod, executor="vm")):
@@ -71,6 +73,7 @@ def test_lower_and_tvms_own_build(qmod, model):
             assert nets.sqnr(model.run(feed)[0], script.run(feed)[0]) > 45
 
 
+@pytest.mark.slow
 def test_calibration_compiles_once_for_samples_of_any_shapes(monkeypatch):
     mod, compiled, compile_graph = nets.transformer(Symbol("batch"), Symbol("length")), [], Probing.compile
     monkeypatch.setattr(Probing, "compile", lambda *args: compiled.append(args) or compile_graph(*args))
@@ -143,6 +146,7 @@ def test_the_dialects_own_shape_ops():
     nets.assert_same([np.tile(data.repeat(2, 1)[:, 3:], (1, 2)) + 1], nets.built(mod).run(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["onnx", "dialect"])
 def test_a_transposed_convolution(source):
     net = OnnxNet(1, 3, "height", "width")

@@ -35,6 +35,7 @@ def test_run_remembers_the_preprocessing(relayq_command):
     assert nets.sqnr([result["outputs"][0] for result in in_float], saved["output0"]) > 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["data.npy", "data.npz", "saved.stats"])
 def test_a_tvm_module_with_arrays_or_statistics(mod, qmod, name, relayq_command):
     Path("net.json").write_text(tvm.ir.save_json(mod))
@@ -45,6 +46,8 @@ def test_a_tvm_module_with_arrays_or_statistics(mod, qmod, name, relayq_command)
     assert nets.worst_db(nets.in_numpy(qmod), relayq.load("model.rq").run, nets.samples(mod)) > 60
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 def test_open_dimensions_take_flags(relayq_command):
     onnx.save(onnx_models.classifier("batch", "height", "width"), "open.onnx")
     assert "stay dynamic" in relayq_command("quantize open.onnx --calibration photos -o model.rq").err
@@ -65,6 +68,7 @@ BAD_FILES = {
 }
 
 
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize("damage", BAD_FILES)
 @pytest.mark.parametrize(
     ("name", "line"),
@@ -113,6 +117,8 @@ def test_version(relayq_command):
     assert relayq_command("--version").out == f"relayq {relayq.__version__}\n"
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 def test_the_demo(relayq_command):
     result = json.loads(relayq_command("demo --json").out)
     assert "cat" in result["int8"]["predictions"]["chelsea.png"]
@@ -120,6 +126,8 @@ def test_the_demo(relayq_command):
     assert result["int8"]["weight_bytes"] < 0.26 * result["float"]["weight_bytes"]
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 def test_the_demo_says_what_to_do_when_the_download_fails(relayq_command, monkeypatch):
     def refuse(*args):
         raise OSError

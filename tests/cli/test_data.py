@@ -11,6 +11,8 @@ from relayq.cli.arguments import parser
 from relayq.cli.data import Data
 from relayq.ir import ops
 
+pytestmark = pytest.mark.relax_is_enough
+
 ROWS = np.arange(24, dtype="float32").reshape(12, 2)
 
 

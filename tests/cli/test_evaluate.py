@@ -15,6 +15,8 @@ from relayq.cli.preprocessing import IMAGE_FLAGS
 from relayq.ir import ops
 from tests import onnx_models
 
+pytestmark = pytest.mark.relax_is_enough
+
 FILES = "b c/1.png", "b c/2.png", "n01/1.png", "n02/deep/3.png"
 
 

@@ -14,6 +14,8 @@ from relayq.compat import tvm
 from relayq.config import OPTION_TYPES
 from tests import nets, onnx_models
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 def parsed(flags):
     return parser().parse_args(["quantize", *shlex.split(flags), "net.onnx", "-o", "a.rq"])

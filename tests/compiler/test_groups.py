@@ -72,6 +72,7 @@ def test_weights_that_lie_on_such_grids_keep_their_values(calibrated):
     np.testing.assert_allclose(found.T, weights, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [FOUR_BITS, {"nbit_weight": 3, "weight_group_size": 16}, {"input_group_size": 64}])
 def test_tvm_alone_computes_the_same(options):
     mod = layer(uneven()[:37, :200], Symbol("batch"), Symbol("length"))

@@ -17,6 +17,8 @@ from relayq.runtime.threads import call_with_threads
 from tests import nets
 from tests.kernel_cases import case
 
+pytestmark = pytest.mark.relax_is_enough
+
 SLACK = 64  # what kernels may read past a tensor
 
 

@@ -9,6 +9,8 @@ from PIL import Image
 import relayq
 from relayq.data.images import TRUNCATED, Preprocessing, open_image
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 def pixels(path):
     return np.asarray(open_image(path))

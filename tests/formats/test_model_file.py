@@ -16,6 +16,8 @@ from tests import nets
 from tests.compiler.cpu.test_instruction_sets import SETS, lacks
 from tests.kernel_cases import IntegerNet
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -82,6 +84,7 @@ def heavy():
     return nets.quantized(net.module(net.dense(ops.reduce(ops.Max, x, [2, 3], False), 203)), calibrated=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["this CPU", *SETS])
 def test_each_kernels_weights_are_stored_once_and_come_back(name, path):
     (model := relayq.build(heavy(), SETS[name].target if name in SETS else "llvm", threads=2)).save(path)

@@ -30,6 +30,8 @@ OPS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize("name", OPS)
 def test_ops_between_layers(name):
     net = OnnxNet(1, 8, 8, 8)

@@ -63,6 +63,7 @@ def check(case):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance / 10, err_msg=case.name)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*runs on TVM's virtual machine")
 def test_onnxs_own_cases(cases):
     assert len(cases) > 30

@@ -37,6 +37,7 @@ def assert_exact(model, symbols=(3,), feeds=()):
     return mod
 
 
+@pytest.mark.relax_is_enough
 def test_every_way_to_cut_pad_and_resize_an_open_image():
     net = OnnxNet("batch", 4, "height", "width")
     x = net.op("Conv", "x", net.weights(4, 4, 3, 3), strides=[2, 2], auto_pad="SAME_LOWER")
@@ -117,6 +118,7 @@ def test_an_if_on_data():
     assert_exact(parsed(text, w=(8, 8)), feeds=[{"x": np.full((2, 8), sign, "float32")} for sign in (1, -1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "gates", "length"), [("LSTM", 4, 6), ("GRU", 3, "length")])
 def test_recurrent_layers_are_int8_and_their_steps_share_weights(kind, gates, length):
     net = OnnxNet(length, 2, 16)
@@ -173,6 +175,8 @@ def test_a_detectors_layers_keep_our_kernels_before_ops_whose_shapes_depend_on_d
     assert_exact(model)
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 def test_nms_of_many_boxes_of_which_few_or_none_pass():
     text = """g (float[2, 900, 4] boxes, float[2, 10, 900] scores) => (int64[n, 3] y)
         <int64[1] most = {7}, float[1] overlap = {0.3}, float[1] least = {0.9}> {
@@ -258,6 +262,8 @@ print(peak() - before)
 """
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 def test_external_weights_are_held_once(tmp_path):
     net, x = OnnxNet(1, 2048), "x"
     for _ in range(8):

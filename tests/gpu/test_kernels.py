@@ -35,6 +35,7 @@ def force(monkeypatch, block, splits):
     monkeypatch.setattr(tiling.Problem, "choices", lambda self: [tiling.Tiling(block, min(splits, self.iterations))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("block", "splits"), [*zip(tiling.BLOCKS, [2, 1, 3, 1, 4, 16], strict=True)], ids=str)
 def test_each_block_shape(cuda, block, splits, monkeypatch):
     force(monkeypatch, block, splits)
@@ -138,6 +139,7 @@ def test_edge_values(cuda, group):
     edge_values.assert_matches_the_reference(group, cuda)
 
 
+@pytest.mark.slow
 @once
 def test_random_graphs(cuda, graph_seed):
     mod = random_module(graph_seed)
@@ -156,6 +158,7 @@ def test_ops_without_kernels_run_on_the_host(cuda):
     nets.assert_same(*(nets.built(qmod, target, tvm_ops=True).run(feed) for target in ("llvm", cuda)))
 
 
+@pytest.mark.slow
 @once
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("make", [lambda: nets.quantized(nets.classifier()), with_a_sine])
@@ -232,6 +235,7 @@ def test_float16_is_converted_exactly(cuda):
         nets.assert_same([halves * np.float16(0.3)], nets.built(mod, cuda).run(halves))
 
 
+@pytest.mark.slow
 @once
 @pytest.mark.parametrize("name", open_cases.CASES)
 def test_open_shapes(cuda, name):

@@ -41,6 +41,7 @@ def plant(kit, right, wrong):
             archive.writestr(name, text.replace(right, wrong))
 
 
+@pytest.mark.slow
 def test_from_writing_to_results(cuda, tmp_path, monkeypatch):
     monkeypatch.setattr(tiling, "BLOCKS", tiling.BLOCKS[-1:])
     monkeypatch.setattr(tiling, "SPLITS", (1, 2))

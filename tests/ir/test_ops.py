@@ -46,6 +46,7 @@ def test_merged_offsets_wrap_as_two_would(dtype):
     nets.assert_same(evaluate(graph, feed), evaluate(merged, feed))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(HAS_RELAY, reason="needs Relax")  # whose environment has mypy
 def test_mypy_catches_a_misspelt_attribute(tmp_path):
     (script := tmp_path / "misspelt.py").write_text("""

@@ -8,6 +8,8 @@ from relayq.formats.quantized import read_lowered
 from relayq.ir import ops
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 WIDE = {"nbit_input": 14, "dtype_input": "int16", "nbit_weight": 14, "dtype_weight": "int16"}
 WIDE |= {"nbit_activation": 64, "dtype_activation": "int64"}
 

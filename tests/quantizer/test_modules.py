@@ -60,6 +60,7 @@ def test_nhwc(calibrated):
     assert nets.worst_db(nets.in_tvm(mod), relayq.build(nets.quantized(mod, calibrated)).run, nets.samples(mod)) > 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [lambda: nets.classifier(Symbol("n")), lambda: nets.transformer(1, Symbol("n"))],
@@ -78,6 +79,7 @@ def test_symbolic_dimensions(make, calibrated):
         assert all(nets.worst_db(stock, model.run, [feed]) > 40 for feed in feeds)
 
 
+@pytest.mark.slow
 def test_both_branches_of_an_if_are_quantized(calibrated):
     net = Net()
     x = net.input(2, 8)

@@ -12,7 +12,10 @@ from relayq.ir import composites, ops
 from relayq.ir.quantization import QuantType
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
 
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -36,6 +39,7 @@ def test_which_layers_stay_float(mod, options, expected):
     assert nets.db(mod, qmod) > 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["minmax", "percentile", "kl_divergence", "mse", "output_error", "global_scale"])
 def test_calibration_modes(mod, mode):
     assert nets.db(mod, nets.quantized(mod, calibrate_mode=mode)) > 30

@@ -1,5 +1,7 @@
 """Any graph quantizes, passes the verifier, stays close to float, and means the same on every engine."""
 
+import pytest
+
 import relayq
 from tests import nets
 from tests.random_graphs import random_module
@@ -37,6 +39,7 @@ def test_calibrated(graph_seed):
     check(mod, nets.quantized(mod, **options), nets.samples(mod, 4), graph_seed % 4 == 0)
 
 
+@pytest.mark.slow
 def test_no_dataset(graph_seed):
     mod = random_module(graph_seed)
     qmod = nets.quantized(mod, calibrated=False, quantize_attention=graph_seed % 2)

@@ -28,6 +28,7 @@ def assert_holds(mod, calibrated, floor=30):
     assert nets.worst_db(nets.in_numpy(mod), nets.in_numpy(qmod), nets.samples(mod, 4)) > floor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["multiply", "add", "subtract"])
 def test_a_binary_op_takes_any_kinds_in_any_order(op, calibrated):
     net = Net()

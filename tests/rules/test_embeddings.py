@@ -8,6 +8,8 @@ from relayq.dialects import dialect
 from relayq.ir import Symbol, ops
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 def with_table(table):
     net = nets.Net()

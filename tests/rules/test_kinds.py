@@ -8,6 +8,8 @@ from relayq.ir import ops
 from relayq.rules import registry
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 def test_a_layers_weights(monkeypatch, calibrated):
     def realize(node, operands, config):

@@ -7,6 +7,8 @@ import pytest
 from relayq.runtime import adaptive_threads
 from relayq.runtime.adaptive_threads import AdaptiveThreads, Callers, ThreadTuner
 
+pytestmark = pytest.mark.relax_is_enough
+
 WORK = 0.008  # seconds, on one thread
 
 

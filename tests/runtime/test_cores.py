@@ -3,6 +3,8 @@ import pytest
 import relayq
 from relayq.runtime import cores
 
+pytestmark = pytest.mark.relax_is_enough
+
 V1 = "31 20 0:27 {root} {folder}/cpu,cpuacct rw shared:9 - cgroup cgroup rw,cpu,cpuacct"
 V2 = "30 20 0:26 {root} {folder} rw - cgroup2 cgroup2 rw"
 

@@ -156,6 +156,7 @@ def test_tvms_own_gathers_and_scatters():
             model.run(np.reshape([*good[:-1], 10**9], shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rest", ["y = Identity(g)", "n = NonZero(g)  y = Cast <to = 1> (n)"], ids=["once", "per shape"]
 )
@@ -189,6 +190,7 @@ def test_calibration_refuses_what_a_run_would():
         relayq.quantize(mod, dataset=[*samples, {"i": [4], "c": True}])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [4, 1000], ids=["unrolled", "on the virtual machine"])
 def test_a_loop_that_ends_on_data(limit):
     body = """go = Less(start, end)
@@ -212,6 +214,7 @@ def test_a_loop_over_an_open_length():
         model.run([20, 40, -40])
 
 
+@pytest.mark.slow
 def test_after_a_shape_that_depends_on_data():
     model = from_onnx("j = Compress(ids, keep)  y = Gather(table, j)", "int64[2] ids, bool[2] keep", "float[?]")
     assert model.run({"ids": [3, 70], "keep": [True, False]})[0].tolist() == [3]

@@ -59,6 +59,7 @@ def test_one_bad_sample_in_a_batch(threads):
         model.run(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "x"),
     [

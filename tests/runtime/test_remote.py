@@ -62,6 +62,8 @@ def test_an_address_frees_the_server_after_each_call(mod, qmod, server, tmp_path
         nets.assert_same(model.run(feed), model.run(feed, f"127.0.0.1:{server.port}"))
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize(("how", "message"), [(signal.SIGKILL, "failed or died"), (signal.SIGSTOP, "no answer in 2 s")])
 def test_a_server_that_dies_or_freezes(qmod, server, how, message, monkeypatch):
     model, session = relayq.build(qmod), connect(server)
@@ -90,6 +92,8 @@ except ConnectionError:
 """
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 def test_a_program_ends_though_its_server_is_frozen(server, pytestconfig):
     command = [sys.executable, "-c", CLIENT, str(server.port), str(server.pid)]
     assert subprocess.check_output(command, cwd=pytestconfig.rootpath, timeout=90, text=True) == "gave up\n"

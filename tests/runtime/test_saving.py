@@ -24,6 +24,8 @@ from tests import nets
 from tests.paths import ROOT
 from tests.random_graphs import random_module
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 @pytest.fixture
 def path(qmod, tmp_path):

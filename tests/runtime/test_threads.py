@@ -49,6 +49,7 @@ def test_the_callers_affinity_stays(monkeypatch):
     assert on_a_new_thread(work) == (last, 1)
 
 
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize(("in_parent", "in_child"), [(1, 2), (2, 1), (2, 2)])
 def test_a_forked_child_can_import_and_run(in_parent, in_child, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "2")

@@ -13,6 +13,8 @@ from relayq.runtime.host import missing_here
 from tests import nets
 from tests.kernel_cases import case
 
+pytestmark = pytest.mark.relax_is_enough
+
 X86, ARM = "llvm -mtriple=x86_64-linux-gnu", "llvm -mtriple=aarch64-linux-gnu"
 HOST = llvm.host_architecture()
 
@@ -21,6 +23,7 @@ def options(target):
     return compat.target_options(machine.describe(target).target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "patterns"),
     [

@@ -43,6 +43,8 @@ SETS = {
     "sdot-32": InstructionSet("llvm -mtriple=armv8l-linux-gnueabihf -mcpu=cortex-a76", "vsdot", VMLAL, "max"),
     "neon-32": InstructionSet("llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "vpadal", VMLAL, "cortex-a8"),
 }
+# One case runs at once, and with the LLVM of each TVM.
+LATER = [pytest.mark.slow, pytest.mark.relax_is_enough]
 
 
 def lacks(target):
@@ -72,7 +74,7 @@ def test_no_k_iteration_is_longer_than_placement_allows_for():
 
 
 @pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "fused epilogues" else LATER) for x in CASES])
 def test_each_instruction_set(name, isa, tmp_path):
     mod, feed, expected = case(name)
     model = built(mod, isa.target)
@@ -87,6 +89,8 @@ def test_each_instruction_set(name, isa, tmp_path):
     nets.assert_same(expected, run(model, feed, isa, tmp_path))
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
 @pytest.mark.parametrize("name", open_cases.CASES)
 def test_open_shapes_on_each(name, isa, tmp_path):
@@ -96,6 +100,8 @@ def test_open_shapes_on_each(name, isa, tmp_path):
     own.check(lambda feed: run(model, feed, SETS["avx2"] if is_emulated else isa, tmp_path), [(1, 1, 2), (2, 19, 33)])
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize("name", CASES)
 def test_the_portable_kernel(name, monkeypatch):
     mod, feed, expected = case(name)

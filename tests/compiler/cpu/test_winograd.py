@@ -10,6 +10,8 @@ from relayq.ir import ops
 from relayq.runtime.host import missing_here
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 @pytest.fixture(params=["haswell", "cascadelake"])
 def target(request):

@@ -35,6 +35,7 @@ def cuda_sources(module):
     return module.inspect_source("cuda") if module.kind == "cuda" else "".join(map(cuda_sources, module.imports))
 
 
+@pytest.mark.slow
 @generates
 @pytest.mark.parametrize(("arch", "instruction"), [("sm_75", "dp4a"), ("sm_80", "mma"), ("sm_90", "mma")])
 def test_int8_instructions_without_spills(arch, instruction):
@@ -46,6 +47,7 @@ def test_int8_instructions_without_spills(arch, instruction):
         assert 0 < facts.shared_bytes <= 48 << 10
 
 
+@pytest.mark.slow
 @generates
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
 @pytest.mark.parametrize("block", tiling.BLOCKS, ids=str)
@@ -81,6 +83,7 @@ def test_every_weight_width_without_spills(arch):
     assert (facts.local_bytes, facts.instructions) == (0, {"dp4a"})
 
 
+@pytest.mark.slow
 @generates
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
 def test_open_attention_and_decoding_without_spills(arch):
@@ -88,6 +91,7 @@ def test_open_attention_and_decoding_without_spills(arch):
     assert inspect_source(relayq.build(mod, f"cuda -arch={arch}").source(), arch).local_bytes == 0
 
 
+@pytest.mark.slow
 def test_resnet_50_takes_at_most_58_launches():
     graph = specialize(read_lowered(jobs.resnet([3, 4, 6, 3], is_bottleneck=True), None), {"x": (1, 3, 224, 224)})
     qmod = relayq.quantize(mod := dialect.write(graph), dataset=nets.samples(mod, 1))

@@ -121,6 +121,7 @@ def between_8_bit_layers(net, width=64):
     return [softmax(where(bias > -1, scores, LOWEST)).matmul(value, "").node]
 
 
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize("width", [24, 64])
 def test_long_attention_between_8_bit_layers(width):
     """Some CPUs then multiply in 16 bits: as bfloat16 on AMX, if heads fill its tiles, and else as integers."""
@@ -159,6 +160,7 @@ def test_weights_that_are_an_output_are_stored():
     assert nets.worst_db(case.expected, model.run, [case.feed(2, 9)]) > 110
 
 
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize("length", [12, Symbol("length")])
 def test_a_norm_is_one_step_with_the_residual_and_the_quantize(length):
     model = nets.built(qmod := nets.quantized(nets.transformer(2, length), calibrated=False))

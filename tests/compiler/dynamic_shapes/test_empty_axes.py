@@ -55,6 +55,7 @@ def test_tvms_own_ops(op, expected):
             np.testing.assert_array_equal(model.run(x)[0], expected(x, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::relayq.RelayqWarning")
 @pytest.mark.parametrize(
     ("body", "expected"),
@@ -71,6 +72,7 @@ def test_an_axis_that_the_data_leaves_empty(body, expected):
     nets.assert_same([expected(w[:, :0])], model.run(-w))
 
 
+@pytest.mark.slow
 def test_more_than_the_data_leaves_is_refused():
     model = relayq.build(imported(f"{_CHOSEN}  y, i = TopK <axis = 1> (x, two)", "float[2, 3, 4] w"))
     nets.assert_same([(w := counting((2, 3, 4)))[:, :0:-1]], model.run(w))

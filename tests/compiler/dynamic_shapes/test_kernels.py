@@ -6,12 +6,15 @@ from tests import nets
 from tests.open_cases import CASES, A, Case, case, edge_sizes, module_of
 
 
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
 @pytest.mark.parametrize("name", CASES)
 def test_sizes_at_every_edge(name):
     model = nets.built(case(name).mod, threads=3)
     case(name).check(model.run, edge_sizes())
 
 
+@pytest.mark.relax_is_enough
 def test_any_number_of_threads():
     case("layers").check(nets.built(case("layers").mod).run, [(1, 1, 2), (2, 37, 41)])
 

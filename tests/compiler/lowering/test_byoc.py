@@ -93,6 +93,7 @@ def test_narrow_operands(qmod):
     assert_right(qmod, script)
 
 
+@pytest.mark.slow
 @relay_only
 def test_narrow_operands_stay_exact_on_tvms_kernels_for_x86(qmod):
     with tvm.transform.PassContext(3, disabled_pass=["relayq.Lower"]):

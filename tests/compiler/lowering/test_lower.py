@@ -44,6 +44,7 @@ def test_the_same_bytes_as_relayq_build(qmod, executor):
     nets.assert_same(nets.built(qmod).run(feed), script.run(feed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_an_exported_library_here_and_over_rpc(executor, server, tmp_path):  # noqa: F811
     qmod, path = with_a_sort(), tmp_path / "model.so"
@@ -74,6 +75,7 @@ def a_batch():
     return mod, feed, nets.in_numpy(mod)(feed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: case("convolutions"), a_batch], ids=["layers", "samples"])
 def test_a_library_needs_no_relayq_and_takes_any_number_of_threads(make, tmp_path):
     mod, feed, expected = make()

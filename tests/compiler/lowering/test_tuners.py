@@ -50,6 +50,7 @@ def test_a_log_of_other_layers_changes_nothing(small, mod):
         assert operators(Script(small, TARGET))
 
 
+@pytest.mark.slow
 @relay_only
 def test_autotvms_graph_tuner(small, tmp_path):
     from tvm.autotvm.graph_tuner import DPTuner
@@ -72,6 +73,7 @@ def with_the_auto_scheduler(mod, records):
         return Script(mod, TARGET, config=options)
 
 
+@pytest.mark.slow
 @relay_only
 def test_the_auto_scheduler(caplog):
     # With a record for a dense layer, TVM 0.19 fails to rewrite its layout, in a float model too.
@@ -101,6 +103,7 @@ def meta_schedule_database(tasks):
     return database
 
 
+@pytest.mark.slow
 @relay_only
 def test_meta_schedule_on_relay(small):
     from tvm.meta_schedule import relay_integration
@@ -125,6 +128,7 @@ def test_a_lowered_module_keeps_its_kernels_under_a_tuner(small, tuner, executor
     assert_right(small, script)
 
 
+@pytest.mark.slow
 @relax_only
 def test_meta_schedule_on_relax(small):
     with TARGET:

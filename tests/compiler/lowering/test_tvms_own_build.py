@@ -64,6 +64,7 @@ def test_plain_llvm_stays_portable(qmod):
     assert not re.search(r"%[yz]mm|sdot", assembly(script.built.lib if HAS_RELAY else script.built.mod))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_each_executor(executor, calibrated):
     qmod = nets.quantized(nets.transformer(), calibrated, quantize_attention=True)
@@ -151,6 +152,7 @@ def without_relayq(jobs):
     return pickle.loads(subprocess.check_output(command, input=sent, cwd=ROOT))
 
 
+@pytest.mark.slow
 def test_a_stored_module_is_exact_without_relayq():
     net = nets.Net()
     qmod = nets.quantized(net.module(net.dense(ops.reshape(net.conv(net.input(1, 16, 4, 4)), (1, -1)))))
@@ -161,6 +163,7 @@ def test_a_stored_module_is_exact_without_relayq():
     assert min(nets.sqnr(nets.in_numpy(qmod)(feed)[0], output) for [output] in results) > 100
 
 
+@pytest.mark.slow
 def test_other_modules_compile_as_before():
     net = nets.Net()
     in_float = net.module(net.dense(net.input(2, 16)))
@@ -200,6 +203,7 @@ def test_compiled_mode_after_detaching_the_params(qmod, tmp_path):
     nets.assert_same(script.run(feed), script.run(feed, tvm.runtime.load_module(str(tmp_path / "model.so"))))
 
 
+@pytest.mark.slow
 @relay_only
 @pytest.mark.parametrize("level", range(5))
 def test_every_opt_level(qmod, level):
@@ -236,6 +240,7 @@ def test_the_ahead_of_time_executor(qmod, tmp_path):
     assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], module.get_output(0).numpy()) > 60
 
 
+@pytest.mark.slow
 @relay_only
 def test_the_c_runtime_gets_tvms_kernels(qmod):
     runtime = tvm.relay.backend.Runtime("crt", {"system-lib": True})
@@ -258,6 +263,7 @@ def two_results():
     return nets.quantized(net.module(net.conv(features, 8), features))
 
 
+@pytest.mark.slow
 def test_every_result_is_kept_on_tvms_kernels():
     qmod = two_results()
     [feed] = nets.samples(qmod, 1)
@@ -265,6 +271,7 @@ def test_every_result_is_kept_on_tvms_kernels():
     assert nets.worst_db(nets.in_numpy(qmod), lambda _: outputs, [feed]) > 60
 
 
+@pytest.mark.slow
 @relay_only
 def test_several_results_whose_lengths_depend_on_data():
     relay, net = tvm.relay, nets.Net()
@@ -295,6 +302,7 @@ def test_the_library_is_one_llvm_module(qmod, tmp_path):
     assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], executor.get_output(0).numpy()) > 60
 
 
+@pytest.mark.slow
 @relay_only
 @pytest.mark.parametrize("kind", ["graph", "vm", "debug", "aot"])
 def test_create_executor(qmod, kind):
@@ -315,6 +323,7 @@ def test_tvmc(qmod, tmp_path):
     assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], output) > 60
 
 
+@pytest.mark.slow
 @relay_only
 @pytest.mark.parametrize("target", ["llvm", "c", "llvm -keys=arm_cpu,cpu -mtriple=thumbv7em-none-eabi -mcpu=cortex-m4"])
 def test_the_c_runtime_gets_8_bit_weights(target):

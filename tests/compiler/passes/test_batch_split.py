@@ -10,6 +10,8 @@ from relayq.ir.reference import evaluate
 from tests import nets
 from tests.random_graphs import random_module
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 def assert_samples_give_the_batch(graph, sample, feed, batch):
     parts = [evaluate(sample, {name: np.split(x, batch)[n] for name, x in feed.items()}) for n in range(batch)]
@@ -57,6 +59,7 @@ def test_random_graphs():
         assert_samples_give_the_batch(graph, sample, nets.samples(dialect.write(graph), 1)[0], 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "threads"), [(3, 1), (4, 2), (7, 2)])
 def test_threads_that_take_whole_samples_are_exact(batch, threads, calibrated):
     qmod = nets.quantized(nets.classifier(batch), calibrated)

@@ -7,6 +7,8 @@ from relayq.ir import composites, ops
 from tests import nets
 from tests.nets import Net, relu
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):

@@ -9,6 +9,8 @@ from relayq.ir import ops
 from relayq.quantizer.accuracy.sqnr import Noise, worst_db
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 HOSTILE = '<script>alert("x")</script> & $y$'
 
 
@@ -58,6 +60,7 @@ def test_a_floor_that_is_met_or_cannot_be(mod):
         nets.quantized(mod, min_sqnr=110)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -7,6 +7,8 @@ import relayq
 from relayq.ir import ops
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 def with_a_spectrum():
     """The logarithm of a power magnifies the error of the layer before it."""

@@ -11,6 +11,8 @@ from relayq.quantizer.calibration.observers import MomentsObserver
 from relayq.runtime.workers import Workers
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 PLAIN = {"weight_rounding": "nearest", "bias_correction": False, "equalize": False, "token_ranges": False}
 
 

@@ -8,6 +8,8 @@ from relayq.ir import ops
 from relayq.quantizer import branches
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 SIZES = {"large": 1000, "medium": 1, "small": 0.001}
 
 

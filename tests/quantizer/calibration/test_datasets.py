@@ -9,6 +9,8 @@ from relayq.ir import ops
 from relayq.quantizer.calibration.dataset import feeds
 from tests import nets
 
+pytestmark = pytest.mark.relax_is_enough
+
 FORMS = {
     "generator": lambda images: ({"x": x} for x in images),
     "bare arrays": list,

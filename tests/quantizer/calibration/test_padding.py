@@ -14,6 +14,8 @@ from tests import nets
 from tests.compiler.dynamic_shapes import test_attention as spellings
 from tests.open_cases import A, B, module_of
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 @pytest.mark.parametrize("padded", [0, 1], ids=["ones for tokens", "ones for padding"])
 def test_padding_does_not_widen_a_range(padded):

@@ -11,6 +11,8 @@ from relayq.quantizer.calibration.fingerprint import Fingerprint
 from tests import nets
 from tests.paths import FIXTURES
 
+pytestmark = pytest.mark.relax_is_enough
+
 
 @pytest.fixture(scope="module")
 def shards(mod):
