@@ -9,10 +9,10 @@ from relayq.frontends.onnx.registry import RUNS, Runs
 from relayq.rules.registry import REALIZE
 
 FAMILIES = {
-    "layers": "8-bit operands, summed in 32 bits. Grouped, depthwise and dilated too, in any plain layout",
+    "layers": "8-bit operands, with int32 accumulators. Grouped, depthwise and dilated too, in any plain layout",
     "arithmetic": "Free with a constant; otherwise fused into the next requantize",
     "movement": "Move 8-bit data",
-    "pooling": "Read wide values, and add no rounding",
+    "pooling": "Read accumulators, and add no rounding",
     "nonlinear": "In float32, fused into a neighbour. Under `integer_only`, by table, but for `nn.rms_norm`",
 }
 
@@ -41,12 +41,12 @@ Names are Relay's, on either TVM.
 
 | By | What |
 |---|---|
-| `from_onnx` | an op that relayq lacks, and [a few forms](onnx.md#what-is-refused) |
+| `from_onnx` | an op that relayq lacks, and [a few forms](importing.md#onnx) |
 | `from_mxnet` | an op that isn't [listed below](#converted-by-from_mxnet) |
 | `quantize` | a quantized module: one with `qnn`, quantize or dequantize ops, or a layer on 8-bit data |
 | `quantize`, with `integer_only` | an op that would stay float, unless `skip_ops` or `skip_layers` names it |
 | `build`, and calibration, which runs the model | an op that neither relayq nor TVM can compile |
-| `build` for CUDA | a model that [needs TVM's virtual machine](limits.md#building) |
+| `build` for CUDA | a model that [needs TVM's virtual machine](api.md#building-and-running) |
 
 ## With a rule
 
@@ -58,7 +58,7 @@ Names are Relay's, on either TVM.
 
 {_names(canonical._CONVERTERS.keys() - REALIZE.keys())}
 
-Some forms have no such spelling, such as a module's own bilinear resizing. They stay float, on TVM's own kernels.
+Some forms have no such decomposition, such as a module's own bilinear resizing. They stay float, on TVM's own kernels.
 
 ## Edge values
 
@@ -67,8 +67,8 @@ and minima. A clip whose bounds cross gives the upper one. An integer divided by
 
 - Sigmoid and softmax may give zero in place of a denormal, and a maximum or clip may give either zero.
 - A max pool ignores NaN.
-- One bound of a clip at the largest float32 counts as no bound, which is how importers spell that.
-- A calibrated grid has no NaN, and rounds it to one of its levels. Ranges at run time pass it on.
+- One bound of a clip at the largest float32 counts as no bound, which is how importers write that.
+- Static quantization rounds NaN to some integer. Dynamic quantization passes it on.
 
 ## Read by `from_onnx`
 

@@ -92,6 +92,6 @@ def test_errors_name_the_fix():
 
 
 def test_the_manuals_example():
-    [code] = re.findall(r"```python\n(import torch\n.*?)```", (ROOT / "docs" / "deploying.md").read_text(), re.DOTALL)
+    [code] = re.findall(r"```python\n(import torch\n.*?)```", (ROOT / "docs" / "importing.md").read_text(), re.DOTALL)
     exec(code, names := {})
     assert nets.layer_dtypes(names["qmod"]) == {"0": "int8", "3": "float32"}
