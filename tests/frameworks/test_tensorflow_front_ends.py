@@ -50,9 +50,9 @@ def test_an_int8_tflite_model():
     model, x = relayq.build(mod, "llvm", params), stored["samples"][0]
     assert {step.dtype for step in model.profile(x, 1).steps if step.macs} == {"int8"}
     # The front ends round otherwise than TFLite in places, so TVM's own result for their module is the measure.
-    tvms_db = nets.sqnr(
-        stored["int8"], Script(mod, level=2, **({"params": params} if HAS_RELAY else {})).run({"x": x})[0]
-    )
+    name = mod["main"].params[0].name_hint if HAS_RELAY else "x"
+    script = Script(mod, level=2, **({"params": params} if HAS_RELAY else {}))
+    tvms_db = nets.sqnr(stored["int8"], script.run({name: x})[0])
     for [result] in (model.run(x), Script(relayq.lower(mod, "llvm", params), executor="vm").run({"x": x})):
         assert nets.sqnr(stored["int8"], result) > tvms_db - 1 > 30
 
