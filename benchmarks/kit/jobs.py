@@ -17,7 +17,7 @@ from relayq.formats.quantized import read_lowered
 from relayq.ir import Array, Graph, Node, Symbol, composites, ops
 from relayq.ir.reference import evaluate
 from relayq.ir.shapes import sizes
-from tests import edge_values, kernel_cases, nets, open_cases
+from tests import dynamic_cases, edge_values, kernel_cases, nets
 from tests.compiler.dynamic_shapes import test_attention
 from tests.gpu import cases as gpu_cases
 
@@ -63,11 +63,11 @@ def kernel_tests() -> Iterator[Job]:
         yield Job(
             f"edge values, {group}", _graph(mod), feed, expected, list(map(edge_values.tolerance, names, expected))
         )
-    for name in open_cases.CASES:
-        yield with_open_shapes(name, open_cases.case(name), (3, 5, 17))
+    for name in dynamic_cases.CASES:
+        yield with_open_shapes(name, dynamic_cases.case(name), (3, 5, 17))
     for rows in (3, 130):
         yield with_open_shapes("rows", gpu_cases.open_rows(), (rows,))
-    attention = open_cases.Case(*open_cases.module_of(test_attention.causal_and_grouped, nets.Net()))
+    attention = dynamic_cases.Case(*dynamic_cases.module_of(test_attention.causal_and_grouped, nets.Net()))
     for values in [(1, 1, 300), (2, 67, 131)]:
         yield with_open_shapes("attention", attention, values, [{"rtol": 0, "atol": 2e-5}])
 

@@ -213,7 +213,7 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
         return metadata.attach(_write(candidate, mod, config, may_split=True), records)
 
     if reference and (config.min_sqnr is not None or config.metric):
-        quantized = fallback.meet_floor(quantized, calibrator, reference, build_here)
+        quantized = fallback.meet_threshold(quantized, calibrator, reference, build_here)
     elif reference:
         if statistics and not _may_return_to_float(config):
             statistics._forget(Moments)

@@ -45,7 +45,7 @@ def _times(graph: Graph, feed: Feed) -> dict[str, float]:
     try:
         profile = build_here(graph).profile(dict(zip((x.name for x in graph.inputs), feed, strict=True)), 5)
     except QuantizationError:
-        return {}  # TVM's virtual machine doesn't time its kernels
+        return {}  # The model runs on TVM's virtual machine, or refuses this feed as out of range.
     return {step.name: step.ms for step in profile.steps if step.macs}
 
 

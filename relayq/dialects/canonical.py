@@ -19,7 +19,7 @@ from .reading import Value
 
 
 @dataclass(frozen=True)
-class Call:
+class DialectCall:
     op: str
     args: Sequence[Node]  # with tuples flattened
     attrs: Attrs
@@ -36,7 +36,7 @@ class Call:
         return ops.Var((), declared=self.type)
 
 
-Converter = Callable[[Call], Value | None]
+Converter = Callable[[DialectCall], Value | None]
 _CONVERTERS: dict[str, Converter] = {}
 
 
@@ -44,7 +44,7 @@ def converts(names: Iterable[str], static: bool = False) -> Callable[[Converter]
     """`static` marks a converter that needs every shape to be known."""
 
     def register(convert: Converter) -> Converter:
-        def if_static(call: Call) -> Value | None:
+        def if_static(call: DialectCall) -> Value | None:
             return convert(call) if is_static(call.type) and all(arg.is_static for arg in call.args) else None
 
         _CONVERTERS.update(dict.fromkeys(names, if_static if static else convert))
@@ -53,7 +53,7 @@ def converts(names: Iterable[str], static: bool = False) -> Callable[[Converter]
     return register
 
 
-def canonicalize(call: Call) -> Value | None:
+def canonicalize(call: DialectCall) -> Value | None:
     if call.result.is_tensor and (constant := fold(call.op, call.args, call.attrs, call.result.dtype)):
         return constant
     convert = _CONVERTERS.get(call.op) or (_by_its_record if call.op in ops.OPS else None)
@@ -65,7 +65,7 @@ def canonicalize(call: Call) -> Value | None:
     return value
 
 
-def _with_name(value: Node, call: Call) -> Node:
+def _with_name(value: Node, call: DialectCall) -> Node:
     """Name the result, or the layer inside it where the call needed changes of layout around one."""
     inner = value
     while (
@@ -77,7 +77,7 @@ def _with_name(value: Node, call: Call) -> Node:
     return ops.rebuild(value, [_with_name(value.inputs[0], call)])
 
 
-def _by_its_record(call: Call) -> Value | None:
+def _by_its_record(call: DialectCall) -> Value | None:
     """Convert a call of an op whose record has the dialect's own attributes as its fields."""
     record = ops.OPS[call.op]
     attrs = {key: call.attrs[key] for key in record.attribute_names()}
@@ -85,7 +85,7 @@ def _by_its_record(call: Call) -> Value | None:
 
 
 @converts(name for name in ops.Elementwise.names() if not ops.OPS[name].attribute_names())
-def _elementwise(call: Call) -> Value | None:
+def _elementwise(call: DialectCall) -> Value | None:
     op = ops.OPS[call.op]
     operands = call.args[1:] if op is ops.Where else call.args
     if len({arg.dtype for arg in operands}) > 1:
@@ -98,7 +98,7 @@ def _elementwise(call: Call) -> Value | None:
 
 
 @converts(["clip"])
-def _clip(call: Call) -> Value | None:
+def _clip(call: DialectCall) -> Value | None:
     low, high = call.attrs["a_min"], call.attrs["a_max"]
     if not all(isinstance(bound, int | float) for bound in (low, high)):
         return None
@@ -151,11 +151,11 @@ _simple(
 
 
 @converts(["nn.dropout"])
-def _dropout(call: Call) -> Value:
+def _dropout(call: DialectCall) -> Value:
     return call.data, ops.cast(ops.binary(ops.Equal, call.data, call.data), call.data.dtype)
 
 
-def _affine_pair(call: Call) -> tuple[Node, Node]:
+def _affine_pair(call: DialectCall) -> tuple[Node, Node]:
     gamma, beta = call.args[1:3]
     return (
         gamma if call.attrs["scale"] else ops.const(np.ones(gamma.dims), gamma.dtype),
@@ -164,7 +164,7 @@ def _affine_pair(call: Call) -> tuple[Node, Node]:
 
 
 @converts(["nn.batch_norm"])
-def _batch_norm(call: Call) -> Value | None:
+def _batch_norm(call: DialectCall) -> Value | None:
     if call.attrs.get("training"):
         return None
     mean, variance = call.args[3:]
@@ -175,14 +175,14 @@ def _batch_norm(call: Call) -> Value | None:
 
 
 @converts(["nn.layer_norm"])
-def _layer_norm(call: Call) -> Value | None:
+def _layer_norm(call: DialectCall) -> Value | None:
     if [axis % call.data.rank for axis in call.attrs.get("axes") or [call.attrs["axis"]]] != [call.data.rank - 1]:
         return None
     return ops.LayerNorm((call.data, *_affine_pair(call)), epsilon=call.attrs["epsilon"]).folded()
 
 
 @converts(ops.Reduction.names() | {"variance"})
-def _reduction(call: Call) -> Value | None:
+def _reduction(call: DialectCall) -> Value | None:
     x, given = call.data, call.attrs["axis"]
     if given == () or x.rank == 0 or call.attrs.get("unbiased") or (call.op == "mean" and not x.is_float):
         return None
@@ -196,7 +196,7 @@ def _reduction(call: Call) -> Value | None:
 
 
 @converts(["nn.dense", "nn.matmul", "nn.batch_matmul", "matmul"])
-def _product(call: Call) -> Value | None:
+def _product(call: DialectCall) -> Value | None:
     a, b = call.args
     dtype = call.result.dtype
     if min(a.rank, b.rank) < 2:
@@ -214,7 +214,7 @@ def _relayout(x: Node, source: str, target: str) -> Node:
     return ops.transpose(x, [source.index(letter) for letter in target])
 
 
-def channels_first(call: Call, compute: Callable[[Node, str], Node | None]) -> Node | None:
+def channels_first(call: DialectCall, compute: Callable[[Node, str], Node | None]) -> Node | None:
     """Run `compute(data, spatial letters)` in the canonical layout, whichever the call has."""
     layout = call.attrs.get("data_layout") or call.attrs["layout"]
     spatial = "DHW"[5 - len(layout) :]
@@ -224,7 +224,7 @@ def channels_first(call: Call, compute: Callable[[Node, str], Node | None]) -> N
     return result and _relayout(result, "NC" + spatial, layout)
 
 
-def _output_size(call: Call, spatial: str) -> list[int]:
+def _output_size(call: DialectCall, spatial: str) -> list[int]:
     return [call.result.dims[call.attrs["layout"].index(letter)] for letter in spatial]
 
 
@@ -233,7 +233,7 @@ def _has_static_plane(x: Node) -> bool:
 
 
 @converts(ops.Conv.names() | {f"{conv}_transpose" for conv in ops.Conv.names()})
-def _conv(call: Call) -> Value | None:
+def _conv(call: DialectCall) -> Value | None:
     attrs, transposed = call.attrs, call.op not in ops.Conv.names()
 
     def compute(x: Node, spatial: str) -> Node | None:
@@ -256,7 +256,7 @@ def _conv(call: Call) -> Value | None:
 
 
 @converts(ops.Pool.names())
-def _pool(call: Call) -> Value | None:
+def _pool(call: DialectCall) -> Value | None:
     attrs, kind = call.attrs, "max" if call.op in ops.MaxPool.names() else "avg"
     counts_padding = kind == "max" or bool(attrs["count_include_pad"]) or not any(attrs["padding"])
 
@@ -280,7 +280,7 @@ _ADAPTIVE_POOLS = {
 
 
 @converts(_ADAPTIVE_POOLS)
-def _adaptive_pool(call: Call) -> Value | None:
+def _adaptive_pool(call: DialectCall) -> Value | None:
     kind = _ADAPTIVE_POOLS[call.op]
 
     def compute(x: Node, spatial: str) -> Node | None:
@@ -309,7 +309,7 @@ def repeats_its_elements(attrs: Attrs) -> bool:
 
 
 @converts(["nn.upsampling", "image.resize2d"], static=True)
-def _resize(call: Call) -> Value | None:
+def _resize(call: DialectCall) -> Value | None:
     if call.attrs["method"] in ("linear", "bilinear") and call.result.dtype == call.data.dtype:
         return linear_resize(call.data, call.result.dims, _coordinates(call.attrs))
     pairs = list(zip(call.result.dims, call.data.dims, strict=True))
@@ -323,7 +323,7 @@ def _resize(call: Call) -> Value | None:
 
 
 @converts(["repeat"], static=True)
-def _repeat(call: Call) -> Value | None:
+def _repeat(call: DialectCall) -> Value | None:
     if call.attrs["axis"] is None:
         return None
     return composites.upsample_nearest(
@@ -332,20 +332,20 @@ def _repeat(call: Call) -> Value | None:
 
 
 @converts(["stack"], static=True)
-def _stack(call: Call) -> Value:
+def _stack(call: DialectCall) -> Value:
     axis = (call.attrs["axis"] or 0) % call.result.rank
     shape = (*call.data.dims[:axis], 1, *call.data.dims[axis:])
     return ops.concatenate([ops.reshape(field, shape) for field in call.args], axis)
 
 
 @converts(["reverse"], static=True)
-def _reverse(call: Call) -> Value | None:
+def _reverse(call: DialectCall) -> Value | None:
     axis = call.attrs["axis"]
     return ops.slice_axis(call.data, axis, range(call.data.dims[axis])[::-1]) if isinstance(axis, int) else None
 
 
 @converts(["strided_slice"])
-def _strided_slice(call: Call) -> Value | None:
+def _strided_slice(call: DialectCall) -> Value | None:
     x, attrs = call.data, call.attrs
     if call.result.is_empty:
         return ops.const(np.empty(call.result.dims, x.dtype))
@@ -364,7 +364,7 @@ def _strided_slice(call: Call) -> Value | None:
 
 
 @converts(["split"])
-def _split(call: Call) -> Value | None:
+def _split(call: DialectCall) -> Value | None:
     assert isinstance(call.type, TupleType)
     axis = call.attrs["axis"]
     parts = [field.shape[axis] for field in call.type.fields if isinstance(field, TensorType)]
@@ -375,7 +375,7 @@ def _split(call: Call) -> Value | None:
 
 
 @converts(["take"])
-def _take(call: Call) -> Value | None:
+def _take(call: DialectCall) -> Value | None:
     (x, indices), attrs = call.args, call.attrs
     if attrs.get("batch_dims") or (attrs["axis"] is None and not x.is_static):
         return None
@@ -389,7 +389,7 @@ _NUMPYS_MODES: Attrs = {"replicate": "edge", "circular": "wrap"}
 
 
 @converts(["nn.pad", "nn.mirror_pad"])
-def _pad(call: Call) -> Value | None:
+def _pad(call: DialectCall) -> Value | None:
     x, widths = call.data, call.attrs["pad_width"]
     mode = (call.attrs.get("pad_mode") or call.attrs["mode"]).lower()
     if not all(isinstance(width, int) and width >= 0 for pair in widths for width in pair):
@@ -402,6 +402,6 @@ def _pad(call: Call) -> Value | None:
 
 
 @converts(["layout_transform"])
-def _layout_transform(call: Call) -> Value | None:
+def _layout_transform(call: DialectCall) -> Value | None:
     source, target = call.attrs.get("src_layout", ""), call.attrs.get("dst_layout", "")
     return _relayout(call.data, source, target) if source.isupper() and sorted(source) == sorted(target) else None

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from ..compiler.jit import Probe
-from ..dialects.canonical import Call, canonicalize
+from ..dialects.canonical import DialectCall, canonicalize
 from ..dialects.reading import packed
 from ..errors import QuantizationError
 from ..ir import Graph, Node, ops, traits
@@ -69,7 +69,9 @@ def _use_trained_statistics(graph: Graph) -> Graph:
         is_trained = mean.is_const and variance.is_const and (mean.value.any() or (variance.value != 1).any())
         if not is_trained or any(not isinstance(x, ops.TupleGetItem) or x.index for x in graph.users[node]):
             return new
-        result = canonicalize(Call(new.op_name, inputs, {**new.arguments, "training": False}, new.type, new.name))
+        result = canonicalize(
+            DialectCall(new.op_name, inputs, {**new.arguments, "training": False}, new.type, new.name)
+        )
         return new if result is None else packed(result)
 
     return graph.rewrite(visit)

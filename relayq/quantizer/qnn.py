@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..dialects.canonical import Call, canonicalize
+from ..dialects.canonical import DialectCall, canonicalize
 from ..ir import Array, Graph, Node, TensorType, ops
 from ..ir.types import BYTE_DTYPES
 
@@ -133,7 +133,7 @@ Converter = Callable[[_Reader, ops.Opaque], Node | None]
 
 def _in_float(op: str, node: ops.Opaque, *operands: Node) -> Node | None:
     """Relay's float op of that name, with the attributes of `node`. None if it has no canonical form."""
-    result = canonicalize(Call(op, operands, node.arguments, TensorType(node.shape, "float32"), node.name))
+    result = canonicalize(DialectCall(op, operands, node.arguments, TensorType(node.shape, "float32"), node.name))
     return result if isinstance(result, Node) else None
 
 

@@ -12,8 +12,8 @@ from relayq.dialects import dialect
 from relayq.dialects.tensor import arange, of
 from relayq.ir import Symbol, ops
 from tests import nets
+from tests.dynamic_cases import A, B, module_of
 from tests.onnx_models import OnnxNet, in_onnxruntime
-from tests.open_cases import A, B, module_of
 from tests.tvm_scripts import Script
 
 SERVE = """
@@ -101,7 +101,7 @@ def test_a_sentence_longer_than_the_position_table_is_named(as_slice):
         model.run(ones(2, 7, 4))
 
 
-def test_an_index_beyond_an_open_axis_is_named():
+def test_an_index_beyond_a_dynamic_axis_is_named():
     net = nets.Net()
     model = nets.built(net.module(nets.look_up(net.input(A, 2), net.input(1, dtype="int64"))))
     assert model.run({"x": np.eye(3, 2), "y": [1]})[0].tolist() == [[0, 1]]
@@ -109,7 +109,7 @@ def test_an_index_beyond_an_open_axis_is_named():
         model.run({"x": np.eye(3, 2), "y": [3]})
 
 
-def test_open_dimensions_that_broadcast(tmp_path):
+def test_dynamic_dimensions_that_broadcast(tmp_path):
     net = nets.Net()
     nets.built(net.module(ops.add(net.input(A, 2), net.input(B, 2)))).save(tmp_path / "model.rq")
     model = relayq.load(tmp_path / "model.rq")

@@ -48,7 +48,7 @@ def test_a_tvm_module_with_arrays_or_statistics(mod, qmod, name, relayq_command)
 
 @pytest.mark.slow
 @pytest.mark.relax_is_enough
-def test_open_dimensions_take_flags(relayq_command):
+def test_dynamic_dimensions_take_flags(relayq_command):
     onnx.save(onnx_models.classifier("batch", "height", "width"), "open.onnx")
     assert "stay dynamic" in relayq_command("quantize open.onnx --calibration photos -o model.rq").err
     assert "--shape x=1,3,N,N" in relayq_command("benchmark model.rq", 1).err

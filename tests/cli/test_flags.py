@@ -55,7 +55,7 @@ def test_bad_values(flags, status, message, relayq_command):
     assert message in relayq_command(f"run net.onnx photos {flags}", status).err
 
 
-def test_an_unknown_input_is_named_before_an_open_one(relayq_command):
+def test_an_unknown_input_is_named_before_a_dynamic_one(relayq_command):
     onnx.save(onnx_models.classifier("batch", "height", "width"), "open.onnx")
     assert "no input 'y'. Its inputs are: x." in relayq_command("run open.onnx photos --shape y=1,3,8,8", 1).err
 

@@ -43,7 +43,7 @@ def check(model, feed, **options):
     return result.stdout
 
 
-def test_open_shapes_odd_names_and_every_kind_of_tensor():
+def test_dynamic_shapes_odd_names_and_every_kind_of_tensor():
     net, name = nets.Net(), 'a "b" */ ??/ \\\n%s é'
     net.inputs = x, y, flag = (
         ops.var(name, (Symbol("n"), 2, Symbol("h"))),

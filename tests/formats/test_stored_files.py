@@ -38,7 +38,7 @@ def test_saved_models(path, tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("open_model_v*.rq")), ids=lambda path: path.name)
-def test_saved_models_with_an_open_batch(path):
+def test_saved_models_with_a_dynamic_batch(path):
     is_own = DIALECT in path.name and relayq.compat.llvm.host_architecture() == "x86_64"
     [batch] = relayq.load(path, None if is_own else "llvm").run(EXPECTED["input"].repeat(3, 0))
     assert nets.sqnr(EXPECTED["output"].repeat(3, 0), batch) > 35

@@ -49,7 +49,7 @@ def test_layers_keep_their_names():
 
 
 @pytest.mark.parametrize("shape", [None, {"x": (3, 3, 16, 16)}])
-def test_an_open_batch(shape):
+def test_a_dynamic_batch(shape):
     model = onnx_models.classifier("batch")
     mod, _ = relayq.from_onnx(model, shape)
     built = relayq.build(nets.quantized(mod))
@@ -57,7 +57,7 @@ def test_an_open_batch(shape):
     assert nets.worst_db(in_onnxruntime(model), built.run, nets.samples(mod, 2, symbol=3)) > 32
 
 
-def test_an_open_length_with_shapes_and_masks_computed_as_exporters_do(calibrated):
+def test_a_dynamic_length_with_shapes_and_masks_computed_as_exporters_do(calibrated):
     net = OnnxNet(1, "length", 16)
     length = net.op("Gather", net.op("Shape", "x"), np.array(1))
     positions = net.op("Range", np.array(0), length, np.array(1))

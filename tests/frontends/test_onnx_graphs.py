@@ -38,7 +38,7 @@ def assert_exact(model, symbols=(3,), feeds=()):
 
 
 @pytest.mark.relax_is_enough
-def test_every_way_to_cut_pad_and_resize_an_open_image():
+def test_every_way_to_cut_pad_and_resize_a_dynamic_image():
     net = OnnxNet("batch", 4, "height", "width")
     x = net.op("Conv", "x", net.weights(4, 4, 3, 3), strides=[2, 2], auto_pad="SAME_LOWER")
     pool = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
@@ -288,7 +288,7 @@ def test_a_decoders_past_may_be_empty():
     assert min(nets.worst_db(in_onnxruntime(model), built.run, [feed]) for feed in feeds) > 30
 
 
-def test_the_product_along_an_open_axis_is_1_when_that_is_empty():
+def test_the_product_along_a_dynamic_axis_is_1_when_that_is_empty():
     text = "g (float[2, length, 4] x) => (float[2, 1, 4] y) { y = ReduceProd <axes = [1]> (x) }"
     assert_exact(parsed(text), symbols=(3, 0))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from relayq.ir import composites, ops
-from tests import open_cases
+from tests import dynamic_cases
 from tests.kernel_cases import IntegerNet
 
 
@@ -100,11 +100,11 @@ def by_rows():
 
 def open_rows():
     def layers(net):
-        x, weights = net.input(open_cases.A, 2500, dtype="int8"), net.weights(24, 2500)
+        x, weights = net.input(dynamic_cases.A, 2500, dtype="int8"), net.weights(24, 2500)
         floats = ops.cast(ops.slice_axis(x, 1, range(500)), "float32")
         return [ops.dense(x, weights, "int32"), ops.dense(floats, ops.const(weights.value[:, :500], "float32"))]
 
-    return open_cases.Case(*open_cases.module_of(layers))
+    return dynamic_cases.Case(*dynamic_cases.module_of(layers))
 
 
 CASES = {

@@ -6,7 +6,7 @@ import pytest
 from relayq.dialects.tensor import of
 from tests import nets
 from tests.compiler.dynamic_shapes import test_attention as spellings
-from tests.open_cases import Case, module_of
+from tests.dynamic_cases import Case, module_of
 
 pytestmark = pytest.mark.parametrize("cuda", [80], indirect=True)
 

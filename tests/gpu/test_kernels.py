@@ -10,7 +10,7 @@ from relayq.compat import cuda_compilers, tvm
 from relayq.compiler.cuda.matmul import tiling
 from relayq.dialects import dialect
 from relayq.ir import Graph, Symbol, ops
-from tests import edge_values, nets, open_cases, rms_norms
+from tests import dynamic_cases, edge_values, nets, rms_norms
 from tests.gpu import cases as gpu_cases
 from tests.kernel_cases import CASES, IntegerNet, case, with_results
 from tests.random_graphs import random_module
@@ -237,14 +237,14 @@ def test_float16_is_converted_exactly(cuda):
 
 @pytest.mark.slow
 @once
-@pytest.mark.parametrize("name", open_cases.CASES)
-def test_open_shapes(cuda, name):
-    own = open_cases.case(name)
+@pytest.mark.parametrize("name", dynamic_cases.CASES)
+def test_dynamic_shapes(cuda, name):
+    own = dynamic_cases.case(name)
     own.check(nets.built(own.mod, cuda).run, [(0, 3, 5), (1, 1, 1), (2, 0, 4), (1, 3, 0), (3, 5, 17), (1, 33, 2)])
 
 
 @once
-def test_an_open_transformer_saved_and_lowered(cuda, tmp_path):
+def test_a_dynamic_transformer_saved_and_lowered(cuda, tmp_path):
     qmod = nets.quantized(nets.transformer(Symbol("batch"), Symbol("length")), calibrated=False)
     nets.built(qmod, cuda).save(tmp_path / "model.rq")
     target, feeds = tvm.target.Target(cuda, host="llvm"), [nets.samples(qmod, 1, symbol=n)[0] for n in (5, 1, 3)]

@@ -89,7 +89,7 @@ def test_a_dimension_that_depends_on_data_has_a_bound():
 
 
 @pytest.mark.filterwarnings("ignore:.*virtual machine")
-def test_open_shapes_beside_ones_that_depend_on_data():
+def test_dynamic_shapes_beside_ones_that_depend_on_data():
     ir = dialect.ops
     if HAS_RELAY:
         x = ir.var("x", shape=(ir.Any(), 4))

@@ -161,7 +161,7 @@ def test_tvms_own_gathers_and_scatters():
     "rest", ["y = Identity(g)", "n = NonZero(g)  y = Cast <to = 1> (n)"], ids=["once", "per shape"]
 )
 @pytest.mark.parametrize("indices", [2, -3, [2, -3]])
-def test_constant_indices_on_an_open_axis(indices, rest):
+def test_constant_indices_on_a_dynamic_axis(indices, rest):
     model = from_onnx(f"e = Gather(x, i)  g = Reshape(e, flat)  {rest}", "float[L] x", i=indices, flat=[-1])
     assert model.run([1, 2, 3])[0].size == np.size(indices)
     with refused("'e'"):
@@ -202,7 +202,7 @@ def test_a_loop_that_ends_on_data(limit):
         model.run({"start": 48, "end": 52})
 
 
-def test_a_loop_over_an_open_length():
+def test_a_loop_over_a_dynamic_length():
     body = """last, y = Scan(zero, steps) <num_scan_inputs = 1,
         body = b (int64 at, int64 step) => (int64 next, float item) {
         next = Add(at, step)  item = Gather(table, next) }>"""

@@ -14,7 +14,7 @@ from ...compat import arith, dtype_of, tvm
 from ...ir import Dim, Graph, Node, Symbol, TensorType, TupleType, dims, ops
 from ...ir.graph import Origin
 from ...ir.types import Type, is_static
-from ..canonical import Call, canonicalize
+from ..canonical import DialectCall, canonicalize
 from ..interface import LOOP_BODY
 from ..quantized_ops import OpReader, head, without_label
 from ..reading import (
@@ -101,7 +101,7 @@ def _is_literal(expr: Any) -> bool:
     return not isinstance(expr.ty, relax.TensorType | relax.TupleType)
 
 
-def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any, Dim], symbols: Symbols) -> Call:
+def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any, Dim], symbols: Symbols) -> DialectCall:
     op = call.op.name.removeprefix("relax.")
     op = _RELAY_NAMES.get(op, op)
     attrs = _attributes(call)
@@ -112,7 +112,7 @@ def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any,
     if op == "nn.pad" and tensors[0].is_tensor:
         attrs["pad_width"] = tuple(zip(attrs["pad_width"][::2], attrs["pad_width"][1::2], strict=True))
         tensors.append(ops.const(attrs["pad_value"], tensors[0].dtype))
-    return Call(op, tensors, attrs, read_type(call.ty, symbols), name)
+    return DialectCall(op, tensors, attrs, read_type(call.ty, symbols), name)
 
 
 def _attributes(call: Any) -> dict[str, Any]:
@@ -256,7 +256,7 @@ class Reader:
         shapes = [("shape", plain(arg.values)) for arg in call.args if isinstance(arg, relax.ShapeExpr)]
         return {key: converted(value) for key, value in (*attrs.items(), *shapes)}
 
-    def _canonical(self, call: Any, relay_call: Call) -> Value | None:
+    def _canonical(self, call: Any, relay_call: DialectCall) -> Value | None:
         if relay_call.op == "call_tir" and isinstance(relay_call.type, TensorType):
             known = kernels.recognize(self.mod, call, relay_call.args, relay_call.type)
             return known and (known.named(relay_call.name) if known not in relay_call.args else known)

@@ -14,7 +14,7 @@ from ...compat import own_pass_context, tvm
 from ...ir import Graph, Node, Symbol, TensorType, TupleType, ops, traits
 from ...ir.graph import Origin, unflatten
 from ...ir.types import BYTE_DTYPES, Type, is_static
-from ..canonical import Call, canonicalize
+from ..canonical import DialectCall, canonicalize
 from ..interface import LOOP_BODY
 from ..quantized_ops import OpReader, without_label
 from ..reading import (
@@ -164,7 +164,7 @@ class Reader:
                 return fixed
             fields = {} if attrs is None else {str(key): plain(attrs[key]) for key in attrs.keys()}  # noqa: SIM118
             operands = _narrowed(flatten(args)) if op.name in ops.Layer.names() else flatten(args)
-            value = canonicalize(Call(op.name, operands, fields, read_type(call.checked_type), _name(call)))
+            value = canonicalize(DialectCall(op.name, operands, fields, read_type(call.checked_type), _name(call)))
             if value is not None:
                 return value
             return opaque(op.name, args, lambda new: relay.Call(op, new, attrs, span=call.span), call, fields)

@@ -1,1 +1,1 @@
-"""Measures a quantized model against its float original, reports where the error is, and buys accuracy back."""
+"""Measures a quantized model against its float original, reports where the error is, and recovers accuracy."""

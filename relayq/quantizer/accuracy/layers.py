@@ -44,7 +44,7 @@ def _rounded(x: Node, type_: QuantType) -> Narrow:
 
 @dataclass(frozen=True)
 class Pair:
-    """A layer of the float graph, and the same layer of the quantized one, whose `result` may be unknown."""
+    """Pairs a layer of the float graph with the same layer of the quantized one, whose `result` may be unknown."""
 
     record: OpRecord
     original: ops.Layer
@@ -103,8 +103,8 @@ def pair_layers(original: Graph, quantized: Graph, records: Sequence[OpRecord]) 
 def _clipped(data: Array, type_: QuantType) -> int:
     if not type_.is_static:
         return 0
-    levels = data / type_.static_scale + (type_.static_zero_point - type_.storage.low)
-    return int(np.count_nonzero((levels < -0.5) | (levels > type_.storage.span + 0.5)))
+    scaled = data / type_.static_scale + (type_.static_zero_point - type_.storage.low)
+    return int(np.count_nonzero((scaled < -0.5) | (scaled > type_.storage.span + 0.5)))
 
 
 def measure(
@@ -136,7 +136,7 @@ def measure(
 
 
 def _middle(layer: ops.Layer, data: Array) -> Array:
-    """Of a layer's data, enough for NumPy to estimate its error from."""
+    """Return a part of a layer's data that is enough for NumPy to estimate its error from."""
     if isinstance(layer, ops.Conv):
         sizes = [max(span, round(_POSITIONS ** (1 / len(layer.spans)))) for span in layer.spans]
         starts = [max(whole - size, 0) // 2 for whole, size in zip(data.shape[2:], sizes, strict=True)]
@@ -148,7 +148,7 @@ def _middle(layer: ops.Layer, data: Array) -> Array:
 
 
 def own_db(quantized: Quantized, reference: Reference) -> dict[str, float]:
-    """Each layer's SQNR alone, on a part of the first feed where that spares compiling anything."""
+    """Return each layer's SQNR alone, on a part of the first feed where that spares compiling anything."""
     pairs = [pair for pair in pair_layers(quantized.original, quantized.graph, quantized.records) if pair.record.inputs]
     if not (reference.taps and (values := reference.taps.values(reference.feeds[0]))):
         errors = measure(quantized.original, quantized.graph, quantized.records, reference.feeds)
@@ -165,7 +165,7 @@ def own_db(quantized: Quantized, reference: Reference) -> dict[str, float]:
 
 
 def output_db_by_layer(original: Graph, pairs: Sequence[Pair], reference: Reference) -> dict[ops.Layer, float]:
-    """The model's SQNR when just one layer is quantized. One program serves for all: an input selects the layer."""
+    """Return the model's SQNR with just one layer quantized, for each. An input of one program selects the layer."""
     selected = ops.var("relayq_selected_layer", (), "int32")
     numbered = {pair.original: (number, pair) for number, pair in enumerate(pairs)}
 

@@ -1,4 +1,4 @@
-"""HTML with no script and no link to another file. Every piece of text is escaped here."""
+"""Writes HTML with no script and no link to another file. Every piece of text is escaped here."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _STYLE = (
 
 
 def plot(title: str, names: Sequence[str], series: Mapping[str, Sequence[float | None]], highest: float = 100) -> str:
-    """Bars from zero, a group for each name. Those above `highest` are cut off there."""
+    """Draw bars from zero, with a group for each name. Those above `highest` are cut off there."""
     top = min(max((value or 0 for values in series.values() for value in values), default=0), highest)
     top, pitch = max(top, 1), _WIDTH / max(len(names), 1)
     parts = [f'<text x="0" y="16" font-weight="bold">{escape(title)}</text>']
-    for share in (0, 0.5, 1):
-        y = _TOP + _HEIGHT * (1 - share)
+    for fraction in (0, 0.5, 1):
+        y = _TOP + _HEIGHT * (1 - fraction)
         parts.append(f'<path d="M{_LEFT} {y}h{_WIDTH}" stroke="#ccc"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{top * share:.3g}</text>')
+        parts.append(f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{top * fraction:.3g}</text>')
     width = 0.8 * pitch / len(series)
     for number, ((label, values), colour) in enumerate(zip(series.items(), _COLOURS, strict=False)):
         parts.append(f'<text x="{_WIDTH - 120 + 50 * number}" y="16" fill="{colour}">{escape(label)}</text>')

@@ -1,4 +1,4 @@
-"""The report: what became of each layer, and what that cost."""
+"""Defines the report, which says what became of each layer, and what that cost."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ EXACT_DB = 999.0
 
 @dataclass(frozen=True)
 class Layer:
-    """A layer, or another op that stays float. What wasn't measured, or doesn't apply, is None."""
+    """Describes a layer, or another op that stays float. What wasn't measured, or doesn't apply, is None."""
 
     name: str
     op: str
@@ -49,7 +49,7 @@ def finite_db(db: float) -> float:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Print it, show it in a notebook, or save it. `report["conv1"]` is a layer."""
+    """Lists each layer's precision and error. Print it, show it in a notebook, or save it. Index it by layer name."""
 
     layers: tuple[Layer, ...]
     output_db: float | None = None
@@ -79,14 +79,14 @@ class Report:
         return by_name[name]
 
     def worst(self, count: int = 5) -> list[Layer]:
-        """The layers that add the most error themselves, the worst first."""
+        """Return the layers that add the most error themselves, the worst first."""
         if self.output_db is None:
             raise QuantizationError("Errors were not measured. Call `report(qmod, mod, params, dataset)`.")
         return sorted((x for x in self.layers if x.own_db is not None), key=lambda x: x.own_db or 0)[:count]
 
     def _summary(self) -> str:
-        share = sum(layer.mac_share for layer in self.layers if not layer.reason)
-        text = f"{share:.1%} of the multiply-adds are quantized."
+        fraction = sum(layer.mac_share for layer in self.layers if not layer.reason)
+        text = f"{fraction:.1%} of the multiply-adds are quantized."
         if self.output_db is None:
             return text
         worst = ", ".join(f"{layer.name!r} ({layer.own_db:.1f} dB)" for layer in self.worst(3))
@@ -104,11 +104,11 @@ class Report:
         return page.section(self._summary(), plots, _HEADER, list(map(_cells, self.layers)), _TEXT_COLUMNS)
 
     def to_json(self, path: PathLike | None = None) -> str:
-        """The text, which is also written to `path` if that is given."""
+        """Return the report as JSON, and also write it to `path` if that is given."""
         return _written(json_text(self._as_dict()), path)
 
     def to_html(self, path: PathLike | None = None) -> str:
-        """One page that needs no other file, which is also written to `path` if that is given."""
+        """Return a page that needs no other file, and also write it to `path` if that is given."""
         return _written(page.document("relayq report", self._repr_html_()), path)
 
 

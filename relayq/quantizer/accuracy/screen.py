@@ -1,6 +1,6 @@
 """Shows, with a few runs and no new program, whether a few layers are to blame for a model's error.
 
-Calibration's program stops before some layers, and their data is rounded. That leaves out the error of the weights,
+Calibration's program stops before some layers, and their data is quantized. That leaves out the error of the weights,
 so it gives less noise than those layers make. If even that is too much without the worst few, nothing can be gained.
 """
 
@@ -21,7 +21,7 @@ from ..stages import Quantized
 from .layers import Pair
 from .sqnr import Reference
 
-_FEWEST_GROUPS = 8
+_MIN_GROUPS = 8
 Noises = dict[ops.Layer, float]
 
 
@@ -31,19 +31,19 @@ def _rounded(type_: QuantType, data: Array) -> Iterator[None]:
     with np.errstate(all="ignore"):
         if type_.is_static:
             lowest = storage.low - type_.static_zero_point
-            levels = np.clip(levels := exact / scale, lowest, lowest + storage.span, out=levels)
+            scaled = np.clip(scaled := exact / scale, lowest, lowest + storage.span, out=scaled)
         else:
             even = exact / scale
             span = np.float32(even.max(-1, keepdims=True, initial=0) - even.min(-1, keepdims=True, initial=0))
             scale = np.where(span > 0, span / storage.span, np.float32(1)) * scale
-            levels = exact / scale
-        np.multiply(np.rint(levels, out=levels), scale, out=data)
+            scaled = exact / scale
+        np.multiply(np.rint(scaled, out=scaled), scale, out=data)
     yield
     data[...] = exact
 
 
 def _can_round(pair: Pair, data: LayerData | None, quantized: Quantized) -> bool:
-    """Whether rounding `data` does no more harm than the quantized layer does."""
+    """Return whether quantizing `data` does no more harm than the quantized layer does."""
     layer, type_ = pair.original, pair.record.inputs[0]
     if data is None or not layer.has_matrices or type_.group_size or 0 in data.strides:
         return False
@@ -55,11 +55,11 @@ def _can_round(pair: Pair, data: LayerData | None, quantized: Quantized) -> bool
 
 
 def screen(quantized: Quantized, pairs: Sequence[Pair], reference: Reference, few: int, most: float) -> Noises:
-    """The noise of each layer's data, over the signal. All but the worst `few` get an even share of their group's.
+    """Estimate each layer's noise over the signal. All but the worst `few` get an even part of their group's.
 
     It stops once the others have more than `most` together. It is empty where calibration's program can't serve.
     """
-    if not (taps := reference.taps) or len(pairs) <= _FEWEST_GROUPS:
+    if not (taps := reference.taps) or len(pairs) <= _MIN_GROUPS:
         return {}
     first = replace(reference, feeds=reference.feeds[:1], expected=reference.expected[:1])
     if not isinstance(probe := taps.probe.probe_for(feed := first.feeds[0]).build_for(feed).local, ProbeOnThisCpu):
@@ -72,7 +72,7 @@ def screen(quantized: Quantized, pairs: Sequence[Pair], reference: Reference, fe
         return 10 ** (-max(first.db([results]), -300) / 10)
 
     # Neighbours often err alike, so a group takes layers from all over the model.
-    count = max(_FEWEST_GROUPS, 2 * few)
+    count = max(_MIN_GROUPS, 2 * few)
     new, known = [usable[start::count] for start in range(min(count, len(usable)))], list[tuple[float, list[Pair]]]()
     with numpy_workers() as workers:
         while new:

@@ -1,4 +1,4 @@
-"""Signal-to-noise ratios, and the tensors at which a whole model's is taken."""
+"""Measures signal-to-noise ratios, and chooses the tensors at which a whole model's is taken."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def worst_db(noises: Sequence[Noise]) -> float:
 
 
 def smooth_outputs(graph: Graph) -> list[Node]:
-    """The outputs, or what feeds their sorting, suppression or argmax, where a small error would look like noise."""
+    """Return the outputs, or what feeds their sorting, NMS or argmax, where a small error would look like noise."""
     learned: set[Node] = set()
     discrete: set[Node] = set()
     for node in graph.nodes:
@@ -80,7 +80,7 @@ def smooth_outputs(graph: Graph) -> list[Node]:
 
 @dataclass(frozen=True)
 class Reference:
-    """The float model's results on a few feeds."""
+    """Holds the float model's results on a few feeds."""
 
     tensors: Sequence[Node]
     feeds: Sequence[Feed]
@@ -93,7 +93,7 @@ class Reference:
         return bool(arrays) and not any(np.isfinite(x).any() for x in arrays)
 
     def db(self, results: Iterable[Sequence[Array | None]]) -> float:
-        """Of the worst tensor, given the values of `tensors` for each feed."""
+        """Return the SQNR of the worst tensor, given the values of `tensors` for each feed."""
         noises = [Noise() for _ in self.tensors]
         for expected, actual in zip(self.expected, results, strict=True):
             for noise, *pair in zip(noises, expected, actual, strict=True):

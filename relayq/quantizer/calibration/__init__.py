@@ -1,1 +1,1 @@
-"""Measures a float model on a dataset, and chooses grids and weights from what it saw."""
+"""Measures a float model on a dataset, and chooses quantization parameters and weights from what it saw."""

@@ -1,4 +1,4 @@
-"""The calibrate stage: gives each 8-bit edge its grid, and each layer its weights."""
+"""Implements the calibrate stage, which gives each quantized tensor its type, and each layer its weights."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ from ...progress import with_progress
 from ...runtime.workers import numpy_workers
 from ..branches import Branch
 from . import geometry
-from .equalize import channel_shares
-from .group_grids import exact_grids
+from .equalize import channel_scales
+from .group_scales import exact_scales
 from .observers import Histogram, Moments, Ranges, Visits
 from .ranges import Range, choose_range
 from .sites import ObservedTensor, Sites, stored_name
-from .smoothing import smoothing_shares
+from .smoothing import smoothing_scales
 from .statistics import Statistics
 from .weights import round_layer
 
 # Outside these, a range says that the tensor was dead or had diverged, and nothing about new data.
 _USABLE_SPAN = (1e-25, 1e25)
 # A branch that fewer samples took, while others went elsewhere, has shown too little of its ranges.
-_FEWEST_VISITS = 4
-# An op's input options and its branch. Ops for which both are equal can share a rounded input.
+_MIN_VISITS = 4
+# An op's input options and its branch. Ops for which both are equal can share a quantized input.
 Rounding = tuple[tuple[object, ...], Branch]
 
 
@@ -45,7 +45,7 @@ def needs_moments(config: QConfig) -> bool:
 
 
 def refuse_without_data(config: QConfig) -> None:
-    """Ranges at run time have no histogram, and no scale that fixed point could hold."""
+    """Raise if an option needs a dataset. Dynamic quantization has no histogram, and no fixed-point scale."""
     needs = {
         f"calibrate_mode={config.calibrate_mode!r}": needs_histograms(config),
         "An integer-only model": is_integer_only(config),
@@ -59,16 +59,16 @@ def input_storage(config: QConfig) -> Storage:
     return Storage(config.dtype_input, config.nbit_input)
 
 
-def covering(extent: Range, config: QConfig, shares: Array | float = 1.0) -> QuantType:
+def covering(extent: Range, config: QConfig, per_channel: Array | float = 1.0) -> QuantType:
     """Returns the finest type that covers `extent` and holds zero exactly."""
     (low, high), storage = extent, input_storage(config)
-    level = min(max(round(-low / (high - low) * storage.span), low < 0), storage.span - (high > 0))
-    scale = max(-low / level if low < 0 else 0, high / (storage.span - level) if high > 0 else 0)
-    return QuantType.of(np.asarray(scale * shares), int(level) + storage.low, storage)
+    zero = min(max(round(-low / (high - low) * storage.span), low < 0), storage.span - (high > 0))
+    scale = max(-low / zero if low < 0 else 0, high / (storage.span - zero) if high > 0 else 0)
+    return QuantType.of(np.asarray(scale * per_channel), int(zero) + storage.low, storage)
 
 
 class Calibrator:
-    """With no statistics, every range is left to run time and weights are rounded to the nearest step."""
+    """Chooses scales and weights. With no statistics, quantization is dynamic, and weights round to the nearest."""
 
     def __init__(self, graph: Graph, statistics: Statistics | None, config: QConfig) -> None:
         self.graph, self.statistics, self.config = graph, statistics, config
@@ -77,18 +77,18 @@ class Calibrator:
             isinstance(node, ops.BatchMatmul) and not node.inputs[1].is_const for node in graph.nodes
         )
         self._types: dict[Hashable, QuantType | None] = {}
-        self._shares: dict[Hashable, Array | None] = {}
+        self._smoothing: dict[Hashable, Array | None] = {}
         self._groups: dict[Hashable, list[ops.Layer]] = {}
         self._weights: dict[Hashable, LayerWeights] = {}
 
     def _reads_tokens(self, reader: Node) -> bool:
-        """A few tokens of a transformer are far larger than the rest, so each needs a range of its own."""
+        """Return whether to quantize per token, since a few tokens of a transformer are far larger than the rest."""
         is_product = isinstance(reader, ops.Dense | ops.BatchMatmul)
         wanted = for_layer(self.config, reader.name).token_ranges and not is_integer_only(self.config)
         return wanted and is_product and (reader.rank > 2 or self._has_attention)
 
     def group_of(self, reader: Node) -> int:
-        """The elements of its input that share a range; 0 if it has no groups."""
+        """Return how many elements of the reader's input share a scale, or 0 if it has no groups."""
         if not (isinstance(reader, ops.Dense) and reader.has_matrices and reader.rank > 1):
             return 0
         # A row has at least two, or a dialect would read the product back as a plain dense layer.
@@ -103,12 +103,12 @@ class Calibrator:
         if not site.branch:
             return self.statistics._has(Ranges, site.name) or site.tensor not in self.sites.large_scores
         visits = self.statistics._get(Visits, site.name).samples if self.statistics._has(Visits, site.name) else 0
-        return bool(visits >= (1 if is_integer_only(self.config) else min(_FEWEST_VISITS, self.statistics.samples)))
+        return bool(visits >= (1 if is_integer_only(self.config) else min(_MIN_VISITS, self.statistics.samples)))
 
     def static_type(self, tensor: Node, readers: Sequence[Node]) -> QuantType | None:
-        """For ops that read `tensor` as an INPUT, in one branch and with the same input options.
+        """Return the type for ops that read `tensor` as an INPUT, in one branch and with the same input options.
 
-        None leaves its range to run time.
+        None means dynamic quantization.
         """
         key = (tensor, *readers)
         if key not in self._types:
@@ -140,37 +140,37 @@ class Calibrator:
         if needs_histograms(config):
             extent = choose_range(self.statistics._get(Histogram, site.name), extent, config)
         axis, layers = site.channel_axis, self._absorbing(site, readers)
-        shares = channel_shares(ranges, extent, layers, self.config) if layers else None
-        if shares is None or axis is None:
+        per_channel = channel_scales(ranges, extent, layers, self.config) if layers else None
+        if per_channel is None or axis is None:
             return covering(extent, config)
-        return covering(extent, config, shares.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
+        return covering(extent, config, per_channel.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
 
     def _absorbing(self, site: ObservedTensor, readers: Sequence[Node]) -> list[ops.Layer]:
-        """The readers, if all their weights can take on a scale for each channel."""
+        """Return the readers, if all their weights can take on a scale for each channel."""
         layers = [layer for layer in geometry.with_matrices(readers) if layer in site.layers]
         are_free = all(len(self._tied(x)) == 1 and for_layer(self.config, x.name).equalize for x in layers)
         return layers if site.channel_axis is not None and len(layers) == len(readers) and are_free else []
 
     def smoothing(self, tensor: Node, readers: Sequence[Node]) -> Array | None:
-        """Each channel's share of a range that is computed for each token, if `readers` gain from that."""
+        """Return the smoothing scale of each channel, for per-token quantization, if `readers` gain from that."""
         if self.statistics is None or not all(isinstance(reader, ops.Dense) for reader in readers):
             return None
         if not self._is_calibrated(site := self.sites.of(tensor, readers)):
             return None
-        if (key := (tensor, *readers)) not in self._shares:
+        if (key := (tensor, *readers)) not in self._smoothing:
             layers = self._absorbing(site, readers)
             is_free = layers and not any(map(self._is_rounded_already, layers))
             ranges, config = self.statistics._get(Ranges, site.name), for_layer(self.config, readers[0].name)
-            self._shares[key] = smoothing_shares(ranges, layers, config) if is_free else None
-        return self._shares[key]
+            self._smoothing[key] = smoothing_scales(ranges, layers, config) if is_free else None
+        return self._smoothing[key]
 
     def _is_rounded_already(self, layer: ops.Layer) -> bool:
         config = for_layer(self.config, layer.name)
         size = self.group_of(layer) if config.weight_group_size else 0
-        return bool(size) and exact_grids(layer.inputs[1].value, size, config.nbit_weight) is not None
+        return bool(size) and exact_scales(layer.inputs[1].value, size, config.nbit_weight) is not None
 
     def _tied(self, layer: ops.Layer) -> list[ops.Layer]:
-        """The dense layers that share its weights and its options, such as the steps of a recurrent one."""
+        """Return the dense layers that share its weights and its options, such as a recurrent one's time steps."""
         weight, config = layer.inputs[1], for_layer(self.config, layer.name)
         if not isinstance(layer, ops.Dense) or len(users := self.graph.users[weight]) == 1:
             return [layer]
@@ -180,7 +180,7 @@ class Calibrator:
         return self._groups[key]
 
     def _moments(self, layers: Sequence[ops.Layer]) -> Moments | None:
-        """Of all that were observed. One that stays float, or lies in a branch, may not have been."""
+        """Merge the layers' moments. One that stays float, or lies in a branch, may not have been observed."""
         if (statistics := self.statistics) is None:
             return None
         names = {x: stored_name(x.name, self.sites.branches[x]) for x in layers}
@@ -199,7 +199,7 @@ class Calibrator:
         return self._weights[key]
 
     def weights(self, layer: ops.Layer, input_scale: Array) -> LayerWeights:
-        """Shared weights are rounded once, so that they stay shared."""
+        """Return the layer's quantized weights. Shared weights are quantized once, so that they stay shared."""
         if len(tied := self._tied(layer)) == 1 or input_scale.size > 1:
             return self._rounded([layer], input_scale)
         shared = self._rounded(tied, np.ones(()))
@@ -209,7 +209,7 @@ class Calibrator:
         return input_options(for_layer(self.config, reader.name)), self.sites.branches[reader]
 
     def work_ahead(self, readers_of: Mapping[Node, Sequence[Node]]) -> None:
-        """Finds the grids and weights that the realize stage will most likely ask for, on every core."""
+        """Compute, on every core, the types and weights that the realize stage will most likely ask for."""
 
         def work(tensor: Node) -> None:
             readers = readers_of[tensor]

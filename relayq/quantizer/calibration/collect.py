@@ -28,7 +28,7 @@ _BYTES_AT_ONCE = 2 << 30
 
 
 class Taps:
-    """The float model, compiled to give the tensors of `sites`, channels last, and then `others`."""
+    """Runs the float model, compiled to give the tensors of `sites`, channels last, and then `others`."""
 
     def __init__(self, graph: Graph, sites: Sequence[ObservedTensor], others: Sequence[Node]) -> None:
         self.sites, self.others = sites, others
@@ -44,7 +44,7 @@ class Taps:
         return sizes.arena + 4 * sum(map(math.prod, sizes.outputs))
 
     def values(self, feed: Feed) -> dict[Node, Array]:
-        """Of each site's tensor, until the next run. It is for a graph with no branches."""
+        """Return each site's tensor, valid until the next run. The graph must have no branches."""
         pairs = zip(self.sites, self.probe.probe_for(feed).run_in_place(feed), strict=False)
         return {
             site.tensor: x if site.channel_axis is None else np.moveaxis(x, -1, site.channel_axis) for site, x in pairs
@@ -53,7 +53,7 @@ class Taps:
 
 @dataclass(frozen=True)
 class _Sample:
-    """What one feed shows of a tensor."""
+    """Holds what one feed shows of a tensor."""
 
     observations: dict[str, Observation]
     vectors: list[Array]  # for each layer
@@ -72,7 +72,7 @@ class _TensorObserver:
         self.layers = {layer: MomentsObserver(workers) for layer in self.stand_ins.values()}
 
     def sample(self, data: Array, seed: int) -> _Sample:
-        """Any thread may call this."""
+        """Observe one sample's data. Any thread may call this."""
         if self.site.channel_axis is not None and data.shape[-1] != self.channels:
             raise QuantizationError(
                 f"A sample gives {self.site.layers[0].name!r} {data.shape[-1]} channels, where it takes "
@@ -84,7 +84,7 @@ class _TensorObserver:
         if self.site.branch:
             seen["visits"] = Visits(np.ones((), "int64"))
         if not math.isfinite(peak := float(np.abs(ranges.extent).max())):
-            # The ranges now say so, and the tensor will get run-time ones.
+            # The ranges now say so, and the tensor will be quantized dynamically.
             data, rows, peak = np.zeros_like(data), np.zeros_like(rows), 0
         if self.importance is not None:
             seen["histogram"] = Histogram.of(rows, peak, self.importance)
@@ -102,19 +102,19 @@ class _TensorObserver:
             observer.observe(vectors)
 
     def results(self) -> Observations:
-        """There are none if no sample took the site's branch."""
+        """Return the observations. There are none if no sample took the site's branch."""
         names = {stored_name(x.name, self.site.branch): y for x, y in self.stand_ins.items() if self.seen}
         return {**self.seen, **{("moments", name): self.layers[x].result() for name, x in names.items()}}
 
 
 def _seed(feed: Feed) -> int:
-    """From the sample itself, so that statistics don't depend on how a dataset is ordered or sharded."""
+    """Derive a seed from the sample, so that statistics don't depend on how a dataset is ordered or sharded."""
     return zlib.crc32(b"".join(array.tobytes() for array in feed)) >> 1
 
 
 @dataclass
 class Collector:
-    """Beside the observations, it keeps the first `feeds_kept` feeds, and the values of `watched` for each."""
+    """Collects observations, and keeps the first `feeds_kept` feeds, with the values of `watched` for each."""
 
     graph: Graph
     histograms: bool

@@ -20,20 +20,20 @@ _PANEL = 64
 
 
 @dataclass(frozen=True)
-class WeightGrids:
-    """Each weight becomes a whole number of its `steps`, from `lowest` to `highest`. All broadcast."""
+class WeightRounder:
+    """Rounds each weight to a multiple of its scale, from `lowest` to `highest` times that. All broadcast."""
 
-    steps: Array
+    scales: Array
     lowest: Array
     highest: Array
 
     def rounded(self, weights: Array) -> Array:
-        np.rint(levels := weights / self.steps, out=levels)
-        np.minimum(np.maximum(levels, self.lowest, out=levels), self.highest, out=levels)
-        return np.multiply(levels, self.steps, out=levels)
+        np.rint(quantized := weights / self.scales, out=quantized)
+        np.minimum(np.maximum(quantized, self.lowest, out=quantized), self.highest, out=quantized)
+        return np.multiply(quantized, self.scales, out=quantized)
 
-    def arranged(self, arrange: Callable[[Array], Array]) -> WeightGrids:
-        return WeightGrids(*map(arrange, (self.steps, self.lowest, self.highest))) if self.steps.ndim else self
+    def arranged(self, arrange: Callable[[Array], Array]) -> WeightRounder:
+        return WeightRounder(*map(arrange, (self.scales, self.lowest, self.highest))) if self.scales.ndim else self
 
 
 def _diagonal(blocks: Array) -> Array:
@@ -41,7 +41,7 @@ def _diagonal(blocks: Array) -> Array:
 
 
 def _covariance(moments: Moments, factors: Array, is_centered: bool) -> tuple[Array, Array]:
-    """The elements from the least varied on, and their damped covariance in that order, to a scale that float32 holds.
+    """Return the elements by rising variance, and their damped covariance in that order, scaled to fit float32.
 
     Each element is first multiplied by its one of `factors`.
     """
@@ -75,18 +75,18 @@ def _factorize(blocks: Array) -> None:
         blocks[:, panel, start:] = lower.swapaxes(1, 2) if is_last else np.linalg.inv(lower) @ rest
 
 
-def compensated(weights: Array, grids: WeightGrids, moments: Moments, factors: Array, is_centered: bool) -> Array:
+def compensated(weights: Array, rounder: WeightRounder, moments: Moments, factors: Array, is_centered: bool) -> Array:
     """Round `weights`, which are (block, element, output), one element at a time."""
     order, factor = _covariance(moments, factors, is_centered)
     try:
         _factorize(factor)
     except np.linalg.LinAlgError:
-        return grids.rounded(weights)  # inputs so nearly constant that their covariance is rounding noise
+        return rounder.rounded(weights)  # inputs so nearly constant that their covariance is rounding noise
     factor /= _diagonal(factor)[:, :, None].copy()
     # The inputs that vary most go first, while many weights remain to make up for them.
     # Adding `feedback[k, j]` times the error of weight j to each later weight k then best hides that error.
     order, feedback, blocks = order[:, ::-1], factor[:, ::-1, ::-1], np.arange(len(order))[:, None]
-    exact, ordered = weights[blocks, order], grids.arranged(lambda x: x[blocks, order])
+    exact, ordered = weights[blocks, order], rounder.arranged(lambda x: x[blocks, order])
     errors = np.zeros_like(exact)
     for start in range(0, exact.shape[1], _PANEL):
         panel = slice(start, start + _PANEL)
@@ -98,4 +98,4 @@ def compensated(weights: Array, grids: WeightGrids, moments: Moments, factors: A
             np.subtract(exact[:, start + k], own.rounded(value), out=errors[:, start + k])
     rounded = np.empty_like(exact)
     rounded[blocks, order] = np.subtract(exact, errors, out=errors)
-    return grids.rounded(rounded)
+    return rounder.rounded(rounded)

@@ -17,12 +17,12 @@ Feed = list[Array]
 
 
 def checked(value: object, variable: Node, description: str) -> Array:
-    """With the model's dtype and rank, and a batch of any size."""
+    """Return `value` with the model's dtype and rank, and a batch of any size."""
     array = to_input_dtype(to_numpy(value, description), variable, description)
     if variable.is_float and not np.isfinite(array).all():
         raise QuantizationError(f"{description} holds NaN or infinity. Fix it or leave it out.")
     batched = array[None] if array.ndim == variable.rank - 1 else array
-    # Only an open axis beside the batch may be empty, as a decoder's first past is.
+    # Only a dynamic axis beside the batch may be empty, as a decoder's first past is.
     if batched.shape[:1] == (0,) or not fits(
         (*variable.dims[:1], *batched.shape[1:]) if batched.ndim else (), variable
     ):
@@ -46,7 +46,7 @@ def samples_of(dataset: Untyped) -> Iterable[object]:
 
 
 def feeds(dataset: object, inputs: Sequence[Node], defaults: Collection[str] = ()) -> Iterator[Feed]:
-    """Batches of another size are regrouped, and a last short one repeats its rows."""
+    """Yield the dataset's feeds. Batches of another size are regrouped, and a last short one repeats its rows."""
     if not all(variable.is_tensor for variable in inputs):
         raise QuantizationError("A dataset can feed only tensors, but the model has another kind of input.")
     waiting: list[Feed] = []
@@ -87,7 +87,7 @@ def _stacked(rows: Sequence[Feed], batch: int, inputs: Sequence[Node]) -> Feed:
 
 
 class Spool:
-    """Feeds that can be read again and again, from a source that may be readable only once."""
+    """Stores feeds in a file, so that a source that is readable only once can be read again."""
 
     def __init__(self, source: Iterable[Feed]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  Closed by `close`.

@@ -19,23 +19,23 @@ from .ranges import Range
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _MARGINS = (1.0, 1.25, 1.5, 2.0)
-_SMALLEST_SHARE = 1e-4
-# The share of the weights' rounding noise that compensation leaves.
+_MIN_FRACTION = 1e-4
+# The fraction of the weights' rounding noise that compensation leaves.
 _COMPENSATED_NOISE = 0.3
 # A value beyond the range seldom comes alone: its neighbours are near it.
 _CLIPPED_TOGETHER = 2
 
 
 def _usage(low: Array, high: Array, extent: Range) -> Array:
-    """The share of the tensor's range that each channel needs, around their common zero point."""
+    """Return the fraction of the tensor's range that each channel needs, around their common zero point."""
     least = (extent[1] - extent[0]) / 64
     return np.maximum(low / min(extent[0], -least), high / max(extent[1], least))
 
 
-def _shares(usage: Array, strength: float, margin: float) -> Array:
+def _fractions(usage: Array, strength: float, margin: float) -> Array:
     # A channel that was always zero may wake on new data.
     typical = np.median(usage[usage > 0]) if usage.any() else 1
-    return np.minimum(margin * np.maximum(np.where(usage > 0, usage, typical), _SMALLEST_SHARE) ** strength, 1)
+    return np.minimum(margin * np.maximum(np.where(usage > 0, usage, typical), _MIN_FRACTION) ** strength, 1)
 
 
 class _Reader:
@@ -49,30 +49,30 @@ class _Reader:
         self.weight_noise = 4.0 ** (1 - config.nbit_weight) / 12
         self.weight_noise *= _COMPENSATED_NOISE if config.weight_rounding == "compensated" else 1
 
-    def noise(self, shares: Array, input_noise: Array) -> float:
-        """Relative to the layer's result."""
-        by_group = shares.reshape(len(self.peaks), 1, -1)
+    def noise(self, fractions: Array, input_noise: Array) -> float:
+        """Return the noise, relative to the layer's result."""
+        by_group = fractions.reshape(len(self.peaks), 1, -1)
         spans = (self.peaks * by_group.astype("float32")).max(2).astype("float64")
         spans = np.full_like(spans, spans.max()) if self.per_tensor else spans
-        weight_noise = np.square(spans).sum(1) @ (self.energy / shares**2).reshape(len(spans), -1).sum(1)
+        weight_noise = np.square(spans).sum(1) @ (self.energy / fractions**2).reshape(len(spans), -1).sum(1)
         return (self.gain @ input_noise + self.weight_noise * weight_noise) / self.signal
 
 
-def channel_shares(ranges: Ranges, extent: Range, layers: Sequence[ops.Layer], config: QConfig) -> Array | None:
-    """Each channel's scale as a share of the tensor's, or None if one scale serves best."""
+def channel_scales(ranges: Ranges, extent: Range, layers: Sequence[ops.Layer], config: QConfig) -> Array | None:
+    """Return each channel's scale as a fraction of the tensor's, or None if one scale serves best."""
     if not ranges.rows.all():
         return None
     readers = [_Reader(layer, ranges.squares / ranges.rows.sum(), for_layer(config, layer.name)) for layer in layers]
-    steps = (1 << for_layer(config, layers[0].name).nbit_input) - 1
+    intervals = (1 << for_layer(config, layers[0].name).nbit_input) - 1
     halves = np.minimum(_usage(ranges.low, ranges.high, extent), 1)
     span, reach = extent[1] - extent[0], max(map(abs, extent))
 
     def noise(choice: tuple[float, float]) -> float:
-        shares = _shares(halves.max(0), *choice)
-        excess = [np.maximum(halves[1 - half] - _shares(halves[half], *choice), 0) * reach for half in (0, 1)]
+        fractions = _fractions(halves.max(0), *choice)
+        excess = [np.maximum(halves[1 - half] - _fractions(halves[half], *choice), 0) * reach for half in (0, 1)]
         clipping = _CLIPPED_TOGETHER * (excess[0] ** 2 + excess[1] ** 2) / ranges.rows.sum()
-        rounding = (shares * span / steps) ** 2 / 12
-        return sum(reader.noise(shares, rounding + clipping) for reader in readers)
+        rounding = (fractions * span / intervals) ** 2 / 12
+        return sum(reader.noise(fractions, rounding + clipping) for reader in readers)
 
     best = min([(0.0, 1.0), *itertools.product(_STRENGTHS, _MARGINS)], key=noise)
-    return _shares(halves.max(0), *best) if best[0] else None
+    return _fractions(halves.max(0), *best) if best[0] else None

@@ -1,4 +1,4 @@
-"""Tells whether two graphs are the same model: by what they compute, however their ops are spelled."""
+"""Tells whether two graphs are the same model, by what they compute, whichever ops they use for it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Summary = list[float] | None
 
 
 def _interpolation_weights(graph: Graph) -> set[Node]:
-    """The constants that weigh a resize's gathered rows."""
+    """Return the constants that weigh a resize's gathered rows."""
     products = (x.inputs for x in graph.nodes if isinstance(x, ops.Multiply) and x.inputs[1].is_const)
     return {
         factor
@@ -42,7 +42,7 @@ def _interpolation_weights(graph: Graph) -> set[Node]:
 
 
 def weight_hashes(graph: Graph) -> list[str]:
-    """Of the inputs' names and the float constants, however those are laid out or shared.
+    """Hash the inputs' names and the float constants, however those are laid out or shared.
 
     The first is the one to store. The second is that of the same model from an importer that keeps a resize whole.
     """
@@ -65,7 +65,7 @@ def _made_up(variable: Node, shape: Sequence[int], highest: int, seed: int, draw
 
 
 def _totals(x: Array, channel_axis: int) -> Array:
-    """Sums over the elements, which therefore add up over the parts of a batch. The last is that of their sizes."""
+    """Return sums over the elements, which add up over the parts of a batch. The last is of their magnitudes."""
     if not np.isfinite(x).all():
         return np.full(4, np.nan)
     x = np.moveaxis(np.atleast_1d(x), channel_axis, 0).astype("float64", order="C")
@@ -76,7 +76,7 @@ def _totals(x: Array, channel_axis: int) -> Array:
 
 
 def _summary(totals: Array) -> Summary:
-    """Means that weigh each element by its size, so that no layout, padding or broadcast changes them."""
+    """Return means that weigh each element by its magnitude, so that no layout, padding or broadcast changes them."""
     return (totals[:-1] / (totals[-1] or 1)).tolist() if np.isfinite(totals).all() else None
 
 
@@ -95,12 +95,12 @@ def _layer_inputs(graph: Graph) -> dict[str, tuple[Node, int]]:
 
 
 def _tensors(graph: Graph) -> dict[str, tuple[Node, int]]:
-    """What every importer's graph of a model has, with its channel axis: layers' inputs, and outputs."""
+    """Return the layers' inputs and the outputs, which every importer's graph has, with their channel axes."""
     return _layer_inputs(graph) | {f"output {n}": (x, -1) for n, x in enumerate(graph.outputs) if x.is_float}
 
 
 def _description(node: Node) -> str:
-    """Empty for an op that a change of the inputs' shapes may add, remove or alter."""
+    """Describe an op, or return "" for one that a change of the inputs' shapes may add, remove or alter."""
     if not (node.is_float and isinstance(node, ops.Elementwise | ops.Composite)) or isinstance(node, ops.Cast):
         return ""
     scalars = [x.value.item() for x in node.inputs if x.is_const and x.is_float and x.size == 1]
@@ -110,7 +110,7 @@ def _description(node: Node) -> str:
 
 
 def functions_before_layers(graph: Graph) -> dict[str, list[str]]:
-    """The functions and scalars that each layer's input has met since earlier layers. They hold for any shapes."""
+    """Return the functions and scalars that each layer's input has met since earlier layers, for any shapes."""
     met: dict[Node, frozenset[str]] = dict.fromkeys(graph.inputs, frozenset())
     for node in graph.nodes:
         sources = [met[x] for x in node.inputs if x in met]
@@ -122,7 +122,7 @@ def functions_before_layers(graph: Graph) -> dict[str, list[str]]:
 
 
 def _repeatable(graph: Graph) -> set[Node]:
-    """The nodes that no sorting, chance, loop or shape that depends on data leads to."""
+    """Return the nodes that no sorting, chance, loop or shape that depends on data leads to."""
     is_static = all(x.is_static for x in graph.inputs)
     found: set[Node] = set()
     for node in graph.nodes:
@@ -148,7 +148,7 @@ class _OtherBatch:
 
     @staticmethod
     def of(inputs: Sequence[Node], shapes: Mapping[str, list[int]]) -> _OtherBatch | None:
-        """None unless some input differs from `shapes` in its first axis, and none in any other way than that one."""
+        """Match inputs that differ from `shapes` only in their batch size, which is some input's first axis."""
         axes, pairs = list[int | None](), set[tuple[int, int]]()
         for x in inputs:
             if len(shape := shapes[x.name]) != x.rank:
@@ -168,7 +168,7 @@ class _OtherBatch:
         return np.sum([run(self._of_rows(feed, [row] * self.size)) for row in range(self.stored)], 0)
 
     def keeps_samples_apart(self, run: Callable[[Feed], Array], feed: Feed, other: Feed) -> list[bool]:
-        """For each tensor, whether two samples give the same together as each does alone."""
+        """Return, for each tensor, whether two samples give the same together as each does alone."""
         both = [
             x if axis is None else np.concatenate([x, y], axis)
             for x, y, axis in zip(feed, other, self.axes, strict=True)
@@ -180,7 +180,7 @@ class _OtherBatch:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What a graph computes from made-up inputs. Its fields are JSON."""
+    """Records what a graph computes from made-up inputs. Its fields are JSON."""
 
     shapes: Mapping[str, list[int]]
     highest: Mapping[str, int]  # of each input that isn't float
@@ -195,7 +195,7 @@ class Fingerprint:
         return Fingerprint({x.name: list(array.shape) for x, array in pairs}, highest, {}).repeated_on(graph)
 
     def repeated_on(self, graph: Graph) -> Fingerprint:
-        """What `graph` computes from the same inputs, as far as it can safely take them."""
+        """Return what `graph` computes from the same inputs, as far as it can safely take them."""
         repeatable, tensors = _repeatable(graph), _tensors(graph)
         summaries: dict[str, list[Summary]] = {name: [] for name in tensors}
         names = [name for name, (x, _) in tensors.items() if x in repeatable] if self._suits(graph) else []
@@ -249,7 +249,7 @@ class Fingerprint:
         return (self.shapes, self.highest) == (other.shapes, other.highest)
 
     def agreement(self, other: Fingerprint) -> dict[str, bool | None]:
-        """For each of `other`'s tensors, whether it is the same here, or None if that is unknown."""
+        """Return, for each of `other`'s tensors, whether it is the same here, or None if that is unknown."""
         known = self.summaries if self.has_inputs_of(other) else {}
         verdicts = {
             name: [_agree(a, b) for a, b in zip(known.get(name, ()), theirs, strict=False) if a and b]

@@ -1,4 +1,4 @@
-"""Every layer with constant weights, seen as matrices that multiply vectors of its input."""
+"""Views every layer with constant weights as matrices that multiply vectors of its input."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from ...ir import Array, Node, ops
 
 # Correlations are kept within blocks of this many elements. Longer ones cost time, and few samples can't fill them.
 _LONGEST_BLOCK = 1152
-_FEWEST_VECTORS, _MOST_VECTORS = 16, 256  # of a sample
+_MIN_VECTORS, _MAX_VECTORS = 16, 256  # of a sample
 _DEPTHWISE_VECTORS = 20
 
 
 def with_matrices(nodes: Iterable[Node]) -> list[ops.Layer]:
-    """A batched product has other weights for each batch, so its input's statistics don't apply."""
+    """Return the layers with weight matrices. A batched product has other weights for each batch, so is left out."""
     return [node for node in nodes if isinstance(node, ops.Layer) and node.has_matrices]
 
 
@@ -29,13 +29,13 @@ def input_channels(layer: ops.Layer) -> int:
 
 
 def grouped_weights(layer: ops.Layer) -> Array:
-    """(group, output, input channel, tap)."""
+    """Return the weights as (group, output, input channel, tap)."""
     weight, groups = layer.inputs[1].value, _groups(layer)
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
 def importance(readers: Sequence[Node], channels: int) -> Array:
-    """How much an error in each input channel shows in the readers' results; 1 on average."""
+    """Return how much an error in each input channel shows in the readers' results, with a mean of 1."""
     total = np.zeros(channels)
     for layer in with_matrices(readers):
         energy = np.square(grouped_weights(layer), dtype="float64").sum((1, 3)).ravel()
@@ -44,7 +44,7 @@ def importance(readers: Sequence[Node], channels: int) -> Array:
 
 
 def to_blocks(vectors: Array, fill: float = 0) -> Array:
-    """(..., group, element) as (..., block, element), with `fill` where a group's last block ends early."""
+    """Reshape (..., group, element) to (..., block, element), with `fill` where a group's last block ends early."""
     length = vectors.shape[-1]
     count = math.ceil(length / _LONGEST_BLOCK)
     size = math.ceil(length / count)
@@ -59,13 +59,13 @@ def _some_of(count: int, layer: ops.Layer, rng: np.random.Generator) -> Array:
     # Their products should take less time than the layer itself did. Short vectors have few correlations to estimate.
     affordable = count * outputs // _groups(layer) // min(length, _LONGEST_BLOCK)
     most = min(
-        max(affordable, _FEWEST_VECTORS), _MOST_VECTORS, _DEPTHWISE_VECTORS if ops.is_depthwise(layer) else 4 * length
+        max(affordable, _MIN_VECTORS), _MAX_VECTORS, _DEPTHWISE_VECTORS if ops.is_depthwise(layer) else 4 * length
     )
     return np.sort(rng.choice(count, min(count, most), replace=False))
 
 
 def _windows(layer: ops.Conv, data: Array, rng: np.random.Generator) -> Array:
-    """(row, channel, tap). Padding all of `data` would take far longer than reading these few."""
+    """Return a few windows as (row, channel, tap), without the cost of padding all of `data`."""
     rank, sizes = len(layer.taps), data.shape[1:-1]
     axes = zip(sizes, layer.padding[:rank], layer.padding[rank:], layer.spans, layer.strides, strict=True)
     positions = [len(data), *((size + before + after - span) // step + 1 for size, before, after, span, step in axes)]
@@ -83,7 +83,7 @@ def _windows(layer: ops.Conv, data: Array, rng: np.random.Generator) -> Array:
 
 
 def input_vectors(layer: ops.Layer, data: Array, rng: np.random.Generator) -> Array:
-    """A random few of the vectors that `layer` multiplies, as (row, block, element). `data` has channels last."""
+    """Sample the vectors that `layer` multiplies, as (row, block, element). `data` has channels last."""
     if isinstance(layer, ops.Conv) and (math.prod((*layer.taps, *layer.strides)) > 1 or any(layer.padding)):
         picked = _windows(layer, data, rng)
     else:

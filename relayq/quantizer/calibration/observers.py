@@ -1,4 +1,4 @@
-"""Running statistics of one tensor or layer. Their size doesn't depend on the data, and they merge exactly."""
+"""Keeps running statistics of a tensor or layer. Their size doesn't depend on the data, and they merge exactly."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BATCH_ROWS, _PANEL = 256, 96
 
 @dataclass
 class Ranges:
-    """By channel. Samples fall into two halves, so that a range from one can be tested on the other."""
+    """Holds ranges by channel, for two halves of the samples, so that one half can test the other's range."""
 
     low: Array  # (half, channel)
     high: Array
@@ -51,7 +51,7 @@ class Ranges:
 
 @dataclass
 class Histogram:
-    """Of the values that aren't zero, from -limit to limit. The limit is a power of two, so bins merge in pairs."""
+    """Counts the nonzero values from -limit to limit. The limit is a power of two, so bins merge in pairs."""
 
     limit: Array
     counts: Array  # (2, BINS): plain, and weighted by how much each channel matters to the layers that read it
@@ -79,7 +79,7 @@ class Histogram:
 
 @dataclass
 class Moments:
-    """Of the vectors that a layer multiplies by its weights, cut into blocks whose correlation is ignored."""
+    """Holds the moments of a layer's input vectors, cut into blocks whose mutual correlation is ignored."""
 
     sums: Array  # (block, element)
     products: Array  # (block, element, element)
@@ -91,7 +91,7 @@ class Moments:
 
 @dataclass
 class Visits:
-    """The number of samples that took a branch."""
+    """Counts the samples that took a branch."""
 
     samples: Array
 
@@ -128,7 +128,7 @@ class MomentsObserver:
 
 
 def _with_batch(earlier: Future[Moments] | None, batch: list[Array]) -> Moments:
-    """Only the lower triangles. Batches add up in their order, so that no number of threads changes the sums."""
+    """Add a batch to the lower triangles. Batches add up in order, so the thread count changes nothing."""
     (_, count, size), rows = batch[0].shape, sum(map(len, batch))
     # In any other order, NumPy would multiply them without BLAS.
     np.concatenate(batch, out=(blocks := np.empty((count, rows, size), batch[0].dtype)).swapaxes(0, 1))

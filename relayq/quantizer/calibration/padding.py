@@ -1,6 +1,6 @@
 """Tells the padding in a batch of sequences from its tokens, so that calibration can leave it out.
 
-A mask may be spelled in any way, so this goes by its effect: every query gives a padded key a very low score.
+A mask may be computed in any way, so this goes by its effect: every query gives a padded key a very low score.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _MASKED = 500
 
 
 def _zeros_like(product: Node) -> Node:
-    """A column plus a row, so that it takes no memory. Made from the operands, it follows their open dimensions."""
+    """Return zeros as a column plus a row, which take no memory, and follow the operands' dynamic dimensions."""
     queries, keys = product.inputs
     has_all_heads = queries.shape[:-2] == product.shape[:-2]
     column = ops.reduce(ops.Sum, queries, [queries.rank - 1])
@@ -25,9 +25,9 @@ def _zeros_like(product: Node) -> Node:
 
 
 def _best_of_each_key(scores: Scores) -> Node:
-    """What the mask alone makes of the scores. The compiler stores none of them for a maximum over the queries."""
-    steps = set(scores.steps)
-    others = {x: x for step in steps for x in step.inputs if x not in steps}
+    """Return what the mask alone makes of the scores, as a maximum over the queries, which stores none of them."""
+    between = set(scores.between)
+    others = {x: x for source in between for x in source.inputs if x not in between}
     zeros = {x: _zeros_like(x) for x in scores.products}
     [masked] = Graph.of((), scores.softmax.inputs).rewrite(ops.rebuild, replacing=others | zeros).outputs
     best = ops.reduce(ops.Max, masked, [masked.rank - 2])
@@ -35,16 +35,16 @@ def _best_of_each_key(scores: Scores) -> Node:
 
 
 def key_scores(graph: Graph) -> list[Node]:
-    """The best score that each key gets in the first attention with a mask, for each branch that has one."""
+    """Return the best score that each key gets in the first attention with a mask, for each branch that has one."""
     branches, firsts = branches_of(graph), dict[Branch, Scores]()
     for scores in attention_scores(graph):
-        if any(x in graph.inputs for x in scores.steps):
+        if any(x in graph.inputs for x in scores.between):
             firsts.setdefault(branches[scores.softmax], scores)
     return list(map(_best_of_each_key, firsts.values()))
 
 
 def without_padding(data: Array, scores: Array) -> Array:
-    """The rows of its tokens, if `data` is (batch, token, channel), or that with the first two as one."""
+    """Return the rows of its tokens, if `data` is (batch, token, channel), or that with the first two as one."""
     length = scores.shape[1]
     if not data.size or not scores.size or not (data.ndim == 2 or (data.ndim == 3 and data.shape[1] == length)):
         return data

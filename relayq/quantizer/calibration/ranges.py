@@ -1,4 +1,4 @@
-"""Chooses how much of a tensor's range its grid covers, from its histogram."""
+"""Chooses, from its histogram, how much of a tensor's range its quantized type covers."""
 
 from __future__ import annotations
 
@@ -13,27 +13,27 @@ _CANDIDATES = 80
 
 
 def _percentile(histogram: Histogram, extent: Range, percent: float) -> Range:
-    share, half_bin = histogram.counts[0].cumsum() / histogram.counts[0].sum(), histogram.limit / BINS
+    cumulative, half_bin = histogram.counts[0].cumsum() / histogram.counts[0].sum(), histogram.limit / BINS
     tail = 1 - percent / 100
-    low, high = histogram.centers[[np.argmax(share > tail), np.argmax(share >= 1 - tail - 1e-12)]]
+    low, high = histogram.centers[[np.argmax(cumulative > tail), np.argmax(cumulative >= 1 - tail - 1e-12)]]
     return min(max(low - half_bin, extent[0]), 0), max(min(high + half_bin, extent[1]), 0)
 
 
-def _squared_error(centers: Array, counts: Array, low: float, high: float, steps: int) -> float:
+def _squared_error(centers: Array, counts: Array, low: float, high: float, intervals: int) -> float:
     excess = centers - np.clip(centers, low, high)
-    return float(counts @ np.where(excess == 0, ((high - low) / steps) ** 2 / 12, excess**2))
+    return float(counts @ np.where(excess == 0, ((high - low) / intervals) ** 2 / 12, excess**2))
 
 
-def _divergence(centers: Array, counts: Array, low: float, high: float, steps: int) -> float:
-    """Of the rounded distribution, spread evenly over each step, from the clipped one."""
+def _divergence(centers: Array, counts: Array, low: float, high: float, intervals: int) -> float:
+    """Return the KL divergence of the quantized distribution, spread evenly over each bin, from the clipped one."""
     inside = (low <= centers) & (centers <= high)
-    if inside.sum() <= steps:
-        return np.inf  # with no more bins than steps, rounding would seem to lose nothing
+    if inside.sum() <= intervals:
+        return np.inf  # with no more bins than quantized values, rounding would seem to lose nothing
     clipped = counts[inside].copy()
     clipped[0] += counts[centers < low].sum()
     clipped[-1] += counts[centers > high].sum()
-    step, used = np.round((centers[inside] - low) / (high - low) * steps).astype(int), clipped > 0
-    rounded = (np.bincount(step, counts[inside]) / np.maximum(np.bincount(step, used), 1))[step][used]
+    quantized, used = np.round((centers[inside] - low) / (high - low) * intervals).astype(int), clipped > 0
+    rounded = (np.bincount(quantized, counts[inside]) / np.maximum(np.bincount(quantized, used), 1))[quantized][used]
     if not rounded.any():
         return np.inf
     p, q = clipped[used] / clipped.sum(), np.maximum(rounded / rounded.sum(), 1e-4 / clipped.sum())
@@ -45,9 +45,9 @@ def choose_range(histogram: Histogram, extent: Range, config: QConfig) -> Range:
     if config.calibrate_mode == "percentile":
         return _percentile(histogram, extent, config.percentile)
     cost = _divergence if config.calibrate_mode == "kl_divergence" else _squared_error
-    counts, steps = histogram.counts[int(config.calibrate_mode == "output_error")], (1 << config.nbit_input) - 1
+    counts, intervals = histogram.counts[int(config.calibrate_mode == "output_error")], (1 << config.nbit_input) - 1
     centers, (low, high) = histogram.centers, extent
-    shares = np.geomspace(1, 1 / 32, _CANDIDATES)
-    high = min(high * shares, key=lambda end: cost(centers, counts, low, end, steps))
-    low = min(low * shares, key=lambda end: cost(centers, counts, end, high, steps)) if low else low
+    fractions = np.geomspace(1, 1 / 32, _CANDIDATES)
+    high = min(high * fractions, key=lambda end: cost(centers, counts, low, end, intervals))
+    low = min(low * fractions, key=lambda end: cost(centers, counts, end, high, intervals)) if low else low
     return float(low), float(high)

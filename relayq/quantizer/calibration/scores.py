@@ -13,23 +13,23 @@ from ...ir.graph import topological
 class Scores:
     softmax: Node
     products: Sequence[Node]  # of queries and keys
-    steps: list[Node]  # all else that leads to the softmax, back to layers, shapes and inputs
+    between: list[Node]  # all else that leads to the softmax, back to layers, shapes and inputs
 
 
 def attention_scores(graph: Graph) -> Iterator[Scores]:
     for node in graph.nodes:
         if isinstance(node, ops.Softmax) and node.axis == node.rank - 1 >= 2:
-            steps = topological(node.inputs, stop=lambda x: ops.is_layer(x) or x.op_name == "shape_of")
-            sources = dict.fromkeys(x for step in (node, *steps) for x in step.inputs)
+            between = topological(node.inputs, stop=lambda x: ops.is_layer(x) or x.op_name == "shape_of")
+            sources = dict.fromkeys(x for source in (node, *between) for x in source.inputs)
             if products := [x for x in sources if isinstance(x, ops.BatchMatmul)]:
-                yield Scores(node, products, steps)
+                yield Scores(node, products, between)
 
 
 def tensors_of_scores(graph: Graph) -> set[Node]:
-    """Those from the products of queries and keys, and from the masks, to the weights that mix the values."""
+    """Return the tensors from the products of queries and keys, and from the masks, to the attention weights."""
     found: set[Node] = set()
     for scores in attention_scores(graph):
-        found.update(scores.products, scores.steps)
+        found.update(scores.products, scores.between)
         weights = [scores.softmax]
         while weights:
             found.update(weights)

@@ -1,4 +1,4 @@
-"""The places at which calibration observes tensors, and the names under which statistics hold what it saw."""
+"""Lists the places at which calibration observes tensors, and the names under which statistics hold them."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from .scores import tensors_of_scores
 
 # It is part of the file format. Such a name is missing if no sample took its branch.
 IN_A_BRANCH = " in a branch"
-_MOST_SCORES = 1 << 24  # elements
+_MAX_SCORES = 1 << 24  # elements
 
 
 @dataclass(frozen=True)
 class ObservedTensor:
-    """A tensor that may be rounded to 8 bits, as one branch reads it, with the layers there that have it as data."""
+    """Describes a tensor that may be quantized, as one branch reads it, with the layers there whose data it is."""
 
     tensor: Node
     name: str
@@ -48,7 +48,7 @@ def stored_name(name: str, branch: Branch) -> str:
 
 
 class Sites:
-    """Each branch that reads a tensor sees other samples of it, so it observes and rounds the tensor by itself."""
+    """Finds a graph's sites. Each branch that reads a tensor sees other samples of it, so it has its own."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.branches = graph, branches_of(graph)
@@ -58,7 +58,7 @@ class Sites:
         return self.branches[tensor] | self.branches[reader]
 
     def of(self, tensor: Node, readers: Sequence[Node] = ()) -> ObservedTensor:
-        """As `readers` see it, which lie in one branch. With none, as it is computed."""
+        """Return the site as `readers` see it, which lie in one branch, or with none as the tensor is computed."""
         branch = self._where_read(tensor, readers[0]) if readers else self.branches[tensor]
         users = [user for user in self.graph.users[tensor] if self._where_read(tensor, user) == branch]
         # Layers' names come from the user's framework, so they outlast changes in how other ops are folded.
@@ -73,13 +73,13 @@ class Sites:
         return [self.of(tensor, [reader]) for reader in one_of_each.values()]
 
     def read_by(self, readers: Mapping[Node, Sequence[Node]]) -> list[ObservedTensor]:
-        """Of the tensors that are rounded, given the ops that read each so."""
+        """Return the sites of the tensors that are quantized, given the ops that read each so."""
         return [site for x in readers if not x.is_const for site in self._in_each_branch(x, readers[x])]
 
     @functools.cached_property
     def large_scores(self) -> set[Node]:
-        """Only unusual options round these, so `calibrate` spares their memory."""
-        large = (x for x in tensors_of_scores(self.graph) if x.is_float and (not x.is_static or x.size > _MOST_SCORES))
+        """Return the large attention scores. Only unusual options quantize them, so `calibrate` skips them."""
+        large = (x for x in tensors_of_scores(self.graph) if x.is_float and (not x.is_static or x.size > _MAX_SCORES))
         return {x for x in large if not geometry.with_matrices(self.graph.users[x])}
 
     def under_any_options(self) -> list[ObservedTensor]:

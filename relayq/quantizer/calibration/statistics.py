@@ -1,4 +1,4 @@
-"""What calibration saw, and its file."""
+"""Holds what calibration saw, and reads and writes its file."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _together(ours: Observations, theirs: Observations) -> Observations:
 
 
 class Statistics:
-    """The ranges and correlations of a model's tensors on a dataset, from `relayq.calibrate`.
+    """Holds the ranges and correlations of a model's tensors on a dataset, from `relayq.calibrate`.
 
     Pass it to `quantize` in place of the dataset, with any options.
     """
@@ -60,7 +60,7 @@ class Statistics:
         return f"<Statistics of {self.samples} samples{self._source and ', from ' + self._source}>"
 
     def merge(self, *others: Statistics) -> Statistics:
-        """New statistics, of this shard of a dataset and of `others` together."""
+        """Return new statistics, of this shard of a dataset and of `others` together."""
         observations, behaviours = self._observations, list(self._behaviours)
         functions = self._functions
         for other in others:
@@ -118,7 +118,10 @@ class Statistics:
         self._check_model(model, behaviours, functions_before_layers(graph))
 
     def _check_model(self, model: str, behaviours: Sequence[Fingerprint], functions: Mapping[str, list[str]]) -> None:
-        """Importers spell ops in their own ways, so the hash and `functions` decide only where behaviour can't."""
+        """Raise if it is another model.
+
+        The hash and `functions` vary by importer, so they count only if behaviour can't.
+        """
         agreements = [ours.agreement(theirs) for ours in self._behaviours for theirs in behaviours]
         if differing := [name for agreement in agreements for name, same in agreement.items() if same is False]:
             raise QuantizationError(

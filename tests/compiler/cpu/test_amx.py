@@ -127,7 +127,7 @@ def test_data_beyond_the_cache(with_amx, monkeypatch, tmp_path):
     assert granted.multiplies == 13 * 6 * 2 or IS_REAL
 
 
-def test_open_shapes(with_amx, monkeypatch, tmp_path):
+def test_dynamic_shapes(with_amx, monkeypatch, tmp_path):
     monkeypatch.setattr("relayq.compiler.cpu.machine.Machine.cache_bytes", 20_000)
     net, sizes = IntegerNet(), [(1, 1, 1), (2, 5, 17), (1, 9, 40), (0, 3, 3)]
     image = net.input(Symbol("n"), 40, Symbol("h"), Symbol("w"), dtype="int8")

@@ -15,7 +15,7 @@ from relayq.compiler.cpu.matmul.zero_borders import Axis
 from relayq.compiler.schedule import placement
 from relayq.ir import ops
 from relayq.runtime.host import missing_here
-from tests import nets, open_cases
+from tests import dynamic_cases, nets
 from tests.compiler.cpu import other_cpus
 from tests.kernel_cases import CASES, WITHOUT_BYTE_LAYERS, IntegerNet, case, with_results
 
@@ -92,9 +92,9 @@ def test_each_instruction_set(name, isa, tmp_path):
 @pytest.mark.slow
 @pytest.mark.relax_is_enough
 @pytest.mark.parametrize("isa", SETS.values(), ids=SETS)
-@pytest.mark.parametrize("name", open_cases.CASES)
-def test_open_shapes_on_each(name, isa, tmp_path):
-    own, is_emulated = open_cases.case(name), lacks(isa.target) and not isa.qemu_cpu
+@pytest.mark.parametrize("name", dynamic_cases.CASES)
+def test_dynamic_shapes_on_each(name, isa, tmp_path):
+    own, is_emulated = dynamic_cases.case(name), lacks(isa.target) and not isa.qemu_cpu
     with other_cpus.as_avx2(SETS["avx2"].target) if is_emulated else contextlib.nullcontext():
         model = built(own.mod, isa.target)
     own.check(lambda feed: run(model, feed, SETS["avx2"] if is_emulated else isa, tmp_path), [(1, 1, 2), (2, 19, 33)])

@@ -8,7 +8,7 @@ import pytest
 from relayq.dialects.tensor import arange, of, where
 from relayq.ir import Symbol, ops
 from tests import nets
-from tests.open_cases import A, B, C, Case, module_of
+from tests.dynamic_cases import A, B, C, Case, module_of
 
 LOWEST = float(np.finfo("float32").min)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import nets
-from tests.open_cases import CASES, A, Case, case, edge_sizes, module_of
+from tests.dynamic_cases import CASES, A, Case, case, edge_sizes, module_of
 
 
 @pytest.mark.slow
@@ -19,6 +19,6 @@ def test_any_number_of_threads():
     case("layers").check(nets.built(case("layers").mod).run, [(1, 1, 2), (2, 37, 41)])
 
 
-def test_an_open_batch_alone():
+def test_a_dynamic_batch_alone():
     own = Case(*module_of(lambda net: [net.sums(net.input(A, 34, 9, 6, dtype="int8"), 34, 3, 3, padding=[1])]))
     own.check(nets.built(own.mod, threads=2).run, [(0,), (1,), (2,), (17,)])

@@ -6,7 +6,7 @@ from relayq.dialects.resizing import repeat, slice_between
 from relayq.dialects.tensor import concatenate, of, positions, tensor, where
 from relayq.ir import composites, dims, ops
 from tests import nets
-from tests.open_cases import EDGES, A, B, Case, module_of
+from tests.dynamic_cases import EDGES, A, B, Case, module_of
 
 
 def _random_op(x, earlier, rng):

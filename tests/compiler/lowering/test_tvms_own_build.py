@@ -92,7 +92,7 @@ def test_recursion():
     assert nets.worst_db(lambda feed: [feed["x"] @ weights @ weights @ weights], script.run, nets.samples(mod)) > 30
 
 
-def test_open_shapes_get_relayqs_kernels():
+def test_dynamic_shapes_get_relayqs_kernels():
     net = nets.Net()
     qmod = nets.quantized(net.module(net.dense(nets.relu(net.dense(net.input(Symbol("n"), 16))))), calibrated=False)
     script, [feed] = Script(qmod, executor="vm"), nets.samples(qmod, 1, symbol=3)
@@ -101,7 +101,7 @@ def test_open_shapes_get_relayqs_kernels():
 
 
 @pytest.mark.skipif(not HAS_RELAY, reason="needs Relay")
-def test_open_dimensions_that_may_broadcast_keep_tvms_kernels():
+def test_dynamic_dimensions_that_may_broadcast_keep_tvms_kernels():
     net = nets.Net()
     qmod = nets.quantized(
         net.module(net.dense(ops.add(*(net.input(Symbol(), 16) for _ in range(2))))), calibrated=False

@@ -40,7 +40,7 @@ def test_quantize_warns_and_the_report_ranks_the_planted_layer_first(sensitive):
     assert all(layer.ms > 0 for layer in report.layers)
 
 
-def test_an_sqnr_floor_returns_just_that_layer_to_float(sensitive):
+def test_an_sqnr_threshold_returns_just_that_layer_to_float(sensitive):
     qmod = nets.quantized(sensitive, min_sqnr=30)
     assert nets.float_layers(qmod) == ["third"]
     assert "min_sqnr" in relayq.report(qmod)["third"].reason
@@ -54,7 +54,7 @@ def test_a_metric_does_too(sensitive):
     assert nets.float_layers(nets.quantized(sensitive, metric=score, min_metric=30)) == ["third"]
 
 
-def test_a_floor_that_is_met_or_cannot_be(mod):
+def test_a_threshold_that_is_met_or_cannot_be(mod):
     assert not nets.float_layers(nets.quantized(mod, min_sqnr=20))
     with pytest.raises(relayq.QuantizationError, match="can't be met"):
         nets.quantized(mod, min_sqnr=110)

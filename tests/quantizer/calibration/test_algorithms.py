@@ -48,7 +48,7 @@ def test_smoothing_on_one_wide_channel_of_tokens():
     mod = net.module(ops.dense(ops.multiply(net.input(1, 64, 32), sizes), weights).named("layer"))
     qmod = nets.quantized(mod)
     assert (db := nets.db(mod, qmod)) > nets.db(mod, nets.quantized(mod, equalize=False)) + 8
-    # The report rounds the layer's input anew, from the shares that the module stores.
+    # The report rounds the layer's input anew, from the smoothing scales that the module stores.
     report = relayq.report(compat.load_json(compat.tvm.ir.save_json(qmod)), mod, None, nets.samples(mod, 4, 2))
     assert abs(next(x.own_db for x in report.layers if x.name == "layer") - db) < 0.1
 

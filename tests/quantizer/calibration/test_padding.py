@@ -12,7 +12,7 @@ from relayq.quantizer.calibration.collect import Taps
 from relayq.quantizer.calibration.sites import Sites
 from tests import nets
 from tests.compiler.dynamic_shapes import test_attention as spellings
-from tests.open_cases import A, B, module_of
+from tests.dynamic_cases import A, B, module_of
 
 pytestmark = pytest.mark.relax_is_enough
 
