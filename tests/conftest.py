@@ -4,6 +4,8 @@ import pytest
 
 # Tests run side by side, where threads that spin while they wait would starve each other.
 os.environ.update(TVM_THREAD_POOL_SPIN_COUNT="0", OPENBLAS_NUM_THREADS="1")
+# A child process that lacks relayq would otherwise try to download tuning logs.
+os.environ["TOPHUB_LOCATION"] = "NONE"
 pytest_plugins = ["tests.skips"]
 
 

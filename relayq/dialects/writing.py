@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..compat import TvmObject
-from ..ir import Graph, ops, quantized
+from ..ir import Graph, ops
 from ..ir.passes import simplify
 
 
@@ -19,8 +19,7 @@ def in_ops_of(namespace: TvmObject, graph: Graph) -> Graph:
 
 def has_integer_layers(graph: Graph) -> bool:
     """Return whether the function needs the mark that tells TVM's own build to use relayq's kernels."""
-    whole = quantized.QuantizedLayer | quantized.GroupedMatmul
-    return any(isinstance(x, whole) or (isinstance(x, ops.Layer) and not x.is_float) for x in graph.nodes)
+    return any(x.is_a_layer and not x.inputs[1].is_float for x in graph.nodes)
 
 
 def window_arguments(node: ops.Window) -> dict[str, object]:

@@ -33,6 +33,7 @@ class Node:
     type: Type = field(init=False)
 
     own_names: ClassVar[tuple[str, ...]] = ()
+    is_a_layer: ClassVar[bool] = False
 
     def __init_subclass__(cls, op: str | Iterable[str] = ()) -> None:
         cls.own_names = (op,) if isinstance(op, str) else tuple(op) or cls.own_names

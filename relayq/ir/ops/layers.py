@@ -23,6 +23,8 @@ class Layer(Op):
 
     out_dtype: str
 
+    is_a_layer = True
+
     @property
     def depth(self) -> Dim:
         """The products in one sum."""
@@ -142,8 +144,8 @@ class BatchMatmul(Layer, op="nn.batch_matmul"):
 
 
 def is_layer(node: Node) -> bool:
-    """Return whether the node is a convolution or a matrix product, even one that is opaque."""
-    return isinstance(node, Layer) or node.op_name in traits.LAYERS
+    """Return whether the node is a convolution or a matrix product, even one that is quantized or opaque."""
+    return node.is_a_layer or node.op_name in traits.LAYERS
 
 
 def is_depthwise(node: Node) -> bool:

@@ -28,6 +28,8 @@ class QuantizedLayer(QuantizedOp):
     input_type: QuantType
     accumulator: str
 
+    is_a_layer = True
+
     def plain(self, data: Node, weights: Node) -> ops.Layer:
         """Returns the ordinary layer on these operands."""
         raise NotImplementedError
@@ -134,6 +136,8 @@ class GroupedMatmul(QuantizedOp, op="relayq.grouped_matmul"):
     """
 
     weight_type: QuantType
+
+    is_a_layer = True
 
     def infer_type(self) -> Type:
         data, _, weights = self.inputs

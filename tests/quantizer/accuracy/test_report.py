@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.dialects import dialect
 from relayq.ir import ops
 from relayq.quantizer.accuracy.sqnr import Noise, worst_db
 from tests import nets
@@ -77,6 +78,13 @@ def test_the_last_layers_accumulated_error_is_the_outputs(make, options):
     report = relayq.report(nets.quantized(mod, **options), mod, None, nets.samples(mod, 4))
     assert report.layers[-1].accumulated_db == pytest.approx(report.output_db, abs=1.5)
     assert all(30 < layer.own_db < 70 for layer in report.layers if not layer.reason)
+
+
+def test_the_error_is_taken_before_an_argmax():
+    net = nets.Net()
+    logits = net.dense(net.input(4, 16))
+    mod = net.module(dialect.call(lambda x: dialect.ops.argmax(x, 1), [logits]))
+    assert 30 < relayq.report(nets.quantized(mod), mod, None, nets.samples(mod, 2)).output_db < 60
 
 
 def test_clipping_is_counted(mod, qmod):
