@@ -71,7 +71,8 @@ def smooth_outputs(graph: Graph) -> list[Node]:
     for node in graph.nodes:
         if is_layer(node) or not learned.isdisjoint(node.inputs):
             learned.add(node)
-            jumps = node.op_name in traits.DISCRETE or (node.is_tensor and not node.is_float)
+            is_quantized = node.is_a_layer or node.quantization is not None
+            jumps = node.op_name in traits.DISCRETE or (node.is_tensor and not (node.is_float or is_quantized))
             if jumps or not discrete.isdisjoint(node.inputs):
                 discrete.add(node)
     smooth = [node for node in graph.nodes if node in learned and node not in discrete and node.is_float]
