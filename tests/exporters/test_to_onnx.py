@@ -233,6 +233,15 @@ def test_other_options(mod, options, tmp_path):
     assert db(mod, fused(exported(qmod), tmp_path)[0]) > db(mod, nets.in_numpy(qmod)) - 3
 
 
+@pytest.mark.parametrize("layers", ["*", "block"])
+def test_16_bit_activations_keep_their_precision(residual, layers, tmp_path):
+    mod, _ = residual
+    qmod = nets.quantized(mod, layer_options={layers: {"nbit_input": 16, "dtype_input": "int16"}})
+    run, kernels = fused(exported(qmod), tmp_path)
+    assert db(mod, run) > db(mod, nets.in_numpy(qmod)) - (0.5 if layers == "*" else 6)
+    assert bool(kernels["QLinearConv"]) == (layers != "*")
+
+
 def test_random_graphs(graph_seed, tmp_path):
     qmod = nets.quantized(mod := random_module(graph_seed), graph_seed % 4, quantize_attention=graph_seed % 2)
     # Convolutions' results are rounded too, and a symmetric grid has as few as half the steps.

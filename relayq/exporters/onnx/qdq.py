@@ -60,6 +60,17 @@ def rounded(x: Value, type_: QuantType) -> Call:
     return dequantize(quantize(x, type_), type_)
 
 
+def wide_zero_points(graph: Graph) -> dict[Node, int]:
+    """Returns the zero point of each int16 result of a requantize, and of what is only moved from those."""
+    found: dict[Node, int] = {}
+    for node in graph.nodes:
+        if isinstance(node, quantized.Requantize) and node.dtype == "int16" and not node.fixed_point:
+            found[node] = node.out_type.static_zero_point
+        elif isinstance(node, ops.Movement) and all(x in found for x in node.moved):
+            found[node] = found[node.moved[0]]
+    return found
+
+
 def tensor_types(graph: Graph) -> dict[Node, QuantType]:
     """Returns a type for the 8-bit result of each requantize. Tensors that are moved into one share theirs."""
     sets: dict[Node, list[Node]] = {}

@@ -58,6 +58,7 @@ class _Writer:
     def __init__(self, graph: Graph, records: Mapping[str, OpRecord], is_symmetric: bool) -> None:
         self.graph, self.records, self.is_symmetric = graph, records, is_symmetric
         self.types = qdq.tensor_types(graph)
+        self.unrounded = qdq.wide_zero_points(graph)
         self._by_token = functools.cache(dynamic.by_token)
         self._uses = Counter(map(_digest, filter(self._is_layer, graph.nodes)))
 
@@ -98,6 +99,19 @@ class _Writer:
         real = self._requantized(node) if isinstance(node, Requantize) else self._moved(node)
         return qdq.quantize(real, self._in_file(node))
 
+    def _centered(self, node: Node) -> Value:
+        """Returns a tensor of over 8 bits, less its zero point, as floats. No runtime would gain from rounding them."""
+        if isinstance(node, ops.Movement):
+            fill = node.pad_value - self.unrounded[node] if isinstance(node, ops.Pad) else 0
+            return plain.moved(node, [Later(self._centered, x) for x in node.moved], np.float32(fill))
+        assert isinstance(node, Requantize)
+        scale = node.out_type.static_scale
+        low, high = (
+            x if np.ndim(x) == 0 and x in (-math.inf, 0, math.inf) else x / scale for x in (node.low, node.high)
+        )
+        in_its_units = replace(node, scales=tuple(x / scale for x in node.scales), bias=node.bias / scale)
+        return _clipped(self._sum(in_its_units, None), (low, high))
+
     def _real(self, node: Node, factor: float = 1) -> Value:
         type_ = self._in_file(node)
         return qdq.dequantize(Later(self._stored, node), type_.with_scale(type_.static_scale * np.asarray(factor)))
@@ -117,7 +131,7 @@ class _Writer:
             product = product.without_saturation(record.input_mean if record else None)
         if is_float:
             real = ops.subtract(ops.cast(data, "float32"), 0 if data.is_float else input_type.static_zero_point)
-            return product.biased(product.unbiased(real))
+            return product.biased(product.unbiased(Later(self._centered, data) if data in self.unrounded else real))
         if not input_type.is_static:
             # ONNX Runtime and OpenVINO both fuse this form, and only the first has a fast MatMulInteger.
             peak, tokens = self._by_token(data, input_type.zero_point is None)
@@ -176,13 +190,18 @@ class _Writer:
         for x, centered, factor, zero_point in zip(op.inputs, op.centered(), op.scales, op.zero_points, strict=True):
             if x in self.types:
                 offset = offset + factor * (self.types[x].static_zero_point - zero_point)
+            elif x in self.unrounded:
+                offset = offset + factor * (self.unrounded[x] - zero_point)
             elif not self._is_layer(x):
                 x = ops.cast(centered, "float32")
             terms[x] = np.asarray(terms.get(x, 0) + factor)
         return terms, np.asarray(offset)
 
-    def _sum(self, op: Rescale, bounds: Bounds, is_rounded_next: bool = False) -> Value:
-        """Returns the op's real values before their clip. Beyond `bounds`, they don't matter."""
+    def _sum(self, op: Rescale, bounds: Bounds | None, is_rounded_next: bool = False) -> Value:
+        """Returns the op's real values before their clip. Beyond `bounds`, they don't matter.
+
+        With no bounds, they need more than 8 bits, so no convolution's result is rounded.
+        """
         (terms, offset), parts = self._terms(op), []
         stays_rounded = is_rounded_next and len(terms) == 2 and any(map(self._is_int8_conv, terms))
         for node in sorted(terms, key=lambda x: not self._is_layer(x)):
@@ -190,7 +209,7 @@ class _Writer:
             if node in self.types:
                 parts.append(self._bytes(node, factor, stays_rounded))
             elif not self._is_layer(node):
-                parts.append(plain.scaled(node, factor))
+                parts.append(plain.scaled(Later(self._centered, node) if node in self.unrounded else node, factor))
             elif (factors := layers.by_channel(factor, node.layer)) is None or not self.graph.has_one_use(node):
                 scales = layers.along_channels(self._own_scales(node), node.layer)
                 parts.append(plain.scaled(Later(self._shared, node), factor / scales))
@@ -198,27 +217,35 @@ class _Writer:
                 bias = layers.by_channel(offset, node.layer)
                 bias, offset = (np.zeros_like(factors), offset) if bias is None else (bias, np.zeros(()))
                 others = [(offset, offset), *(self._reach(*x) for x in terms.items() if x[0] is not node)]
-                own = bounds[0] - sum(x[1] for x in others), bounds[1] - sum(x[0] for x in others)
-                is_all = is_rounded_next and len(others) == 1 and not offset.any()
-                parts.append(self._product(node, factors, bias) if is_all else self._result(node, factors, bias, own))
+                if bounds is None or (is_rounded_next and len(others) == 1 and not offset.any()):
+                    parts.append(self._product(node, factors, bias))
+                else:
+                    own = bounds[0] - sum(x[1] for x in others), bounds[1] - sum(x[0] for x in others)
+                    parts.append(self._result(node, factors, bias, own))
         total = functools.reduce(functools.partial(call, "Add"), parts)
         is_needed = offset.any() or max(x.rank for x in terms) < op.rank
         return call("Add", total, floats(offset)) if is_needed else total
 
     def _integers(self, node: Node) -> Value:
-        """Returns an 8-bit tensor as relayq has it, for an op that is written as it stands."""
-        type_ = self.types[node]
-        centered = call("Round", call("Div", self._real(node), floats(type_.static_scale)))
-        limits = map(floats, (type_.storage.low, type_.storage.low + 255))
-        return cast(call("Clip", call("Add", centered, floats(type_.zero_point)), *limits), node.dtype)
+        """Returns a quantized tensor as relayq has it, for an op that is written as it stands."""
+        centered: Value
+        if type_ := self.types.get(node):
+            centered, zero_point = call("Div", self._real(node), floats(type_.static_scale)), type_.static_zero_point
+        else:
+            centered, zero_point = Later(self._centered, node), self.unrounded[node]
+        limits = map(floats, (np.iinfo(node.dtype).min, np.iinfo(node.dtype).max))
+        return cast(call("Clip", call("Add", call("Round", centered), floats(zero_point)), *limits), node.dtype)
 
     def write(self, node: Node) -> Value:
         """Returns the value of any node but an input."""
         match node:
-            case _ if node in self.types:
+            case _ if node in self.types or node in self.unrounded:
                 return self._integers(node)
             case Dequantize():
                 return _clipped(self._sum(node, (node.low, node.high)), (node.low, node.high))
+            case QuantizedLayer() if self._is_layer(node) and node.inputs[0].dtype == "int16":
+                ones = np.ones(node.inputs[1].dims[0])
+                return cast(call("Round", self._product(node, ones, 0 * ones)), node.dtype)
             # TensorRT lacks that op.
             case QuantizedLayer() if node.input_type.group_size and not self.is_symmetric:
                 return dynamic.in_groups(node)
