@@ -105,8 +105,8 @@ def test_labels_that_would_be_guesses_are_refused(options, problem):
 
 def test_intervals():
     hits = np.arange(100) < 81
-    assert f"{scores.share(hits)}" == "81.00 (72.22 to 87.49)"
-    assert f"{scores.share(np.ones(10, bool))}" == "100.00 (72.25 to 100.00)"
+    assert f"{scores.accuracy(hits)}" == "81.00 (72.22 to 87.49)"
+    assert f"{scores.accuracy(np.ones(10, bool))}" == "100.00 (72.25 to 100.00)"
     # Two gained and five lost: (-3 -+ 1.96 * sqrt(8 - 9 / 102)) / 102.
     assert f"{scores.change(hits, (np.arange(100) >= 5) & (np.arange(100) < 83)):+}" == "-3.00 (-8.35 to +2.46)"
 
