@@ -57,6 +57,9 @@ PER_LAYER = (
     *("nbit_weight", "dtype_weight", "weight_scale", "weight_rounding", "bias_correction"),
     *("nbit_activation", "dtype_activation", "quantize_attention"),
 )
+PRECISION_OPTIONS = frozenset(
+    {"nbit_input", "nbit_weight", "nbit_activation", "dtype_weight", "weight_group_size", "store_lowbit_output"}
+)
 # Pairs of a name or a pattern, and the options' names and values.
 LayerOptions = tuple[tuple[str, tuple[tuple[str, object], ...]], ...]
 
@@ -291,6 +294,12 @@ def is_in_scope() -> bool:
 
 def is_integer_only(config: QConfig) -> bool:
     return config.integer_only or config.partition_conversions == "fully_integral"
+
+
+def names_a_precision(config: QConfig) -> bool:
+    """Return whether the options ask for other integers or scales than the default ones, which the planner keeps."""
+    is_changed = any(getattr(config, name) != getattr(QConfig, name) for name in PRECISION_OPTIONS)
+    return is_changed or is_integer_only(config) or config.calibrate_mode == "global_scale"
 
 
 def widens_accumulators(config: QConfig) -> bool:

@@ -12,6 +12,9 @@ from relayq.ir import Graph, composites, ops
 from relayq.ir.quantized import GroupedMatmul
 from relayq.ir.reference import evaluate
 
+# For the tests of what 8 bits do, which the planner would otherwise mend.
+NO_FLOOR = {"min_sqnr": -100}
+
 
 class Net:
     def __init__(self, seed=0):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,8 +17,7 @@ from ..ir import Graph, Node, traits
 from ..ir.ops import is_layer
 from ..progress import with_progress
 from ..quantizer import conversions, functions, result_ranges
-from ..quantizer.accuracy import fallback, layers
-from ..quantizer.accuracy.rescue import RUINED_DB, rescue
+from ..quantizer.accuracy import floor, sensitivity
 from ..quantizer.accuracy.sqnr import NO_SIGNAL, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
 from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments, refuse_without_data
@@ -38,9 +36,9 @@ from ..runtime.memory import release_free_memory
 from . import checked
 from .build import build_here
 
-# Weights in groups have few bits on purpose, and a language model with 14 dB still picks much the same words.
+# Few bits are the user's choice, and a language model with 14 dB still picks much the same words.
 _POOR_DB, _POOR_DB_IN_GROUPS = 15.0, 8.0
-_SAMPLES_CHECKED, _SAMPLES_FOR_THRESHOLDS = 4, 16
+_SAMPLES_CHECKED = 8
 _VALUES_CHECKED = 1 << 22  # are enough, as one text's logits have
 
 
@@ -74,22 +72,23 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
     if dataset is None:
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
     graph, hashes = read_float(dialect.as_module(mod), params)
-    sites = Sites(graph).under_any_options()
-    collector = Collector(graph, histograms=True, moments=True, feeds_kept=1)
-    collector.collect(sites, feeds_for(graph, dataset), current_qconfig().calibrate_chunk_by)
+    collector = Collector(graph, True, True, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED)
+    collector.collect(Sites(graph).under_any_options(), feeds_for(graph, dataset), current_qconfig().calibrate_chunk_by)
+    reasons = partition(graph, QConfig())
+    observations = {
+        **collector.observations,
+        **sensitivity.observe(collector, reasons, floor.db_for(current_qconfig())),
+    }
     behaviour = Fingerprint.of(graph, collector.feeds[0])
-    return Statistics(
-        hashes[0], collector.samples, collector.observations, "", [behaviour], functions_before_layers(graph)
-    )
+    return Statistics(hashes[0], collector.samples, observations, "", [behaviour], functions_before_layers(graph))
 
 
 def _statistics(
     graph: Graph, hashes: Sequence[str], reasons: dict[Node, str], dataset: object, config: QConfig
 ) -> tuple[Statistics | None, Reference | None]:
     """Return what the calibrate stage needs, and a few feeds to check the result on."""
-    has_threshold = config.min_sqnr is not None or config.metric is not None
-    if has_threshold and (dataset is None or isinstance(dataset, Statistics)):
-        raise QuantizationError("min_sqnr and metric rank layers by running samples, so they need a dataset of them.")
+    if dataset is None and floor.is_given(config):
+        raise QuantizationError("min_sqnr and metric need each layer's sensitivity, so give a dataset or Statistics.")
     if isinstance(dataset, Statistics):
         dataset._check_graph(hashes, graph)
         return dataset, None
@@ -103,49 +102,22 @@ def _statistics(
     sites = Sites(graph).read_by(annotations.readers)
     sites += result_ranges.sites(graph, annotations)
     wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
-    samples, values = (_SAMPLES_FOR_THRESHOLDS, math.inf) if has_threshold else (_SAMPLES_CHECKED, _VALUES_CHECKED)
-    collector = Collector(graph, *wanted, samples, smooth_outputs(graph), values)
+    collector = Collector(graph, *wanted, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED)
     given = feeds_for(graph, dataset)
     # The command line's datasets have a bar of their own.
     shown = given if hasattr(dataset, "format_meter") else with_progress(given, "calibrating", "samples")
     collector.collect(sites, shown, config.calibrate_chunk_by)
-    reference = Reference(collector.watched, collector.feeds, collector.values, collector.taps)
-    return Statistics(hashes[0], collector.samples, collector.observations), reference
+    measured = sensitivity.observe(collector, reasons, floor.db_for(config)) if floor.applies(config) else {}
+    return Statistics(hashes[0], collector.samples, {**collector.observations, **measured}), Reference.of(collector)
 
 
-def _may_return_to_float(config: QConfig) -> bool:
-    """Return whether layers may fall back to float. That would undo the memory that group quantization saves."""
-    return not (is_integer_only(config) or config.weight_group_size)
-
-
-def _checked(
-    quantized: Quantized, calibrator: Calibrator, reference: Reference, db_of: Callable[[Quantized], float]
-) -> Quantized:
-    """Measure the SQNR, and return to float any few layers that ruin it. Warn of those, and of a poor result."""
-    if reference.is_all_nonfinite:
-        warnings.warn(NO_SIGNAL, RelayqWarning, stacklevel=3)
-        return quantized
-    db = db_of(quantized)
-    if (before := db) < RUINED_DB and _may_return_to_float(calibrator.config):
-        quantized, db, culprits = rescue(quantized, calibrator, reference, db, db_of)
-        if culprits:
-            warnings.warn(
-                f"In 8 bits, the layers {', '.join(repr(layer.name) for layer in culprits)} would bring the SQNR on "
-                f"the calibration data from {db:.1f} down to {before:.1f} dB, so they stay float. "
-                "skip_layers does the same without this warning, and min_sqnr sets a threshold of your own.",
-                RelayqWarning,
-                stacklevel=3,
-            )
-    if db < (_POOR_DB_IN_GROUPS if calibrator.config.weight_group_size else _POOR_DB):
-        worst = sorted((own, name) for name, own in layers.own_db(quantized, reference).items())[:3]
-        warnings.warn(
-            f"The quantized model's SQNR on the calibration data is only {db:.1f} dB. The layers with the most error "
-            f"are {', '.join(f'{name!r} ({own:.1f} dB)' for own, name in worst)}. `relayq.report` shows all; "
-            "skip_layers or min_sqnr returns some to float.",
-            RelayqWarning,
-            stacklevel=3,
+def _warn_if_poor(db: float, config: QConfig) -> None:
+    if db < (_POOR_DB_IN_GROUPS if config.weight_group_size else _POOR_DB):
+        message = (
+            f"With the precision that the options ask for, the SQNR on the calibration data is only {db:.1f} dB. "
+            "`relayq.report` shows each layer's error, and min_sqnr sets a floor."
         )
-    return quantized
+        warnings.warn(message, RelayqWarning, stacklevel=3)
 
 
 def _db_of(quantized: Quantized, reference: Reference, write: Callable[[Quantized], Module], config: QConfig) -> float:
@@ -197,9 +169,6 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     reasons = partition(graph, config)
     statistics, reference = _statistics(graph, hashes, reasons, dataset, config)
     calibrator = Calibrator(graph, statistics, config)
-    quantized = realize(calibrator, reasons)
-    if is_integer_only(config):
-        conversions.require_integers(quantized, config)
     other_records = []
     for other in others:
         assert other.origin
@@ -212,13 +181,26 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
         records = [*result_ranges.added_to(candidate.records, graph, statistics), *other_records]
         return metadata.attach(_write(candidate, mod, config, may_split=True), records)
 
-    if reference and (config.min_sqnr is not None or config.metric):
-        quantized = fallback.meet_threshold(quantized, calibrator, reference, build_here)
-    elif reference:
-        if statistics and not _may_return_to_float(config):
-            statistics._forget(Moments)
+    if reference and reference.is_all_nonfinite and not floor.is_given(config):
+        warnings.warn(NO_SIGNAL, RelayqWarning, stacklevel=2)
+        reference = None
+
+    @functools.cache
+    def db_of(candidate: Quantized) -> float:
+        assert reference
         release_free_memory()
-        quantized = _checked(quantized, calibrator, reference, lambda x: _db_of(x, reference, write, config))
+        return _db_of(candidate, reference, write, config)
+
+    if statistics and floor.applies(config):
+        quantized = floor.meet(calibrator, reasons, db_of if reference else None, build_here)
+    else:
+        quantized = realize(calibrator, reasons)
+        if statistics and reference:
+            statistics._forget(Moments)
+    if is_integer_only(config):
+        conversions.require_integers(quantized, config)
+    if reference and not floor.is_given(config):
+        _warn_if_poor(db_of(quantized), config)
     elif statistics is None and config.calibrate_mode != "global_scale" and not group_size(config):
         warn_once(
             "With no dataset, quantization is dynamic. That is accurate, but a few dozen samples "

@@ -37,6 +37,7 @@ class OpRecord:
     bias: Array | None = None
     accumulator_range: Array | None = None  # the least and the most of each channel's, on the calibration data
     input_mean: Array | None = None  # of each integer that the weights multiply, less the zero point
+    sensitivity: float | None = None  # the factor by which noise in its result shows in the model's outputs
 
 
 def attach(mod: Module, records: Sequence[OpRecord]) -> Module:

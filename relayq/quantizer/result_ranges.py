@@ -15,7 +15,7 @@ import numpy as np
 from ..formats.metadata import OpRecord
 from ..ir import Array, Graph, Node, ops
 from .annotate import Annotations
-from .calibration.observers import Moments, Ranges
+from .calibration.observers import Moments, Ranges, Sensitivity
 from .calibration.sites import ObservedTensor, Sites
 from .calibration.statistics import Statistics
 
@@ -75,4 +75,9 @@ def added_to(records: Sequence[OpRecord], graph: Graph, statistics: Statistics |
             return record
         return replace(record, input_mean=_input_mean(layer, record, statistics._get(Moments, record.name)))
 
-    return [with_mean(with_range(record)) for record in records]
+    def with_sensitivity(record: OpRecord) -> OpRecord:
+        if not (statistics and statistics._has(Sensitivity, record.name)):
+            return record
+        return replace(record, sensitivity=statistics._get(Sensitivity, record.name).gain)
+
+    return [with_sensitivity(with_mean(with_range(record))) for record in records]

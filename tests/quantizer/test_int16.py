@@ -33,5 +33,5 @@ def test_the_largest_input_does_not_overflow():
 def test_one_layer_may_have_them():
     net = nets.Net()
     mod = net.module(net.dense(net.dense(net.input(2, 4096), 8, name="first"), 4))
-    quantized = nets.quantized(mod, layer_options={"first*": INT16})
+    quantized = nets.quantized(mod, layer_options={"first*": INT16}, **nets.NO_FLOOR)
     assert layer_dtypes(quantized) == [("int16", "int64"), ("int8", "int32")]

@@ -59,11 +59,11 @@ def test_one_layer_alone_may_need_a_histogram():
     mod, data = net.module(net.dense(x, name="clipped"), net.dense(x, name="whole")), net.rng.normal(size=(4, 256, 16))
     data[0, 0, 0] = 100
     with relayq.qconfig(
-        equalize=False, layer_options={"clipped": {"calibrate_mode": "percentile", "percentile": 99.9}}
+        equalize=False, layer_options={"clipped": {"calibrate_mode": "percentile", "percentile": 99.9}}, **nets.NO_FLOOR
     ):
         report = relayq.report(relayq.quantize(mod, dataset=list(data)))
-        with pytest.raises(relayq.QuantizationError, match="calibrate_mode='percentile' needs a dataset"):
-            relayq.quantize(mod)
+    with pytest.raises(relayq.QuantizationError, match="calibrate_mode='percentile' needs a dataset"):
+        nets.quantized(mod, False, layer_options={"clipped": {"calibrate_mode": "percentile"}})
     assert report["clipped"].scale < 7 / 255 < 100 / 255 < report["whole"].scale
 
 

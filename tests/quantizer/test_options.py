@@ -57,7 +57,7 @@ def test_histogram_modes_ignore_an_outlier(options):
     mod = one_layer()
     data = nets.samples(mod, 16)
     data[3]["x"][0, 0] = 60
-    with relayq.qconfig(equalize=False, **options):
+    with relayq.qconfig(equalize=False, **nets.NO_FLOOR, **options):
         assert relayq.report(relayq.quantize(mod, dataset=data))["layer"].scale < 60 / 255 / 3
 
 

@@ -52,6 +52,14 @@ def _gelu(graph: Graph, node: Node, factor: Array) -> Value | None:
     return None
 
 
+def hard_sigmoid(graph: Graph, node: ops.Clip) -> Value | None:
+    """OpenVINO computes its separate ops wrongly after a DequantizeLinear. None is for any other clip."""
+    (x, a, b), top = _line(graph, node.inputs[0]), node.a_max
+    if node.a_min or not b or not 0 < top < math.inf:
+        return None
+    return scaled(call("HardSigmoid", x, alpha=float(a / top), beta=float(b / top)), np.array(top))
+
+
 def multiple(graph: Graph, node: Node) -> Value | None:
     """Makes a run of constant factors one, since each costs a runtime a pass over the tensor. None changes nothing."""
     x, factor = _factored(graph, node)

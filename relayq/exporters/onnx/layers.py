@@ -8,7 +8,7 @@ import numpy as np
 
 from ...ir import Array, ops
 from . import saturation
-from .assembly import Call, Value, call, floats
+from .assembly import Call, Value, call, cast, floats
 from .plain import product, window_attributes
 
 # With these, a bias fits in 32 bits beside the accumulators, and a scale in a float.
@@ -66,6 +66,20 @@ class Product:
 
     def unbiased(self, x: Value, scale: float = 1) -> Value:
         return product(self.layer, x, self._weights(self._scales(), scale, int(isinstance(self.layer, ops.Dense))))
+
+    def in_float(self, x: Value, input_scale: Array) -> Value:
+        """Multiplies real values, by weights that ONNX Runtime converts once, as it would not a DequantizeLinear."""
+        shape, groups = self.weights.shape, getattr(self.layer, "groups", 1)
+        taps, weights = [1] * (len(shape) - 2), cast(self.weights, "float32")
+        # The weights hold the input's scale, which may differ from channel to channel.
+        inverse = 1 / np.broadcast_to(input_scale.ravel(), groups * shape[1]).reshape(groups, -1)
+        factors = self.factors.reshape(-1, 1)
+        if input_scale.size == 1 or groups > 1:
+            factors = factors * inverse.repeat(shape[0] // groups, 0)[:, : shape[1] if input_scale.size > 1 else 1]
+        else:
+            weights = call("Mul", weights, floats(inverse).reshape(-1, *taps))
+        weights = call("Mul", weights, floats(factors).reshape(*factors.shape, *taps))
+        return self.biased(product(self.layer, x, call("Transpose", weights) if not taps else weights))
 
     def biased(self, x: Value) -> Value:
         return call("Add", x, floats(along_channels(self.bias, self.layer))) if self.bias.any() else x

@@ -60,14 +60,14 @@ def rounded(x: Value, type_: QuantType) -> Call:
     return dequantize(quantize(x, type_), type_)
 
 
-def wide_zero_points(graph: Graph) -> dict[Node, int]:
-    """Returns the zero point of each int16 result of a requantize, and of what is only moved from those."""
-    found: dict[Node, int] = {}
+def int16_types(graph: Graph) -> dict[Node, QuantType]:
+    """Returns the type of each int16 result of a requantize, and of what is only moved from those."""
+    found: dict[Node, QuantType] = {}
     for node in graph.nodes:
-        if isinstance(node, quantized.Requantize) and node.dtype == "int16" and not node.fixed_point:
-            found[node] = node.out_type.static_zero_point
-        elif isinstance(node, ops.Movement) and all(x in found for x in node.moved):
-            found[node] = found[node.moved[0]]
+        is_rounded = isinstance(node, quantized.Requantize) and node.dtype == "int16" and not node.fixed_point
+        is_moved = isinstance(node, ops.Movement) and all(x in found for x in node.moved)
+        if (is_rounded or is_moved) and node.quantization:
+            found[node] = node.quantization
     return found
 
 

@@ -28,6 +28,10 @@ Bounds: TypeAlias = tuple[Array | float, Array | float]
 _ANYTHING = -math.inf, math.inf
 # New data goes beyond the calibrated range of a convolution's results, and clipping costs more than a coarser scale.
 _MARGIN = 4 / 3
+# relayq doesn't round those results, so each may add only its part of this much noise, or else it runs in float.
+# Most add far less than their part.
+_EXTRA_NOISE = 10 ** (-22 / 10)
+_USUAL_SENSITIVITY, _DEVIATIONS_IN_A_SPAN = 0.1, 6
 
 
 def _clipped(x: Value, bounds: Bounds) -> Value:
@@ -58,7 +62,8 @@ class _Writer:
     def __init__(self, graph: Graph, records: Mapping[str, OpRecord], is_symmetric: bool) -> None:
         self.graph, self.records, self.is_symmetric = graph, records, is_symmetric
         self.types = qdq.tensor_types(graph)
-        self.unrounded = qdq.wide_zero_points(graph)
+        self.unrounded = qdq.int16_types(graph)
+        self._extra_roundings = sum(x.accumulator_range is not None and not x.reason for x in records.values())
         self._by_token = functools.cache(dynamic.by_token)
         self._uses = Counter(map(_digest, filter(self._is_layer, graph.nodes)))
 
@@ -99,18 +104,13 @@ class _Writer:
         real = self._requantized(node) if isinstance(node, Requantize) else self._moved(node)
         return qdq.quantize(real, self._in_file(node))
 
-    def _centered(self, node: Node) -> Value:
-        """Returns a tensor of over 8 bits, less its zero point, as floats. No runtime would gain from rounding them."""
+    def _unrounded(self, node: Node) -> Value:
+        """Returns the real values of an int16 tensor. No runtime would gain from rounding them."""
         if isinstance(node, ops.Movement):
-            fill = node.pad_value - self.unrounded[node] if isinstance(node, ops.Pad) else 0
-            return plain.moved(node, [Later(self._centered, x) for x in node.moved], np.float32(fill))
+            fill = qdq.real(node.pad_value, self.unrounded[node]).flat[0] if isinstance(node, ops.Pad) else 0
+            return plain.moved(node, [Later(self._unrounded, x) for x in node.moved], np.float32(fill))
         assert isinstance(node, Requantize)
-        scale = node.out_type.static_scale
-        low, high = (
-            x if np.ndim(x) == 0 and x in (-math.inf, 0, math.inf) else x / scale for x in (node.low, node.high)
-        )
-        in_its_units = replace(node, scales=tuple(x / scale for x in node.scales), bias=node.bias / scale)
-        return _clipped(self._sum(in_its_units, None), (low, high))
+        return _clipped(self._sum(node, None), (node.low, node.high))
 
     def _real(self, node: Node, factor: float = 1) -> Value:
         type_ = self._in_file(node)
@@ -129,9 +129,11 @@ class _Writer:
         elif not is_float:
             record = self.records.get(op.name)
             product = product.without_saturation(record.input_mean if record else None)
+        if data in self.unrounded:
+            return product.in_float(Later(self._unrounded, data), self.unrounded[data].static_scale)
         if is_float:
             real = ops.subtract(ops.cast(data, "float32"), 0 if data.is_float else input_type.static_zero_point)
-            return product.biased(product.unbiased(Later(self._centered, data) if data in self.unrounded else real))
+            return product.biased(product.unbiased(real)) if self.is_symmetric else product.in_float(real, np.ones(()))
         if not input_type.is_static:
             # ONNX Runtime and OpenVINO both fuse this form, and only the first has a fast MatMulInteger.
             peak, tokens = self._by_token(data, input_type.zero_point is None)
@@ -149,8 +151,18 @@ class _Writer:
         if (record := self.records.get(op.name)) and record.accumulator_range is not None:
             ends = np.sort(_MARGIN * record.accumulator_range * factors + bias, 0)
             seen = [layers.along_channels(end, op.layer) for end in ends]
-        low, high = np.clip(seen[0], *bounds).min(), np.clip(seen[1], *bounds).max()
-        return qdq.rounded(x, qdq.covering(low, high)) if np.isfinite([low, high]).all() else x
+        lows, highs = np.clip(seen[0], *bounds), np.clip(seen[1], *bounds)
+        if not np.isfinite([lows.min(), highs.max()]).all():
+            return x
+        type_ = qdq.covering(lows.min(), highs.max())
+        return qdq.rounded(x, type_) if self._can_afford(op, type_, np.subtract(seen[1], seen[0])) else x
+
+    def _can_afford(self, op: QuantizedLayer, type_: QuantType, spans: Array) -> bool:
+        """Tells whether rounding a result, whose channels have those spans, stays within its part of the budget."""
+        record, scale = self.records.get(op.name), type_.static_scale
+        gain = _USUAL_SENSITIVITY if record is None or record.sensitivity is None else record.sensitivity
+        noise = np.mean(np.square(scale / np.maximum(spans / _DEVIATIONS_IN_A_SPAN, scale))) / 12
+        return bool(gain * noise <= _EXTRA_NOISE / max(self._extra_roundings, 1))
 
     def _is_int8_conv(self, node: Node) -> bool:
         return isinstance(node, QuantizedConv) and node.inputs[0] in self.types
@@ -191,7 +203,8 @@ class _Writer:
             if x in self.types:
                 offset = offset + factor * (self.types[x].static_zero_point - zero_point)
             elif x in self.unrounded:
-                offset = offset + factor * (self.unrounded[x] - zero_point)
+                offset = offset + factor * (self.unrounded[x].static_zero_point - zero_point)
+                factor = factor / self.unrounded[x].static_scale
             elif not self._is_layer(x):
                 x = ops.cast(centered, "float32")
             terms[x] = np.asarray(terms.get(x, 0) + factor)
@@ -209,7 +222,7 @@ class _Writer:
             if node in self.types:
                 parts.append(self._bytes(node, factor, stays_rounded))
             elif not self._is_layer(node):
-                parts.append(plain.scaled(Later(self._centered, node) if node in self.unrounded else node, factor))
+                parts.append(plain.scaled(Later(self._unrounded, node) if node in self.unrounded else node, factor))
             elif (factors := layers.by_channel(factor, node.layer)) is None or not self.graph.has_one_use(node):
                 scales = layers.along_channels(self._own_scales(node), node.layer)
                 parts.append(plain.scaled(Later(self._shared, node), factor / scales))
@@ -228,11 +241,9 @@ class _Writer:
 
     def _integers(self, node: Node) -> Value:
         """Returns a quantized tensor as relayq has it, for an op that is written as it stands."""
-        centered: Value
-        if type_ := self.types.get(node):
-            centered, zero_point = call("Div", self._real(node), floats(type_.static_scale)), type_.static_zero_point
-        else:
-            centered, zero_point = Later(self._centered, node), self.unrounded[node]
+        type_ = self.types.get(node) or self.unrounded[node]
+        real = self._real(node) if node in self.types else Later(self._unrounded, node)
+        centered, zero_point = call("Div", real, floats(type_.static_scale)), type_.static_zero_point
         limits = map(floats, (np.iinfo(node.dtype).min, np.iinfo(node.dtype).max))
         return cast(call("Clip", call("Add", call("Round", centered), floats(zero_point)), *limits), node.dtype)
 
@@ -252,6 +263,8 @@ class _Writer:
             # Writing an op may make new nodes, which need no more than their own ONNX op.
             case ops.Multiply() if node.dtype == "float32" and node in self.graph.users:
                 return activations.multiple(self.graph, node) or plain.write(node)
+            case ops.Clip() if node.dtype == "float32" and node in self.graph.users:
+                return activations.hard_sigmoid(self.graph, node) or plain.write(node)
         return plain.write(node)
 
 

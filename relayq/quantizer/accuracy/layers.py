@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -20,10 +19,7 @@ from ...rules import layers
 from ..branches import BranchProbe, branches_of
 from ..calibration.dataset import Feed
 from ..simulate import result_name
-from ..stages import Quantized
-from .sqnr import Noise, Reference
-
-_POSITIONS = 36
+from .sqnr import Noise
 
 
 @dataclass
@@ -133,55 +129,3 @@ def measure(
                 error.clipped += _clipped(data, pair.record.inputs[0])
                 error.elements += data.size
     return errors
-
-
-def _middle(layer: ops.Layer, data: Array) -> Array:
-    """Return a part of a layer's data that is enough for NumPy to estimate its error from."""
-    if isinstance(layer, ops.Conv):
-        sizes = [max(span, round(_POSITIONS ** (1 / len(layer.spans)))) for span in layer.spans]
-        starts = [max(whole - size, 0) // 2 for whole, size in zip(data.shape[2:], sizes, strict=True)]
-        return data[(slice(1), slice(None), *(slice(x, x + size) for x, size in zip(starts, sizes, strict=True)))]
-    while data.ndim > 1 and (rows := math.prod(data.shape[:-1])) >= 2 * _POSITIONS:
-        axis = int(np.argmax(data.shape[:-1]))
-        data = data.take(np.arange(0, data.shape[axis], rows // _POSITIONS), axis)
-    return data
-
-
-def own_db(quantized: Quantized, reference: Reference) -> dict[str, float]:
-    """Return each layer's SQNR alone, on a part of the first feed where that spares compiling anything."""
-    pairs = [pair for pair in pair_layers(quantized.original, quantized.graph, quantized.records) if pair.record.inputs]
-    if not (reference.taps and (values := reference.taps.values(reference.feeds[0]))):
-        errors = measure(quantized.original, quantized.graph, quantized.records, reference.feeds)
-        return {name: error.own.db for name, error in errors.items() if error.elements}
-    noises = {pair.record.name: Noise() for pair in pairs}
-    for pair in pairs:
-        operands = [x.value if x.is_const else values[x] for x in pair.original.inputs]
-        if pair.original.has_matrices:
-            operands[0] = _middle(pair.original, operands[0])
-        # Ops on constants are computed at once.
-        inputs = list(map(ops.const, operands))
-        noises[pair.record.name].add(pair.original.with_inputs(inputs).value, pair.alone(inputs).value)
-    return {name: noise.db for name, noise in noises.items() if noise.compared}
-
-
-def output_db_by_layer(original: Graph, pairs: Sequence[Pair], reference: Reference) -> dict[ops.Layer, float]:
-    """Return the model's SQNR with just one layer quantized, for each. An input of one program selects the layer."""
-    selected = ops.var("relayq_selected_layer", (), "int32")
-    numbered = {pair.original: (number, pair) for number, pair in enumerate(pairs)}
-
-    def visit(node: Node, inputs: list[Node]) -> Node:
-        if not isinstance(node, ops.Layer) or node not in numbered:
-            return ops.rebuild(node, inputs)
-        number, pair = numbered[node]
-        return ops.Where.of(ops.binary(ops.Equal, selected, number), pair.alone(inputs), ops.rebuild(node, inputs))
-
-    # The outputs stay, since they tell which branch each of the tensors lies in.
-    count = len(original.outputs)
-    switched = Graph(
-        (*original.inputs, selected), (*original.outputs, *reference.tensors), (), original.origin
-    ).rewrite(visit)
-    run = BranchProbe(switched.with_outputs(switched.outputs[:count]), switched.outputs[count:]).run
-    return {
-        node: reference.db([run([*feed, np.array(number, "int32")]) for feed in reference.feeds])
-        for node, (number, _) in numbered.items()
-    }

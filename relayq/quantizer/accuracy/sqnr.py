@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...errors import QuantizationError
-from ...ir import Array, Graph, Node, traits
+from ...ir import Array, Graph, Node, ops, traits
 from ...ir.ops import is_layer
 from ..branches import BranchProbe
-from ..calibration.collect import Taps
+from ..calibration.collect import Collector
 from ..calibration.dataset import Feed
 
 _IN_CACHE = 1 << 15  # elements
@@ -58,6 +58,19 @@ class Noise:
         return 10 * math.log10(self.signal / self.error)
 
 
+def noise_of(db: float) -> float:
+    """Return the noise over the signal. A result that is not even finite counts as very noisy."""
+    return 10 ** (-max(db, -60) / 10)
+
+
+def _parts(tensor: Node, values: Array | None) -> Sequence[Array | None]:
+    """Split a concatenation, which may join unlike things, such as a detector's boxes and its scores."""
+    if not (isinstance(tensor, ops.Concatenate) and isinstance(tensor.shape[tensor.axis], int)):
+        return [values]
+    ends = np.cumsum([x.dims[tensor.axis] for x in tensor.inputs[:-1]])
+    return [None] * len(tensor.inputs) if values is None else np.split(values, ends, tensor.axis)
+
+
 def worst_db(noises: Sequence[Noise]) -> float:
     if any(noise.skipped for noise in noises) and not any(noise.compared for noise in noises):
         raise QuantizationError(NO_SIGNAL)
@@ -86,7 +99,10 @@ class Reference:
     tensors: Sequence[Node]
     feeds: Sequence[Feed]
     expected: Sequence[Sequence[Array | None]]  # the values of `tensors` for each feed
-    taps: Taps | None = None  # the program that gave them, if it also gives every layer's input
+
+    @staticmethod
+    def of(collector: Collector) -> Reference:
+        return Reference(collector.watched, collector.feeds, collector.values)
 
     @property
     def is_all_nonfinite(self) -> bool:
@@ -94,12 +110,13 @@ class Reference:
         return bool(arrays) and not any(np.isfinite(x).any() for x in arrays)
 
     def db(self, results: Iterable[Sequence[Array | None]]) -> float:
-        """Return the SQNR of the worst tensor, given the values of `tensors` for each feed."""
-        noises = [Noise() for _ in self.tensors]
+        """Return the SQNR of the worst tensor or part of one, given the values of `tensors` for each feed."""
+        noises = [[Noise() for _ in _parts(tensor, None)] for tensor in self.tensors]
         for expected, actual in zip(self.expected, results, strict=True):
-            for noise, *pair in zip(noises, expected, actual, strict=True):
-                noise.add(*pair)
-        return worst_db(noises)
+            for tensor, own, *pair in zip(self.tensors, noises, expected, actual, strict=True):
+                for noise, *parts in zip(own, *(_parts(tensor, values) for values in pair), strict=True):
+                    noise.add(*parts)
+        return worst_db([noise for own in noises for noise in own])
 
     def db_of(self, graph: Graph, tensors: Sequence[Node]) -> float:
         return self.db(map(BranchProbe(graph, tensors).run_in_place, self.feeds))

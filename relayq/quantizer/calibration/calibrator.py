@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...config import QConfig, for_layer, group_size, input_options, is_integer_only
+from ...config import PER_LAYER, QConfig, for_layer, group_size, input_options, is_integer_only
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
 from ...ir.passes.groups import SHORTEST_GROUP
@@ -32,6 +33,8 @@ from .weights import round_layer
 _USABLE_SPAN = (1e-25, 1e25)
 # A branch that fewer samples took, while others went elsewhere, has shown too little of its ranges.
 _MIN_VISITS = 4
+# Two of 16 bits are room for data beyond the calibrated range, since clipping would cost far more.
+_INT16_HEADROOM = 4
 # An op's input options and its branch. Ops for which both are equal can share a quantized input.
 Rounding = tuple[tuple[object, ...], Branch]
 
@@ -81,11 +84,23 @@ class Calibrator:
         self._groups: dict[Hashable, list[ops.Layer]] = {}
         self._weights: dict[Hashable, LayerWeights] = {}
 
+    def with_config(self, config: QConfig) -> Calibrator:
+        """Return one for other `layer_options`, which does again only the work that they change."""
+        twin = copy.copy(self)
+        twin.config = config
+        return twin
+
+    def _options(self, nodes: Sequence[Node]) -> Hashable:
+        configs = (for_layer(self.config, node.name) for node in nodes)
+        return tuple(getattr(config, name) for config in configs for name in PER_LAYER)
+
     def _reads_tokens(self, reader: Node) -> bool:
         """Return whether to quantize per token, since a few tokens of a transformer are far larger than the rest."""
         is_product = isinstance(reader, ops.Dense | ops.BatchMatmul)
         wanted = for_layer(self.config, reader.name).token_ranges and not is_integer_only(self.config)
-        return wanted and is_product and (reader.rank > 2 or self._has_attention)
+        # A pooled image, as in squeeze-and-excitation, shows too little of its range, and costs nothing to measure.
+        is_pooled = isinstance(reader, ops.Conv) and all(size == 1 for size in reader.inputs[0].shape[2:])
+        return wanted and (is_pooled or (is_product and (reader.rank > 2 or self._has_attention)))
 
     def group_of(self, reader: Node) -> int:
         """Return how many elements of the reader's input share a scale, or 0 if it has no groups."""
@@ -110,7 +125,7 @@ class Calibrator:
 
         None means dynamic quantization.
         """
-        key = (tensor, *readers)
+        key = (tensor, *readers, self._options(readers))
         if key not in self._types:
             self._types[key] = self._choose_type(tensor, readers)
         return self._types[key]
@@ -141,6 +156,8 @@ class Calibrator:
             extent = choose_range(self.statistics._get(Histogram, site.name), extent, config)
         axis, layers = site.channel_axis, self._absorbing(site, readers)
         per_channel = channel_scales(ranges, extent, layers, self.config) if layers else None
+        if config.nbit_input == 16:
+            extent = extent[0] * _INT16_HEADROOM, extent[1] * _INT16_HEADROOM
         if per_channel is None or axis is None:
             return covering(extent, config)
         return covering(extent, config, per_channel.reshape(-1, *[1] * (tensor.rank - 1 - axis)))
@@ -157,7 +174,7 @@ class Calibrator:
             return None
         if not self._is_calibrated(site := self.sites.of(tensor, readers)):
             return None
-        if (key := (tensor, *readers)) not in self._smoothing:
+        if (key := (tensor, *readers, self._options(readers))) not in self._smoothing:
             layers = self._absorbing(site, readers)
             is_free = layers and not any(map(self._is_rounded_already, layers))
             ranges, config = self.statistics._get(Ranges, site.name), for_layer(self.config, readers[0].name)
@@ -191,7 +208,7 @@ class Calibrator:
         )
 
     def _rounded(self, layers: Sequence[ops.Layer], input_scale: Array) -> LayerWeights:
-        key = (layers[0], input_scale.tobytes())
+        key = (layers[0], input_scale.tobytes(), self._options(layers[:1]))
         if key not in self._weights:
             config = for_layer(self.config, layers[0].name)
             moments = self._moments(layers) if needs_moments(config) and layers[0].has_matrices else None

@@ -43,13 +43,6 @@ class Taps:
         sizes = program.sizes_for(shapes_of(feed))
         return sizes.arena + 4 * sum(map(math.prod, sizes.outputs))
 
-    def values(self, feed: Feed) -> dict[Node, Array]:
-        """Return each site's tensor, valid until the next run. The graph must have no branches."""
-        pairs = zip(self.sites, self.probe.probe_for(feed).run_in_place(feed), strict=False)
-        return {
-            site.tensor: x if site.channel_axis is None else np.moveaxis(x, -1, site.channel_axis) for site, x in pairs
-        }
-
 
 @dataclass(frozen=True)
 class _Sample:
@@ -63,6 +56,7 @@ class _TensorObserver:
     def __init__(self, site: ObservedTensor, histogram: bool, moments: bool, workers: Workers) -> None:
         self.site = site
         self.seen: dict[tuple[str, str], Observation] = {}
+        self.later: Observation | None = None  # the ranges of the samples after those that are kept
         self.channels = site.channels
         self.importance = geometry.importance(site.layers, self.channels) if histogram else None
         # Dense layers all multiply the same vectors, so the widest stands for the others.
@@ -94,7 +88,10 @@ class _TensorObserver:
             vectors.append(geometry.input_vectors(layer, last, np.random.default_rng(seed)))
         return _Sample(seen, vectors)
 
-    def add(self, sample: _Sample) -> None:
+    def add(self, sample: _Sample, is_kept: bool) -> None:
+        if not is_kept:
+            ranges = sample.observations["ranges"]
+            self.later = merged(self.later, ranges) if self.later else ranges
         for kind, observation in sample.observations.items():
             key = kind, self.site.name
             self.seen[key] = merged(self.seen[key], observation) if key in self.seen else observation
@@ -123,17 +120,19 @@ class Collector:
     watched: Sequence[Node] = ()
     most_kept: float = math.inf  # of those values, beyond which it keeps no further feed
     observations: dict[tuple[str, str], Observation] = field(default_factory=dict)
+    # The ranges without the feeds that are kept, if those are at most half of all.
+    held_out: dict[tuple[str, str], Observation] = field(default_factory=dict)
     samples: int = 0
     feeds: list[Feed] = field(default_factory=list)
     values: list[Results] = field(default_factory=list)
-    taps: Taps | None = None  # if one program gave every tensor; its `others` start with `watched`
+    taps: Taps | None = None  # of the last pass; its `others` start with `watched`
 
     def collect(self, sites: Sequence[ObservedTensor], feeds: Iterable[Feed], chunk_by: int = -1) -> None:
         """With `chunk_by`, each pass over the data holds that many tensors."""
         masks = padding.key_scores(self.graph)
         if not 0 < chunk_by < len(sites):
             taps = Taps(self.graph, sites, [*self.watched, *masks])
-            self.taps = None if taps.probe.has_branches else taps
+            self.taps = taps
             first = list(itertools.islice(rest := iter(feeds), 1))
             threads = _BYTES_AT_ONCE // max(sum(map(taps.bytes_for, first)), 1)
             self._one_pass(taps, itertools.chain(first, rest), len(self.watched), threads)
@@ -142,6 +141,7 @@ class Collector:
             for start in range(0, len(sites), chunk_by):
                 watched = self.watched if start + chunk_by >= len(sites) else ()
                 taps = Taps(self.graph, sites[start : start + chunk_by], [*watched, *masks])
+                self.taps = taps
                 self._one_pass(taps, spool, len(watched), 1)
 
     def _one_pass(self, taps: Taps, feeds: Iterable[Feed], watched: int, most_threads: int) -> None:
@@ -171,8 +171,10 @@ class Collector:
                     self.feeds.append(feed)
                     self.values.append(values)
                 for observer, sample in samples:
-                    observer.add(sample)
+                    observer.add(sample, is_kept=len(self.feeds) == self.samples)
             for moments in (moments for observer in observers for moments in observer.layers.values()):
                 moments.flush()
             for observer in observers:
                 self.observations.update(observer.results())
+                if observer.later and self.samples >= 2 * len(self.feeds):
+                    self.held_out["ranges", observer.site.name] = observer.later

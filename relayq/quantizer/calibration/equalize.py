@@ -13,7 +13,7 @@ import numpy as np
 
 from ...config import QConfig, for_layer
 from ...ir import Array, ops
-from .geometry import grouped_weights
+from .geometry import channel_gains, grouped_weights
 from .observers import Ranges
 from .ranges import Range
 
@@ -38,11 +38,11 @@ def _fractions(usage: Array, strength: float, margin: float) -> Array:
     return np.minimum(margin * np.maximum(np.where(usage > 0, usage, typical), _MIN_FRACTION) ** strength, 1)
 
 
-class _Reader:
+class Reader:
     def __init__(self, layer: ops.Layer, energy: Array, config: QConfig) -> None:
         weights = grouped_weights(layer)
         self.peaks = np.abs(weights).max(3)
-        self.gain = np.einsum("goct,goct->gc", weights, weights, dtype="float64").ravel()
+        self.gain = channel_gains(layer)
         self.signal = self.gain @ energy or 1
         self.energy = energy * weights.shape[3]
         self.per_tensor = config.weight_scale != "channel"
@@ -62,7 +62,7 @@ def channel_scales(ranges: Ranges, extent: Range, layers: Sequence[ops.Layer], c
     """Return each channel's scale as a fraction of the tensor's, or None if one scale serves best."""
     if not ranges.rows.all():
         return None
-    readers = [_Reader(layer, ranges.squares / ranges.rows.sum(), for_layer(config, layer.name)) for layer in layers]
+    readers = [Reader(layer, ranges.squares / ranges.rows.sum(), for_layer(config, layer.name)) for layer in layers]
     intervals = (1 << for_layer(config, layers[0].name).nbit_input) - 1
     halves = np.minimum(_usage(ranges.low, ranges.high, extent), 1)
     span, reach = extent[1] - extent[0], max(map(abs, extent))

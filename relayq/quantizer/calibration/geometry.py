@@ -34,11 +34,17 @@ def grouped_weights(layer: ops.Layer) -> Array:
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
+def channel_gains(layer: ops.Layer) -> Array:
+    """Return the energy of the weights that multiply each input channel."""
+    weights = grouped_weights(layer)
+    return np.einsum("goct,goct->gc", weights, weights, dtype="float64").ravel()
+
+
 def importance(readers: Sequence[Node], channels: int) -> Array:
     """Return how much an error in each input channel shows in the readers' results, with a mean of 1."""
     total = np.zeros(channels)
     for layer in with_matrices(readers):
-        energy = np.square(grouped_weights(layer), dtype="float64").sum((1, 3)).ravel()
+        energy = channel_gains(layer)
         total += energy / (energy.mean() or 1) if len(energy) == channels else 1
     return total / total.mean() if total.any() else np.ones(channels)
 

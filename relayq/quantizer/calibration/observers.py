@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import typing
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -100,6 +101,30 @@ class Visits:
 
 
 @dataclass
+class Sensitivity:
+    """The noise of a layer's 8-bit input, over the signal: at the model's outputs, and in the layer's own result."""
+
+    sums: Array  # of those two, over the samples
+    samples: Array
+
+    @staticmethod
+    def of(at_outputs: float, own: float, samples: int) -> Sensitivity:
+        return Sensitivity(np.array([at_outputs, own]) * samples, np.array(samples))
+
+    def merged(self, other: Sensitivity) -> Sensitivity:
+        return Sensitivity(self.sums + other.sums, self.samples + other.samples)
+
+    @property
+    def own_noise(self) -> float:
+        return float(self.sums[1] / self.samples)
+
+    @property
+    def gain(self) -> float:
+        """The factor by which noise in the layer's result shows in the outputs."""
+        return float(self.sums[0] / self.sums[1])
+
+
+@dataclass
 class MomentsObserver:
     """Collects rows into batches, since a few rows would not repay a pass over the products."""
 
@@ -146,18 +171,10 @@ def _with_batch(earlier: Future[Moments] | None, batch: list[Array]) -> Moments:
     return total
 
 
-Observation: TypeAlias = Ranges | Histogram | Moments | Visits
-KINDS: dict[str, type[Observation]] = {"ranges": Ranges, "histogram": Histogram, "moments": Moments, "visits": Visits}
+Observation: TypeAlias = Ranges | Histogram | Moments | Visits | Sensitivity
+KINDS: dict[str, type[Observation]] = {kind.__name__.lower(): kind for kind in typing.get_args(Observation)}
 
 
 def merged(a: Observation, b: Observation) -> Observation:
-    match a, b:
-        case Ranges() as x, Ranges() as y:
-            return x.merged(y)
-        case Histogram() as g, Histogram() as h:
-            return g.merged(h)
-        case Moments() as m, Moments() as n:
-            return m.merged(n)
-        case Visits() as v, Visits() as w:
-            return v.merged(w)
-    raise TypeError(f"a {type(a).__name__} doesn't merge with a {type(b).__name__}")
+    assert type(a) is type(b)
+    return a.merged(b)  # type: ignore[arg-type]

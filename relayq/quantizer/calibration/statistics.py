@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar, cast
@@ -26,14 +27,18 @@ def is_statistics_file(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() != ".npz" and is_zip_file(path)
 
 
-def _outside_branches(observations: Observations) -> set[tuple[str, str]]:
-    return {(kind, name) for kind, name in observations if not name.endswith(IN_A_BRANCH)}
+def _is_optional(key: tuple[str, str]) -> bool:
+    """A branch may have been taken in just one shard, and earlier versions have no sensitivities."""
+    return key[0] == "sensitivity" or key[1].endswith(IN_A_BRANCH)
+
+
+def _required(observations: Observations) -> set[tuple[str, str]]:
+    return set(itertools.filterfalse(_is_optional, observations))
 
 
 def _together(ours: Observations, theirs: Observations) -> Observations:
-    """A branch may have been taken in just one shard. Any other tensor must have been observed in both."""
     shared = {key: merged(value, theirs[key]) for key, value in ours.items() if key in theirs}
-    return {key: value for key, value in {**ours, **theirs}.items() if key[1].endswith(IN_A_BRANCH)} | shared
+    return {key: value for key, value in {**ours, **theirs}.items() if _is_optional(key)} | shared
 
 
 class Statistics:
@@ -67,7 +72,7 @@ class Statistics:
             other._check_model(self._model, behaviours, functions)
             functions = functions or other._functions
             behaviours += [new for new in other._behaviours if not any(map(new.has_inputs_of, behaviours))]
-            fewer, more = sorted(map(_outside_branches, (observations, other._observations)), key=len)
+            fewer, more = sorted(map(_required, (observations, other._observations)), key=len)
             # Earlier versions observed some tensors that this one leaves out.
             if not fewer <= more:
                 raise QuantizationError(

@@ -30,35 +30,14 @@ def sensitive():
 
 
 def test_quantize_warns_and_the_report_ranks_the_planted_layer_first(sensitive):
-    with pytest.warns(relayq.RelayqWarning, match="SQNR .* is only .* most error are 'third'"):
-        # An option of its own keeps it from being returned to float.
-        qmod = nets.quantized(sensitive, layer_options={"third": {"bias_correction": False}})
+    with pytest.warns(relayq.RelayqWarning, match="the precision that the options ask for, the SQNR .* is only"):
+        qmod = nets.quantized(sensitive, layer_options={"third": {"nbit_input": 8}})
     report = relayq.report(qmod, sensitive, None, iter(nets.samples(sensitive, 4, seed=2)))
     assert [layer.name for layer in report.worst(1)] == ["third"]
     assert report["fourth"].accumulated_db < 15 < 35 < report["fourth"].own_db
     assert report.output_db == pytest.approx(nets.db(sensitive, qmod), abs=0.01)
     assert [layer.mac_share for layer in report.layers] == [0.25] * 4
     assert all(layer.ms > 0 for layer in report.layers)
-
-
-def test_an_sqnr_threshold_returns_just_that_layer_to_float(sensitive):
-    qmod = nets.quantized(sensitive, min_sqnr=30)
-    assert nets.float_layers(qmod) == ["third"]
-    assert "min_sqnr" in relayq.report(qmod)["third"].reason
-    assert nets.db(sensitive, qmod) > 29
-
-
-def test_a_metric_does_too(sensitive):
-    def score(model):
-        return nets.worst_db(nets.in_numpy(sensitive), model.run, nets.samples(sensitive, 2))
-
-    assert nets.float_layers(nets.quantized(sensitive, metric=score, min_metric=30)) == ["third"]
-
-
-def test_a_threshold_that_is_met_or_cannot_be(mod):
-    assert not nets.float_layers(nets.quantized(mod, min_sqnr=20))
-    with pytest.raises(relayq.QuantizationError, match="can't be met"):
-        nets.quantized(mod, min_sqnr=110)
 
 
 @pytest.mark.slow
@@ -92,7 +71,6 @@ def test_clipping_is_counted(mod, qmod):
     assert relayq.report(qmod, mod, None, feeds)["stem"].clipped_share == 0.25
 
 
-@pytest.mark.filterwarnings("ignore:The quantized model's SQNR")
 def test_exports_keep_names_as_text(tmp_path):
     mod = sensitive_module(HOSTILE)
     report = relayq.report(nets.quantized(mod), mod, None, nets.samples(mod, 2))

@@ -13,7 +13,13 @@ from tests import nets
 
 pytestmark = pytest.mark.relax_is_enough
 
-PLAIN = {"weight_rounding": "nearest", "bias_correction": False, "equalize": False, "token_ranges": False}
+PLAIN = {
+    "weight_rounding": "nearest",
+    "bias_correction": False,
+    "equalize": False,
+    "token_ranges": False,
+    **nets.NO_FLOOR,
+}
 
 
 def gain(shaping, shape=(64, 32), common=None, **option):
@@ -39,7 +45,7 @@ def test_equalization_on_one_wide_channel():
     net, sizes = nets.Net(), np.array([40] + [1] * 31, "float32")
     weights = ops.const(net.weights(32, 32).value / sizes)
     mod = net.module(ops.dense(ops.multiply(net.input(64, 32), sizes), weights))
-    assert nets.db(mod, nets.quantized(mod)) > nets.db(mod, nets.quantized(mod, equalize=False)) + 10
+    assert nets.db(mod, nets.quantized(mod)) > nets.db(mod, nets.quantized(mod, equalize=False, **nets.NO_FLOOR)) + 10
 
 
 def test_smoothing_on_one_wide_channel_of_tokens():
@@ -47,7 +53,7 @@ def test_smoothing_on_one_wide_channel_of_tokens():
     weights = ops.const(net.weights(32, 32).value / sizes)
     mod = net.module(ops.dense(ops.multiply(net.input(1, 64, 32), sizes), weights).named("layer"))
     qmod = nets.quantized(mod)
-    assert (db := nets.db(mod, qmod)) > nets.db(mod, nets.quantized(mod, equalize=False)) + 8
+    assert (db := nets.db(mod, qmod)) > nets.db(mod, nets.quantized(mod, equalize=False, **nets.NO_FLOOR)) + 8
     # The report rounds the layer's input anew, from the smoothing scales that the module stores.
     report = relayq.report(compat.load_json(compat.tvm.ir.save_json(qmod)), mod, None, nets.samples(mod, 4, 2))
     assert abs(next(x.own_db for x in report.layers if x.name == "layer") - db) < 0.1

@@ -157,7 +157,8 @@ def test_tensors_that_other_machines_would_not_repeat_are_left_to_the_hash(name)
     [behaviour] = statistics._behaviours
     assert all(behaviour.summaries["the input of 'first'"])
     assert not any(behaviour.summaries["the input of 'second'"])
-    assert not nets.float_layers(relayq.quantize(mod, None, statistics))
+    with relayq.qconfig(**nets.NO_FLOOR):
+        assert not nets.float_layers(relayq.quantize(mod, None, statistics))
     assert_refused(statistics, two_layers(ERRATIC[name], factor=2), "weights or input names")
 
 

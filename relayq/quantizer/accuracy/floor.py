@@ -1,0 +1,94 @@
+"""Finds the cheapest plan that meets a floor: of SQNR, or of the user's metric."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Callable, Mapping
+
+from ...config import QConfig, names_a_precision
+from ...errors import QuantizationError
+from ...ir import Graph, Node
+from ..calibration.calibrator import Calibrator
+from ..stages import Quantized
+from .planner import Plan, Planner
+from .sqnr import noise_of
+
+_DEFAULT_DB = 25.0
+# The estimates leave out how the layers' errors interact, which on trained networks costs up to this much.
+_MARGIN_DB = 2.0
+# Each try compiles the model.
+_MOST_TRIES = 4
+_METRIC_STEPS_DB = range(0, 96, 3)
+Measure = Callable[[Quantized], float]
+
+
+def is_given(config: QConfig) -> bool:
+    return config.min_sqnr is not None or config.metric is not None
+
+
+def applies(config: QConfig) -> bool:
+    """Returns whether there is a floor. Options that name a precision have none, unless they give one too."""
+    return is_given(config) or not names_a_precision(config)
+
+
+def db_for(config: QConfig) -> float:
+    return _DEFAULT_DB if config.min_sqnr is None else config.min_sqnr
+
+
+def _meet_sqnr(planner: Planner, config: QConfig, db_of: Measure | None) -> tuple[Plan, Quantized]:
+    """Plans by estimates, and plans again if `db_of` finds less than the floor."""
+    floor = db_for(config)
+    reason = "it stays float to meet " + (f"the floor of {floor:g} dB" if config.min_sqnr is None else "min_sqnr")
+    target = noise_of(floor + _MARGIN_DB)
+    # Estimates with no measurements behind them are too rough to leave 8 bits without a try.
+    plan = planner.within(target) if planner.is_measured or not db_of else {}
+    for tries in range(1, _MOST_TRIES + 2):
+        quantized = planner.realized(plan, reason)
+        if not db_of or (db := db_of(quantized)) >= floor or not planner.chooses_all:
+            return plan, quantized
+        if plan == planner.all_float:
+            break
+        budget = planner.noise(plan) * min(noise_of(floor + 1 - db), 2 / 2**tries)
+        plan = new if tries < _MOST_TRIES and (new := planner.within(budget)) != plan else planner.all_float
+    if config.min_sqnr is not None:
+        raise QuantizationError(
+            f"The floor can't be met: with every layer in float, the SQNR is {db:.1f} dB, and min_sqnr is {floor:g}. "
+            "Lower it."
+        )
+    return plan, quantized
+
+
+def _meet_metric(planner: Planner, least: Plan, threshold: float, score_of: Measure) -> Quantized:
+    """Bisects over ever smaller budgets of noise, from that of the plan `least`."""
+    budgets = (planner.noise(least) * noise_of(step) for step in _METRIC_STEPS_DB[1:])
+    plans = [least, *map(planner.within, budgets), planner.all_float]
+    plans = [plan for number, plan in enumerate(plans) if plan not in plans[:number]]
+
+    @functools.cache
+    def tried(number: int) -> tuple[Quantized, float]:
+        quantized = planner.realized(plans[number], "it stays float to meet min_metric")
+        return quantized, score_of(quantized)
+
+    def is_enough(number: int) -> bool:
+        return tried(number)[1] >= threshold
+
+    found = 0 if is_enough(0) else bisect.bisect(range(len(plans)), False, 1, key=is_enough)
+    if found == len(plans):
+        raise QuantizationError(
+            f"The floor can't be met: with every layer in float, the metric is {tried(found - 1)[1]:g}, and "
+            f"min_metric is {threshold:g}. Lower it."
+        )
+    return tried(found)[0]
+
+
+def meet(
+    calibrator: Calibrator, reasons: Mapping[Node, str], db_of: Measure | None, build: Callable[[Graph], object]
+) -> Quantized:
+    """`db_of` is None where there are only statistics. `build` makes the model that the metric takes."""
+    config, metric = calibrator.config, calibrator.config.metric
+    planner = Planner(calibrator, reasons, may_override=is_given(config))
+    if metric is None or config.min_metric is None:
+        return _meet_sqnr(planner, config, db_of)[1]
+    least = {} if config.min_sqnr is None else _meet_sqnr(planner, config, db_of)[0]
+    return _meet_metric(planner, least, config.min_metric, lambda x: float(metric(build(x.graph))))

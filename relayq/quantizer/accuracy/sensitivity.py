@@ -1,0 +1,147 @@
+"""Measures how much noise each layer's 8-bit input adds to the model's outputs, with no program but calibration's.
+
+That program stops before some layers, and their data is rounded. Layers are measured in sets, and only a set with
+much noise is split further, so an easy model takes one pass over a few samples.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...config import QConfig
+from ...ir import Array, Node, ops
+from ...ir.quantization import QuantType
+from ...runtime.probes import ProbeOnThisCpu
+from ...runtime.workers import numpy_workers
+from ..annotate import Annotations, annotate
+from ..calibration import geometry
+from ..calibration.calibrator import Calibrator
+from ..calibration.collect import Collector
+from ..calibration.observers import Sensitivity
+from ..calibration.statistics import Observations, Statistics
+from ..language_models import with_its_defaults
+from .sqnr import Reference, noise_of
+
+_MOST_PASSES = 41
+# A set of layers is left whole if it has less than this part of the noise that the floor allows.
+_ALL_ARE_HARMLESS, _SET_IS_HARMLESS = 1 / 2, 1 / 8
+
+
+def _dynamically(exact: Array, smoothing: Array, group: int) -> Array:
+    """Returns rows as dynamic quantization would round them, but for the offset of each row's zero point."""
+    even = exact / smoothing
+    blocks = even.reshape(*even.shape[:-1], -1, group if group and not even.shape[-1] % group else even.shape[-1])
+    span = blocks.max(-1, keepdims=True, initial=0) - blocks.min(-1, keepdims=True, initial=0)
+    scale = np.where(span > 0, span / np.float32(255), np.float32(1))
+    return (np.rint(blocks / scale) * scale).reshape(exact.shape) * smoothing
+
+
+def _statically(exact: Array, type_: QuantType) -> Array:
+    scale, lowest = type_.static_scale.ravel().astype("float32"), type_.storage.low - type_.static_zero_point
+    return np.rint(exact / scale).clip(lowest, lowest + type_.storage.span) * scale
+
+
+@dataclass(frozen=True, eq=False)
+class _Input:
+    """A tensor that layers read as 8 bits. If it `is_shared`, its other readers get the rounded values too."""
+
+    layer: ops.Layer
+    static: QuantType | None
+    smoothing: Array
+    group: int
+    is_shared: bool
+    errors: list[float] = field(default_factory=list)  # for each sample, the noise in the layer's own result
+
+    @contextlib.contextmanager
+    def rounded(self, is_first_pass: bool, data: Array) -> Iterator[None]:
+        exact = data.copy()
+        with np.errstate(all="ignore"):
+            data[...] = (
+                _statically(exact, self.static) if self.static else _dynamically(exact, self.smoothing, self.group)
+            )
+            if is_first_pass and data.size:
+                energies = (
+                    np.einsum("pc,pc->c", x, x) for x in (y.reshape(-1, y.shape[-1]) for y in (data - exact, exact))
+                )
+                error, signal = (self.gains @ energy for energy in energies)
+                self.errors.append(error / signal if signal > 0 else 0)
+        yield
+        if not self.is_shared:
+            data[...] = exact
+
+    @functools.cached_property
+    def gains(self) -> Array:
+        return geometry.channel_gains(self.layer)
+
+    @property
+    def own_noise(self) -> float:
+        return max(float(np.nan_to_num(np.mean(self.errors or [0]))), 1e-12)
+
+
+def _inputs(calibrator: Calibrator, annotations: Annotations, probe: ProbeOnThisCpu) -> Iterator[_Input]:
+    for tensor, readers in annotations.readers.items():
+        for layer in geometry.with_matrices(readers):
+            data = probe.program.layers.get(layer.name)
+            if data and layer.inputs[0] is tensor and data.shape[-1] == geometry.input_channels(layer):
+                static, smoothing = calibrator.static_type(tensor, readers), calibrator.smoothing(tensor, readers)
+                smoothing = np.ones((), "float32") if smoothing is None else smoothing.astype("float32")
+                is_shared = static is not None and tensor in annotations.shared
+                if 0 not in data.strides and (is_shared or not data.is_residual):
+                    yield _Input(layer, static, smoothing, calibrator.group_of(layer), is_shared)
+
+
+def _halves(inputs: Sequence[_Input]) -> list[Sequence[_Input]]:
+    """Splits them by their own noise, so that a layer that stands out is soon alone."""
+    order = sorted(inputs, key=lambda x: -x.own_noise)
+    totals = np.cumsum([x.own_noise for x in order])
+    count = min(int(np.searchsorted(totals, totals[-1] / 2)) + 1, len(order) - 1)
+    return [order[:count], order[count:]]
+
+
+def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> Observations:
+    """Measures on the feeds that `collector` kept, with ranges that were not fitted to those, so that clipping counts.
+
+    It takes the default options, so that `Statistics` serve for any. A model with branches gets no observations.
+    """
+    graph, taps, reference = collector.graph, collector.taps, Reference.of(collector)
+    if not (taps and reference.feeds and reference.tensors) or taps.probe.has_branches or reference.is_all_nonfinite:
+        return {}
+    config = with_its_defaults(graph, QConfig())
+    statistics = Statistics("", collector.samples, {**collector.observations, **collector.held_out})
+    calibrator, annotations = Calibrator(graph, statistics, config), annotate(graph, reasons, config)
+    probes = [taps.probe.probe_for(feed).build_for(feed).local for feed in reference.feeds]
+    if not isinstance(probe := probes[0], ProbeOnThisCpu) or any(x is not probe for x in probes):
+        return {}
+    if not (inputs := list(_inputs(calibrator, annotations, probe))):
+        return {}
+
+    with numpy_workers() as workers:
+
+        def noise(chosen: Sequence[_Input]) -> float:
+            edits = {x.layer.name: functools.partial(x.rounded, chosen is inputs) for x in chosen}
+
+            def outputs(feed: Sequence[Array]) -> list[Array]:
+                return [x.copy() for x in probe.run_edited(feed, edits)[len(taps.sites) :][: len(reference.tensors)]]
+
+            return noise_of(reference.db(workers.each(outputs, reference.feeds)))
+
+        sets: list[tuple[float, Sequence[_Input]]] = [(noise(inputs), inputs)]
+        is_harmless = sets[0][0] < _ALL_ARE_HARMLESS * noise_of(floor)
+        for _ in range(0 if is_harmless else _MOST_PASSES // 2):
+            worst = max((x for x in sets if len(x[1]) > 1), key=lambda x: x[0], default=None)
+            if worst is None or worst[0] < _SET_IS_HARMLESS * noise_of(floor):
+                break
+            sets = [*(x for x in sets if x is not worst), *((noise(half), half) for half in _halves(worst[1]))]
+
+    return {
+        ("sensitivity", x.layer.name): Sensitivity.of(
+            total * x.own_noise / sum(y.own_noise for y in members), x.own_noise, len(probes)
+        )
+        for total, members in sets
+        for x in members
+    }
