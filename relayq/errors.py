@@ -34,9 +34,9 @@ def require(module: str, package: str = "") -> Untyped:
 
 
 @functools.cache
-def warn_once(message: str) -> None:
+def warn_once(message: str, stacklevel: int = 3) -> None:
     """Warn once in a process, from the caller of the public function that calls this."""
-    warnings.warn(message, RelayqWarning, stacklevel=3)
+    warnings.warn(message, RelayqWarning, stacklevel=stacklevel)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

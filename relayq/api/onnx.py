@@ -68,6 +68,11 @@ def to_onnx(qmod: Module, symmetric: bool = False) -> ModelProto:
     return model
 
 
+def as_exported(qmod: Module, symmetric: bool) -> Module:
+    """Return a module that rounds wherever the ONNX file of `qmod` does, so that it has that file's accuracy."""
+    return from_onnx(to_onnx(qmod, symmetric))[0]
+
+
 def dynamic_dimensions(model: PathLike | ModelProto, named: Collection[str] = ()) -> dict[str, list[int | None]]:
     """Return each input's shape, with None where it is dynamic. One with a default is left out, unless `named`."""
     require("onnx")

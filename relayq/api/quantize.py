@@ -13,6 +13,7 @@ from ..dialects import dialect
 from ..dialects.reading import borrowing_weights
 from ..errors import QuantizationError, RelayqWarning, warn_once
 from ..formats import metadata, onnx_metadata
+from ..formats.quantized import with_whole_ops
 from ..ir import Graph, Node, traits
 from ..ir.ops import is_layer
 from ..progress import with_progress
@@ -34,7 +35,8 @@ from ..quantizer.simulate import simulate
 from ..quantizer.stages import Quantized, realize
 from ..runtime.memory import release_free_memory
 from . import checked
-from .build import build_here
+from .build import build, build_here
+from .model import Model
 
 # Few bits are the user's choice, and a language model with 14 dB still picks much the same words.
 _POOR_DB, _POOR_DB_IN_GROUPS = 15.0, 8.0
@@ -117,7 +119,7 @@ def _warn_if_poor(db: float, config: QConfig) -> None:
             f"With the precision that the options ask for, the SQNR on the calibration data is only {db:.1f} dB. "
             "`relayq.report` shows each layer's error, and min_sqnr sets a floor."
         )
-        warnings.warn(message, RelayqWarning, stacklevel=3)
+        warnings.warn(message, RelayqWarning, stacklevel=4)
 
 
 def _db_of(quantized: Quantized, reference: Reference, write: Callable[[Quantized], Module], config: QConfig) -> float:
@@ -130,12 +132,20 @@ def _db_of(quantized: Quantized, reference: Reference, write: Callable[[Quantize
     return reference.db_of(quantized.graph, list(map(quantized.counterpart, reference.tensors)))
 
 
+def _same_tensors(tensors: Sequence[Node], original: Graph, exported: Graph) -> list[Node]:
+    """Find the smooth outputs of `original` in its export. The list is empty if they can't be told there."""
+    if set(tensors) <= set(original.outputs):
+        return [exported.outputs[original.outputs.index(x)] for x in tensors]
+    found = smooth_outputs(exported)
+    return found if [x.dims for x in found] == [x.dims for x in tensors] else []
+
+
 def _warn_if_unchanged(records: Sequence[metadata.OpRecord]) -> None:
     with_arithmetic = [record for record in records if record.macs or record.op in traits.LAYERS]
     if with_arithmetic and all(record.reason for record in with_arithmetic):
         first = with_arithmetic[0]
         message = f"No layer was quantized. For the first, {first.name!r}, the reason is: {first.reason}."
-        warnings.warn(message, RelayqWarning, stacklevel=3)
+        warnings.warn(message, RelayqWarning, stacklevel=4)
 
 
 def _write(quantized: Quantized, mod: Module, config: QConfig, may_split: bool) -> Module:
@@ -156,6 +166,11 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
 
     Returns a new IRModule in the same dialect, made of ordinary ops, with the weights bound as 8-bit constants.
     """
+    return quantize_for(None, mod, params, dataset)
+
+
+def quantize_for(export: Callable[[Module], Module] | None, mod: Module, params: object, dataset: object) -> Module:
+    """Quantize so that the floor or the metric holds for what `export` makes of the result."""
     config = current_qconfig()
     mod, dataset = functions.with_entry_point(dialect.as_module(mod), params, dataset)
     graph, hashes = read_float(mod, params)
@@ -182,17 +197,24 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
         return metadata.attach(_write(candidate, mod, config, may_split=True), records)
 
     if reference and reference.is_all_nonfinite and not floor.is_given(config):
-        warnings.warn(NO_SIGNAL, RelayqWarning, stacklevel=2)
+        warnings.warn(NO_SIGNAL, RelayqWarning, stacklevel=3)
         reference = None
 
     @functools.cache
     def db_of(candidate: Quantized) -> float:
         assert reference
         release_free_memory()
+        if export:
+            exported = with_whole_ops(dialect.read(export(write(candidate))))
+            if tensors := _same_tensors(reference.tensors, graph, exported):
+                return reference.db_of(exported, tensors)
         return _db_of(candidate, reference, write, config)
 
+    def built(candidate: Quantized) -> Model:
+        return build(export(write(candidate))) if export else build_here(candidate.graph)
+
     if statistics and floor.applies(config):
-        quantized = floor.meet(calibrator, reasons, db_of if reference else None, build_here)
+        quantized = floor.meet(calibrator, reasons, db_of if reference else None, built)
     else:
         quantized = realize(calibrator, reasons)
         if statistics and reference:
@@ -204,7 +226,8 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     elif statistics is None and config.calibrate_mode != "global_scale" and not group_size(config):
         warn_once(
             "With no dataset, quantization is dynamic. That is accurate, but a few dozen samples "
-            "make the model faster: `quantize(mod, params, dataset)`."
+            "make the model faster: `quantize(mod, params, dataset)`.",
+            stacklevel=4,
         )
     _warn_if_unchanged([*quantized.records, *other_records])
     return write(quantized)

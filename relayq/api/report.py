@@ -49,13 +49,15 @@ def _times(graph: Graph, feed: Feed) -> dict[str, float]:
     return {step.name: step.ms for step in profile.steps if step.macs}
 
 
-def _measured(report: Report, qmod: Module, original: Graph, dataset: object) -> Report:
+def measured(qmod: Module, mod: Module, params: object, dataset: object, exported: Module = None) -> Report:
+    """Measure each layer in `qmod`, and the outputs there too, or in its `exported` form if that is given."""
+    report, original = Report._of(metadata.read(qmod)), read_float(dialect.as_module(mod), params)[0]
     quantized = with_whole_ops(dialect.read(qmod))
     if len({(tuple(x.name for x in graph.inputs), len(graph.outputs)) for graph in (original, quantized)}) > 1:
         raise QuantizationError(
             "The two models' inputs or outputs differ. Pass the model and params that were quantized."
         )
-    outputs = _OutputErrors(original, quantized)
+    outputs = _OutputErrors(original, quantized if exported is None else with_whole_ops(dialect.read(exported)))
     errors = layers.measure(original, quantized, metadata.read(qmod), outputs.watching(feeds_for(original, dataset)))
     times = _times(quantized, outputs.last)
 
@@ -85,5 +87,4 @@ def report(qmod: Module, mod: Module = None, params: object = None, dataset: obj
         return stored_report(qmod._notes, "The model")
     if not metadata.is_quantized(qmod := dialect.as_module(qmod)):
         raise QuantizationError("report takes the result of `relayq.quantize` first, but this module is not one.")
-    result = Report._of(metadata.read(qmod))
-    return result if mod is None else _measured(result, qmod, read_float(dialect.as_module(mod), params)[0], dataset)
+    return Report._of(metadata.read(qmod)) if mod is None else measured(qmod, mod, params, dataset)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import time
+import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -15,15 +17,16 @@ from ..aliases import Json
 from ..api.build import build
 from ..api.export import export as export_library
 from ..api.model import Model, load
-from ..api.onnx import to_onnx
+from ..api.onnx import as_exported, to_onnx
 from ..api.quantize import quantize as quantize_module
+from ..api.quantize import quantize_for
+from ..api.report import measured, stored_report
 from ..api.report import report as measure
-from ..api.report import stored_report
 from ..compat import Module
 from ..config import OPTION_TYPES, QConfig, current_qconfig, is_integer_only, qconfig
 from ..data.images import Preprocessing
 from ..dialects import dialect
-from ..errors import QuantizationError
+from ..errors import QuantizationError, RelayqWarning
 from ..files import check_writable, replacing
 from ..formats import metadata, model_file, onnx_metadata
 from ..ir import Array, Node
@@ -68,7 +71,7 @@ def _within_budget(mod: Module, params: object, inputs: Sequence[Node], args: ar
     return replace(current_qconfig(), metric=top1, min_metric=threshold - _ROUNDING)
 
 
-def _quantized(mod: Module, params: object, args: argparse.Namespace) -> tuple[Module, Json]:
+def _quantized(mod: Module, params: object, args: argparse.Namespace, is_onnx: bool) -> tuple[Module, Json]:
     """Return the module, and what to note beside it."""
     inputs = dialect.read(mod, params).inputs
     if metadata.is_quantized(mod):
@@ -83,16 +86,22 @@ def _quantized(mod: Module, params: object, args: argparse.Namespace) -> tuple[M
             "--max-drop ranks layers on samples, and returns some to float. Give --calibration with images or arrays, "
             "and no --integer-only."
         )
+    if is_onnx and args.symmetric and args.calibration is None:
+        message = "With no --calibration, no activation has a static range, so --symmetric leaves them all in float."
+        warnings.warn(message, RelayqWarning, stacklevel=1)
     if not has_samples:
         unused.image_flags(args, inputs, None)
         return quantize_module(mod, params, args.calibration and Statistics.load(args.calibration)), {}
     data, most = _data(args.calibration, inputs, args, onnx_metadata.as_notes(mod)), args.samples or MAX_SAMPLES
     if data.count(most + 1) > most:
         say(f"Using {most} of the samples in {args.calibration}, spread evenly; --samples changes that.")
+    # The file rounds in more places than relayq's kernels do, so it is the one to measure.
+    exported = functools.partial(as_exported, symmetric=bool(args.symmetric)) if is_onnx else None
     with _within_budget(mod, params, inputs, args) if args.evaluation else current_qconfig():
-        qmod = quantize_module(mod, params, progress(data.samples(most), "Calibrating", data.count(most)))
+        qmod = quantize_for(exported, mod, params, progress(data.samples(most), "Calibrating", data.count(most)))
     say("Measuring each layer's error")
-    notes = {"report": measure(qmod, mod, params, data.samples(_SAMPLES_IN_REPORT))._as_dict()}
+    errors = measured(qmod, mod, params, data.samples(_SAMPLES_IN_REPORT), exported(qmod) if exported else None)
+    notes = {"report": errors._as_dict()}
     return qmod, {**notes, **({"preprocessing": asdict(data.preprocessing)} if data.preprocessing else {})}
 
 
@@ -110,7 +119,7 @@ def quantize(args: argparse.Namespace) -> None:
     unused.output_flags(args, is_onnx)
     mod, params = read_module(args)
     with config:
-        qmod, notes = _quantized(mod, params, args)
+        qmod, notes = _quantized(mod, params, args, is_onnx)
     if is_onnx:
         content = to_onnx(qmod, bool(args.symmetric)).SerializeToString()
         with replacing(args.output) as file:

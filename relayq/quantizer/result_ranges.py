@@ -1,7 +1,8 @@
 """The range of each convolution whose sums aren't rounded at once, as before a residual or a swish.
 
 relayq's kernels keep those in 32 bits. Other runtimes round every convolution's result, so an export needs a range.
-It also rounds some weights again, and corrects their biases by the mean of each layer's input.
+It also rounds some weights again, and corrects their biases by the mean of each layer's input. For a runtime
+with no dynamic quantization, it needs a static range for each input that relayq quantizes dynamically.
 """
 
 from __future__ import annotations
@@ -18,6 +19,9 @@ from .annotate import Annotations
 from .calibration.observers import Moments, Ranges, Sensitivity
 from .calibration.sites import ObservedTensor, Sites
 from .calibration.statistics import Statistics
+
+# Outside these, the tensor was dead or had diverged.
+_USABLE_PEAK = (1e-25, 1e25)
 
 
 class _Result(ObservedTensor):
@@ -75,9 +79,19 @@ def added_to(records: Sequence[OpRecord], graph: Graph, statistics: Statistics |
             return record
         return replace(record, input_mean=_input_mean(layer, record, statistics._get(Moments, record.name)))
 
+    def with_input_range(record: OpRecord) -> OpRecord:
+        layer = layers.get(record.name)
+        if not (layer and statistics and record.inputs and not record.inputs[0].is_static):
+            return record
+        if not statistics._has(Ranges, name := places.of(layer.inputs[0], [layer]).name):
+            return record
+        ranges = statistics._get(Ranges, name)
+        ends = np.stack([ranges.low.min(0), ranges.high.max(0)]) / record.inputs[0].static_scale
+        return replace(record, input_range=ends) if _USABLE_PEAK[0] < np.abs(ends).max() < _USABLE_PEAK[1] else record
+
     def with_sensitivity(record: OpRecord) -> OpRecord:
         if not (statistics and statistics._has(Sensitivity, record.name)):
             return record
         return replace(record, sensitivity=statistics._get(Sensitivity, record.name).gain)
 
-    return [with_sensitivity(with_mean(with_range(record))) for record in records]
+    return [with_sensitivity(with_input_range(with_mean(with_range(record)))) for record in records]

@@ -91,7 +91,7 @@ def test_no_sum_saturates_where_all_weights_and_inputs_are_large(shape, groups, 
     layer = net.op("Conv", "x", weights, group=groups) if groups else net.op("MatMul", "x", weights)
     source, feeds = net.model(layer), [{"x": net.rng.uniform(0.5, 1, (1, *shape)).astype("float32")} for _ in range(8)]
     model = exported(relayq.quantize(*relayq.from_onnx(source), feeds), symmetric=symmetric)
-    assert not saturated(model) or (symmetric and len(shape) == 2 and not groups)  # that one multiplies floats
+    assert not saturated(model)
     assert nets.worst_db(onnx_models.in_onnxruntime(source), fused(model, tmp_path)[0], feeds) > 45
 
 
@@ -149,6 +149,45 @@ def test_the_symmetric_form_has_only_what_tensorrt_takes(residual):
     assert {(values[x.input[2]].dtype.name, values[x.input[2]].any()) for x in conversions} == {("int8", False)}
     assert all((values[x.input[1]] > 0).all() for x in conversions)
     assert db(mod, onnx_models.in_onnxruntime(model)) > 35
+
+
+def sources_of(model, is_wanted):
+    """For each such node, the ops that make its first two inputs."""
+    sources = {x.output[0]: x for x in model.graph.node}
+    return [[sources.get(name) for name in x.input[:2]] for x in model.graph.node if is_wanted(x)]
+
+
+@pytest.mark.parametrize("shortcut", ["rounded", "float", "convolution"])
+def test_the_symmetric_form_rounds_each_residual_input(shortcut):
+    net = nets.Net()
+    sizes = ops.const(np.geomspace(0.05, 2, 16).reshape(-1, 1, 1), "float32")
+    stem = relu(ops.multiply(net.conv(net.input(1, 3, 12, 12), name="stem"), sizes))
+    main = net.conv(relu(net.conv(stem, name="inner")), name="main")
+    total = relu(ops.add(net.conv(stem, name="shortcut") if shortcut == "convolution" else stem, main))
+    mod = net.module(total if shortcut == "float" else net.conv(total, name="last"))
+    model = exported(nets.quantized(mod), symmetric=True)
+    [(first, second)] = [pair for pair in sources_of(model, lambda x: x.op_type == "Add") if all(pair)]
+    assert (first.name, second.op_type) == ("main", "DequantizeLinear")
+    assert db(mod, onnx_models.in_onnxruntime(model)) > 30
+
+
+@pytest.mark.parametrize("from_statistics", [False, True])
+def test_the_symmetric_form_gives_tokens_a_static_range(from_statistics):
+    data = nets.samples(mod := nets.transformer(2, 12), 16)
+    qmod = relayq.quantize(mod, None, relayq.calibrate(mod, None, data) if from_statistics else data)
+    products = sources_of(model := exported(qmod, symmetric=True), lambda x: x.op_type == "MatMul")
+    assert Counter(x.op_type == y.op_type == "DequantizeLinear" for x, y in products) == {True: 5, False: 2}
+    assert db(mod, onnx_models.in_onnxruntime(model)) > 30
+
+
+def test_a_static_range_is_that_of_the_smoothed_input():
+    net = nets.Net()
+    sizes = ops.const(np.where(np.arange(32) == 3, 100, 1), "float32")
+    mod = net.module(net.dense(ops.multiply(ops.make("tanh", net.input(2, 12, 32)), sizes), 32))
+    qmod = nets.quantized(mod, min_sqnr=1)
+    [record] = [x for x in metadata.read(qmod) if x.macs]
+    np.testing.assert_allclose(record.input_range * record.inputs[0].smoothing, [-sizes.value, sizes.value], rtol=0.1)
+    assert db(mod, onnx_models.in_onnxruntime(exported(qmod, symmetric=True))) > 35
 
 
 @pytest.mark.parametrize("length", [12, Symbol("length")], ids=["fixed", "open"])
@@ -247,6 +286,10 @@ def test_random_graphs(graph_seed, tmp_path):
     # Convolutions' results are rounded too, and a symmetric grid has as few as half the steps.
     least = min(db(mod, nets.in_numpy(qmod)) - 9, 30)
     assert db(mod, fused(exported(qmod), tmp_path)[0]) > least
+    if any(record.input_range is not None for record in metadata.read(qmod)):
+        # That form has no scale for each token, so it is held to a model that has none either.
+        static = nets.quantized(mod, token_ranges=False, quantize_attention=graph_seed % 2)
+        least = min(db(mod, nets.in_numpy(static)) - 9, 30)
     assert db(mod, onnx_models.in_onnxruntime(exported(qmod, symmetric=True))) > least
 
 

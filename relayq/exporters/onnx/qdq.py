@@ -41,7 +41,12 @@ def unsigned(type_: QuantType) -> QuantType:
 
 def symmetric(type_: QuantType) -> QuantType:
     low, high = ends(type_)
-    return per_tensor(np.maximum(-low - type_.static_scale, high) / 127, 0, "int8")
+    return up_to(np.maximum(-low - type_.static_scale, high))
+
+
+def up_to(peak: float | Array) -> QuantType:
+    """Returns the int8 type with a zero point of 0 that reaches `peak`."""
+    return per_tensor(peak / 127, 0, "int8")
 
 
 def _parameters(type_: QuantType) -> tuple[Array, Array]:

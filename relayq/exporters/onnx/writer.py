@@ -21,8 +21,8 @@ from ...ir import Array, Graph, Node, ops
 from ...ir.quantization import QuantType
 from ...ir.quantized import Dequantize, QuantizedConv, QuantizedLayer, Requantize, Rescale
 from ...ir.types import BYTE_DTYPES
-from . import activations, dynamic, layers, plain, qdq
-from .assembly import Later, Value, assemble, call, cast, floats
+from . import activations, dynamic, layers, plain, qdq, residuals
+from .assembly import Call, Later, Value, assemble, call, cast, floats
 
 Bounds: TypeAlias = tuple[Array | float, Array | float]
 _ANYTHING = -math.inf, math.inf
@@ -65,6 +65,8 @@ class _Writer:
         self.unrounded = qdq.int16_types(graph)
         self._extra_roundings = sum(x.accumulator_range is not None and not x.reason for x in records.values())
         self._by_token = functools.cache(dynamic.by_token)
+        self._static_inputs: dict[tuple[Node, bytes], Value] = {}
+        self._depths = residuals.depths(graph)
         self._uses = Counter(map(_digest, filter(self._is_layer, graph.nodes)))
 
     def _is_layer(self, node: Node) -> TypeGuard[QuantizedLayer]:
@@ -116,10 +118,28 @@ class _Writer:
         type_ = self._in_file(node)
         return qdq.dequantize(Later(self._stored, node), type_.with_scale(type_.static_scale * np.asarray(factor)))
 
+    def _made_static(self, op: QuantizedLayer, product: layers.Product, ends: Array, mean: Array | None) -> Value:
+        """Gives a dynamic layer one calibrated scale for its input, whose channels lie between `ends`."""
+        data, padding, center = op.inputs[0], tuple[int, ...](), np.zeros(1)
+        if isinstance(op, QuantizedConv):
+            # Its input is usually a pooled image, of which each sample shows little.
+            padding, ends = op.padding, _MARGIN * ends
+        else:
+            # A symmetric type wastes half its steps on a channel of one sign. The bias makes up for the shift.
+            center = np.broadcast_to(floats(ends.mean(0)), product.weights.shape[1])
+            product = replace(product, bias=product.bias + product.factors * (product.weights @ center))
+        if (key := (data, ends.tobytes())) not in self._static_inputs:
+            centered = call("Sub", data, center) if center.any() else data
+            self._static_inputs[key] = qdq.rounded(centered, qdq.up_to(np.abs(ends - center).max()))
+        product = product.without_saturation(None if mean is None else mean - center)
+        return product.quantized(self._static_inputs[key], 1, padding, has_float_bias=True)
+
     def _product(self, op: QuantizedLayer, factors: Array, bias: Array) -> Value:
         """Returns `factors` times the layer's result, plus `bias`."""
-        data, input_type = op.inputs[0], op.input_type
+        data, input_type, record = op.inputs[0], op.input_type, self.records.get(op.name)
         product = layers.Product(op.layer, op.inputs[1].value, factors, bias)
+        if self.is_symmetric and record and record.input_range is not None and input_type.storage.dtype in BYTE_DTYPES:
+            return self._made_static(op, product, record.input_range, record.input_mean)
         # Runtimes have no fast kernel for 16 bits, nor for a convolution into 32, and TensorRT no dynamic quantization.
         is_dynamic_in_float = not input_type.is_static and (self.is_symmetric or isinstance(op, QuantizedConv))
         is_float = is_dynamic_in_float or input_type.storage.dtype not in BYTE_DTYPES
@@ -127,7 +147,6 @@ class _Writer:
             # These can't saturate either, and ONNX Runtime's `x64quantprecision` fails on shared int8 weights.
             product = replace(product, has_unsigned_weights=True)
         elif not is_float:
-            record = self.records.get(op.name)
             product = product.without_saturation(record.input_mean if record else None)
         if data in self.unrounded:
             return product.in_float(Later(self._unrounded, data), self.unrounded[data].static_scale)
@@ -185,16 +204,34 @@ class _Writer:
 
     def _bytes(self, node: Node, factor: Array, stays_rounded: bool) -> Value:
         ratio = np.asarray(factor / self.types[node].static_scale)
+        if np.allclose(ratio, 1, 1e-6, 0):
+            return self._real(node)
         if self.is_symmetric or not (ratio > 0).all():
             return plain.scaled(self._real(node), ratio)
         if np.allclose(ratio, ratio.flat[0], 1e-6, 0):
-            return self._real(node, 1 if math.isclose(ratio.flat[0], 1, rel_tol=1e-6) else ratio.flat[0])
+            return self._real(node, ratio.flat[0])
         is_by_channel = node.rank > 2 and ratio.shape[1 - node.rank :] == (ratio.size, *[1] * (node.rank - 2))
         if not (stays_rounded and is_by_channel):
             return plain.scaled(self._real(node), ratio)
         low, high = self._reach(node, factor)
         rescaled = layers.rescaled(self._real(node), node.rank, ratio.ravel())
         return qdq.rounded(rescaled, qdq.covering(np.min(low), np.max(high)))
+
+    def _residual(self, node: Node, factor: Array, x: Value) -> Value:
+        """Rounds `x`, which is `factor` times the node, unless it is rounded already or has no known range."""
+        record = self.records.get(node.name) if self._is_layer(node) else None
+        ends: Bounds | None
+        if node in self.types:
+            ends = self._reach(node, np.ones(()))
+        elif record and record.accumulator_range is not None and self._is_layer(node):
+            low, high = (layers.along_channels(_MARGIN * end, node.layer) for end in record.accumulator_range)
+            ends = low, high
+        else:
+            ends = residuals.range_from_readers(self.graph, node)
+        if ends is None or (isinstance(x, Call) and x.op == "DequantizeLinear"):
+            return x
+        peak = max(np.abs(end * factor).max() for end in ends)
+        return qdq.rounded(x, qdq.up_to(peak)) if peak else x
 
     def _terms(self, op: Rescale) -> tuple[dict[Node, Array], Array]:
         """Returns the factor of each operand, less the zero point that the file gives it, and the offset."""
@@ -217,7 +254,10 @@ class _Writer:
         """
         (terms, offset), parts = self._terms(op), []
         stays_rounded = is_rounded_next and len(terms) == 2 and any(map(self._is_int8_conv, terms))
-        for node in sorted(terms, key=lambda x: not self._is_layer(x)):
+        # TensorRT's documentation asks for a pair on what is added to a convolution's result, and none on that result.
+        in_order = sorted(terms, key=lambda x: (not self._is_layer(x), -self._depths.get(x, 0) * self.is_symmetric))
+        has_residuals = self.is_symmetric and bounds is not None and self._is_int8_conv(in_order[0])
+        for node in in_order:
             factor = terms[node]
             if node in self.types:
                 parts.append(self._bytes(node, factor, stays_rounded))
@@ -235,6 +275,8 @@ class _Writer:
                 else:
                     own = bounds[0] - sum(x[1] for x in others), bounds[1] - sum(x[0] for x in others)
                     parts.append(self._result(node, factors, bias, own))
+            if has_residuals and node is not in_order[0]:
+                parts[-1] = self._residual(node, factor, parts[-1])
         total = functools.reduce(functools.partial(call, "Add"), parts)
         is_needed = offset.any() or max(x.rank for x in terms) < op.rank
         return call("Add", total, floats(offset)) if is_needed else total

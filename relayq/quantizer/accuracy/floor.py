@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from ...config import QConfig, names_a_precision
 from ...errors import QuantizationError
-from ...ir import Graph, Node
+from ...ir import Node
 from ..calibration.calibrator import Calibrator
 from ..stages import Quantized
 from .planner import Plan, Planner
@@ -83,7 +83,7 @@ def _meet_metric(planner: Planner, least: Plan, threshold: float, score_of: Meas
 
 
 def meet(
-    calibrator: Calibrator, reasons: Mapping[Node, str], db_of: Measure | None, build: Callable[[Graph], object]
+    calibrator: Calibrator, reasons: Mapping[Node, str], db_of: Measure | None, build: Callable[[Quantized], object]
 ) -> Quantized:
     """`db_of` is None where there are only statistics. `build` makes the model that the metric takes."""
     config, metric = calibrator.config, calibrator.config.metric
@@ -91,4 +91,4 @@ def meet(
     if metric is None or config.min_metric is None:
         return _meet_sqnr(planner, config, db_of)[1]
     least = {} if config.min_sqnr is None else _meet_sqnr(planner, config, db_of)[0]
-    return _meet_metric(planner, least, config.min_metric, lambda x: float(metric(build(x.graph))))
+    return _meet_metric(planner, least, config.min_metric, lambda x: float(metric(build(x))))
