@@ -37,12 +37,12 @@ class OnnxNet:
         )
 
 
-def classifier(batch=1, height=16, width=16):
+def classifier(batch=1, height=16, width=16, classes=10):
     net = OnnxNet(batch, 3, height, width)
     stem = net.op("MaxPool", net.op("Relu", net.conv("x", 3, name="/stem/Conv")), kernel_shape=[2, 2], strides=[2, 2])
     block = net.op("Relu", net.op("Add", net.conv(stem, name="/block/Conv"), stem))
     pooled = net.op("Flatten", net.op("GlobalAveragePool", block))
-    return net.model(net.op("Gemm", pooled, net.weights(10, 8), np.zeros(10), name="/fc/Gemm", transB=1))
+    return net.model(net.op("Gemm", pooled, net.weights(classes, 8), np.zeros(classes), name="/fc/Gemm", transB=1))
 
 
 def with_a_default():

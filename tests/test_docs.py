@@ -36,7 +36,7 @@ def blocks(page, language):
 def files(tmp_path, monkeypatch):
     """Small stand-ins for the files that the examples name."""
     monkeypatch.chdir(tmp_path)
-    onnx.save(onnx_models.classifier(), "resnet18.onnx")
+    onnx.save(onnx_models.classifier(classes=1000), "resnet18.onnx")
     Path("photos").mkdir()
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 20, 3), "uint8")).save("photos/a.png")
 

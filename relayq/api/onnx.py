@@ -73,6 +73,13 @@ def as_exported(qmod: Module, symmetric: bool) -> Module:
     return from_onnx(to_onnx(qmod, symmetric))[0]
 
 
+def metadata_props(path: PathLike) -> dict[str, str]:
+    require("onnx")
+    from ..frontends.onnx import files
+
+    return {x.key: x.value for x in files.load_onnx(path)[0].metadata_props}
+
+
 def dynamic_dimensions(model: PathLike | ModelProto, named: Collection[str] = ()) -> dict[str, list[int | None]]:
     """Return each input's shape, with None where it is dynamic. One with a default is left out, unless `named`."""
     require("onnx")

@@ -43,11 +43,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--target", help='such as "cuda" (default: "llvm", this CPU); a saved model is rebuilt for it')
     group.add_argument("--threads", type=values.count, help="default: one for each core")
     group = parser.add_argument_group(
-        "images", "A channel's value is (pixel / scale - mean) / std. The defaults are ImageNet's."
+        "images", "A channel's value is (pixel / scale - mean) / std. These override the model's metadata or config."
     )
     group.add_argument("--size", type=values.size, metavar="HxW", help="if the model leaves it dynamic")
     group.add_argument(
         "--crop", type=values.number, help="the fraction of the shorter side that is kept (default 0.875); 0 stretches"
+    )
+    group.add_argument(
+        "--letterbox", action=argparse.BooleanOptionalAction, help="keep the whole image's proportions, and pad in grey"
     )
     group.add_argument(
         "--scale", type=values.number, help="default 255; for more than 8 bits, in the image's own units"

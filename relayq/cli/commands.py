@@ -29,29 +29,46 @@ from ..dialects import dialect
 from ..errors import QuantizationError, RelayqWarning
 from ..files import check_writable, replacing
 from ..formats import metadata, model_file, onnx_metadata
-from ..ir import Array, Node
+from ..ir import Array, Graph, Node
 from ..quantizer.calibration.statistics import Statistics, is_statistics_file
 from ..runtime.remote import session_for
 from . import scores, unused
 from .data import Data
 from .models import example_inputs, is_saved_model, read_module
 from .output import progress, say, show
+from .preprocessing import IMAGE_FLAGS, ImageInput, is_imagenet_classifier, takes_images
 
 MAX_SAMPLES = 256
 _SAMPLES_IN_REPORT, _CLASSES_SHOWN = 8, 5
 _ROUNDING = 1e-9  # so that a drop of exactly the budget is within it
 
 
-def _data(path: Path, inputs: Sequence[Node], args: argparse.Namespace, notes: Json) -> Data:
-    data = Data(path, inputs, args, notes.get("preprocessing"), notes.get("defaults", ()))
-    unused.image_flags(args, inputs, data)
+def _announced(data: Data, args: argparse.Namespace) -> Data:
+    unused.image_flags(args, data.inputs, data)
     if data.ignored:
-        say(f"Ignoring {data.ignored} other files in {path}.")
-    if data.preprocessing:
-        say(
-            f"Preprocessing: {data.preprocessing}. If the model expects another, see --mean, --std, --scale and --crop."
-        )
+        say(f"Ignoring {data.ignored} other files in {data.path}.")
+    if data.image_input:
+        say(str(data.image_input))
     return data
+
+
+def _data(path: Path, inputs: Sequence[Node], args: argparse.Namespace, notes: Json) -> Data:
+    return _announced(Data(path, inputs, args, notes.get("preprocessing"), notes.get("defaults", ())), args)
+
+
+def _data_to_quantize_on(path: Path, mod: Module, graph: Graph, args: argparse.Namespace) -> Data:
+    """A wrong guess would stay in the model's scales, so only an ImageNet classifier gets one."""
+    data = Data(path, graph.inputs, args, None, onnx_metadata.defaults(mod))
+    if data.image_input and not is_imagenet_classifier(graph.outputs):
+        data.image_input.refuse_guesses(args.model)
+    return _announced(data, args)
+
+
+def _published_notes(inputs: Sequence[Node], args: argparse.Namespace) -> Json:
+    """Return the preprocessing that came with a model, to be saved with it although no image was read."""
+    no_flags = argparse.Namespace(**{**vars(args), **dict.fromkeys((*IMAGE_FLAGS, "size"))})
+    found = ImageInput(inputs, no_flags, {}) if takes_images(inputs) else None
+    return {"preprocessing": asdict(found.preprocessing)} if found and found.origins else {}
 
 
 def _refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
@@ -60,8 +77,8 @@ def _refuse_overwriting(output: Path, *sources: Path | str | None) -> None:
         raise QuantizationError(f"{output} is one of the inputs. Write to another file.")
 
 
-def _within_budget(mod: Module, params: object, inputs: Sequence[Node], args: argparse.Namespace) -> QConfig:
-    data = _data(args.evaluation, inputs, args, onnx_metadata.as_notes(mod))
+def _within_budget(mod: Module, params: object, graph: Graph, args: argparse.Namespace) -> QConfig:
+    data = _data_to_quantize_on(args.evaluation, mod, graph, args)
 
     def top1(model: Model, description: str = "Evaluating") -> float:
         return scores.accuracy(scores.ranks(model, data, args.labels, description) < 1).value
@@ -73,12 +90,12 @@ def _within_budget(mod: Module, params: object, inputs: Sequence[Node], args: ar
 
 def _quantized(mod: Module, params: object, args: argparse.Namespace, is_onnx: bool) -> tuple[Module, Json]:
     """Return the module, and what to note beside it."""
-    inputs = dialect.read(mod, params).inputs
+    inputs = (graph := dialect.read(mod, params)).inputs
     if metadata.is_quantized(mod):
         say("The model is already quantized, so it keeps its own scales.")
         unused.all_options(args)
         unused.image_flags(args, inputs, None)
-        return mod, {}
+        return mod, _published_notes(inputs, args)
     has_samples = args.calibration is not None and not is_statistics_file(args.calibration)
     unused.options(args, current_qconfig(), has_samples)
     if args.evaluation and (not has_samples or is_integer_only(current_qconfig())):
@@ -91,18 +108,19 @@ def _quantized(mod: Module, params: object, args: argparse.Namespace, is_onnx: b
         warnings.warn(message, RelayqWarning, stacklevel=1)
     if not has_samples:
         unused.image_flags(args, inputs, None)
-        return quantize_module(mod, params, args.calibration and Statistics.load(args.calibration)), {}
-    data, most = _data(args.calibration, inputs, args, onnx_metadata.as_notes(mod)), args.samples or MAX_SAMPLES
+        notes = _published_notes(inputs, args)
+        return quantize_module(mod, params, args.calibration and Statistics.load(args.calibration)), notes
+    data, most = _data_to_quantize_on(args.calibration, mod, graph, args), args.samples or MAX_SAMPLES
+    notes = {"preprocessing": asdict(data.preprocessing)} if data.preprocessing else _published_notes(inputs, args)
     if data.count(most + 1) > most:
         say(f"Using {most} of the samples in {args.calibration}, spread evenly; --samples changes that.")
     # The file rounds in more places than relayq's kernels do, so it is the one to measure.
     exported = functools.partial(as_exported, symmetric=bool(args.symmetric)) if is_onnx else None
-    with _within_budget(mod, params, inputs, args) if args.evaluation else current_qconfig():
+    with _within_budget(mod, params, graph, args) if args.evaluation else current_qconfig():
         qmod = quantize_for(exported, mod, params, progress(data.samples(most), "Calibrating", data.count(most)))
     say("Measuring each layer's error")
     errors = measured(qmod, mod, params, data.samples(_SAMPLES_IN_REPORT), exported(qmod) if exported else None)
-    notes = {"report": errors._as_dict()}
-    return qmod, {**notes, **({"preprocessing": asdict(data.preprocessing)} if data.preprocessing else {})}
+    return qmod, {"report": errors._as_dict(), **notes}
 
 
 def quantize(args: argparse.Namespace) -> None:
@@ -164,7 +182,7 @@ def benchmark(args: argparse.Namespace) -> None:
         if not all(x.is_static for x in model._inputs):
             feed = {x.name: np.ones(x.dims, x.dtype) for x in inputs}
     if stored and not args.input:
-        say(f"The model was calibrated with this preprocessing: {Preprocessing(**stored)}.")
+        say(f"The model was saved with this preprocessing: {Preprocessing(**stored)}.")
     device, timing = model._device, model.benchmark(feed, args.runs, args.remote)
     fields = {**asdict(timing), "target": device.options, "threads": device.threads, "preprocessing": stored}
     threads = f"{device.threads} thread{'s' * (device.threads > 1)}"

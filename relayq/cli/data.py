@@ -50,8 +50,8 @@ class Data:
             raise QuantizationError(f"{path} has no images, and no .npy or .npz file.")
         self.path, self.inputs, self.files, self._defaults = path, inputs, photos or arrays, defaults
         self.ignored = len(everything) - len(self.files)
-        self._image_input = ImageInput(inputs, args, stored or {}) if photos else None
-        self.preprocessing = self._image_input.preprocessing if self._image_input else None
+        self.image_input = ImageInput(inputs, args, stored or {}) if photos else None
+        self.preprocessing = self.image_input.preprocessing if self.image_input else None
         first = inputs[0].shape[:1] if inputs else ()
         self.batch = first[0] if first and isinstance(first[0], int) else 1
         self._damaged: set[Path] = set()
@@ -78,11 +78,11 @@ class Data:
         return min(most, sum(map(self._count, _spread(self.files, most))))
 
     def in_file(self, path: Path) -> Iterator[tuple[str, Sample]]:
-        if not self._image_input:
+        if not self.image_input:
             arrays = ArrayFile(path, self.inputs, self._defaults)
             yield from ((f"{path}[{number}]", arrays[number]) for number in range(len(arrays)))
         elif image := self._image(path):
-            yield str(path), {self.inputs[0].name: self._image_input(image, path)}
+            yield str(path), {self.inputs[0].name: self.image_input(image, path)}
 
     def named(self, files: Sequence[Path]) -> Iterator[tuple[str, Sample]]:
         for path in files:
@@ -93,7 +93,7 @@ class Data:
     def samples(self, most: int) -> Iterator[Sample]:
         """Yield at most `most` samples, evenly spaced over the files and within them."""
         files = _spread(self.files, most)
-        if self._image_input:
+        if self.image_input:
             yield from (sample for _, sample in self.named(files))
             return
         ends = list(itertools.accumulate(map(self._count, files)))

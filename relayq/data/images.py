@@ -25,6 +25,7 @@ USUAL_CROP = 0.875
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # A key of `Image.info`, which is true if the file has 16-bit colour, of which Pillow reads the top 8 bits.
 TRUNCATED = "relayq.truncated"
+_BORDER = 114  # the grey that YOLO models are trained with
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR = 258, 262, 284
 
 
@@ -108,27 +109,38 @@ class Preprocessing:
     mean: Sequence[float]
     std: Sequence[float]
     bgr: bool
+    letterbox: bool = False  # the whole image keeps its proportions, between grey borders
+    bicubic: bool = False
 
     def __str__(self) -> str:
         size = f"{self.height}x{self.width}"
         fit = f"the centre {self.crop:.1%} resized to {size}" if self.crop else f"stretched to {size}"
+        fit = (f"letterboxed to {size}" if self.letterbox else fit) + " (bicubic)" * self.bicubic
         colours = "grey" if self.channels == 1 else "BGR" if self.bgr else "RGB"
         mean, std = (" ".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         layout = "NHWC" if self.channels_last else "NCHW"
         return f"{colours}, {fit}, (pixel / {self.scale:g} - mean {mean}) / std {std}, {layout}"
 
-    def __call__(self, image: Image) -> Array:
-        """Return the preprocessed image as a batch of one."""
-        width, height = image.size
+    def _resized(self, image: Image, white: float) -> Image:
+        pil, (width, height), size = require("PIL.Image"), image.size, (self.width, self.height)
+        method = pil.Resampling.BICUBIC if self.bicubic else pil.Resampling.BILINEAR
+        if self.letterbox:
+            zoom = min(self.width / width, self.height / height)
+            inner = image.resize((max(round(width * zoom), 1), max(round(height * zoom), 1)), method)
+            whole = pil.new(image.mode, size, _BORDER * white / 255 if is_deep(image) else (_BORDER,) * 3)
+            whole.paste(inner, ((self.width - inner.width) // 2, (self.height - inner.height) // 2))
+            return whole
         zoom = self.crop * min(width / self.width, height / self.height)
         kept = (self.width * zoom, self.height * zoom) if self.crop else image.size
         left, top = (max(whole - part, 0) / 2 for whole, part in zip(image.size, kept, strict=True))
-        size, box = (self.width, self.height), (left, top, width - left, height - top)
-        bilinear = require("PIL.Image").Resampling.BILINEAR
+        return image.resize(size, method, (left, top, width - left, height - top))
+
+    def __call__(self, image: Image, white: float = 255) -> Array:
+        """Return the preprocessed image as a batch of one. `white` is that of a deep image, for a letterbox's grey."""
         if is_deep(image):
-            pixels = np.dstack([np.asarray(image.convert("F").resize(size, bilinear, box))] * self.channels)
+            pixels = np.dstack([np.asarray(self._resized(image.convert("F"), white))] * self.channels)
         else:
-            image = image.resize(size, bilinear, box)
+            image = self._resized(image, white)
             pixels = np.atleast_3d(np.asarray(image.convert("L") if self.channels == 1 else image))
         pixels = pixels[..., :: -1 if self.bgr else 1]
         values = ((pixels / self.scale - np.array(self.mean)) / np.array(self.std)).astype("float32")

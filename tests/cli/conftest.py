@@ -13,7 +13,7 @@ from tests import onnx_models
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    onnx.save(onnx_models.classifier(), "net.onnx")
+    onnx.save(onnx_models.classifier(classes=1000), "net.onnx")
     rng = np.random.default_rng(0)
     Path("photos/more").mkdir(parents=True)
     for name, mode in {"a.jpg": "RGB", "B.JPEG": "L", "more/c.png": "RGBA", "more/d.GIF": "P"}.items():

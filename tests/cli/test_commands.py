@@ -50,7 +50,7 @@ def test_a_tvm_module_with_arrays_or_statistics(mod, qmod, name, relayq_command)
 @pytest.mark.relax_is_enough
 def test_dynamic_dimensions_take_flags(relayq_command):
     onnx.save(onnx_models.classifier("batch", "height", "width"), "open.onnx")
-    assert "stay dynamic" in relayq_command("quantize open.onnx --calibration photos -o model.rq").err
+    assert "stay dynamic" in relayq_command("quantize open.onnx --calibration photos --mean 0 --std 1 -o model.rq").err
     assert "--shape x=1,3,N,N" in relayq_command("benchmark model.rq", 1).err
     assert "/stem/Conv" in relayq_command("benchmark model.rq --shape 2,3,9,20 --profile --runs 1").out
     Path("arrays").mkdir(), np.save("arrays/a.npy", np.ones((3, 8, 5))), np.save("arrays/b.npy", np.ones((2, 3, 4, 9)))

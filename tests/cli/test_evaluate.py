@@ -25,7 +25,11 @@ def labels(text=None, classes=3, files=FILES, encoding="utf-8"):
         Path("val", name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (4, 4)).save(Path("val", name))
     Path("labels").write_text(text or "", encoding)
-    data = Data(Path("val"), [ops.var("x", (1, 3, 4, 4))], argparse.Namespace(size=None, **dict.fromkeys(IMAGE_FLAGS)))
+    data = Data(
+        Path("val"),
+        [ops.var("x", (1, 3, 4, 4))],
+        argparse.Namespace(model=None, size=None, **dict.fromkeys(IMAGE_FLAGS)),
+    )
     return list(labels_of(data, classes, text and Path("labels")))
 
 
