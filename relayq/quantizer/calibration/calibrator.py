@@ -20,6 +20,7 @@ from ...progress import with_progress
 from ...runtime.workers import numpy_workers
 from ..branches import Branch
 from . import geometry
+from .dynamic import dynamic_layers
 from .equalize import channel_scales
 from .group_scales import exact_scales
 from .observers import Histogram, Moments, Ranges, Visits
@@ -76,9 +77,7 @@ class Calibrator:
     def __init__(self, graph: Graph, statistics: Statistics | None, config: QConfig) -> None:
         self.graph, self.statistics, self.config = graph, statistics, config
         self.sites = Sites(graph)
-        self._has_attention = any(
-            isinstance(node, ops.BatchMatmul) and not node.inputs[1].is_const for node in graph.nodes
-        )
+        self._dynamic = dynamic_layers(graph)
         self._types: dict[Hashable, QuantType | None] = {}
         self._smoothing: dict[Hashable, Array | None] = {}
         self._groups: dict[Hashable, list[ops.Layer]] = {}
@@ -94,13 +93,9 @@ class Calibrator:
         configs = (for_layer(self.config, node.name) for node in nodes)
         return tuple(getattr(config, name) for config in configs for name in PER_LAYER)
 
-    def _reads_tokens(self, reader: Node) -> bool:
-        """Return whether to quantize per token, since a few tokens of a transformer are far larger than the rest."""
-        is_product = isinstance(reader, ops.Dense | ops.BatchMatmul)
-        wanted = for_layer(self.config, reader.name).token_ranges and not is_integer_only(self.config)
-        # A pooled image, as in squeeze-and-excitation, shows too little of its range, and costs nothing to measure.
-        is_pooled = isinstance(reader, ops.Conv) and all(size == 1 for size in reader.inputs[0].shape[2:])
-        return wanted and (is_pooled or (is_product and (reader.rank > 2 or self._has_attention)))
+    def _is_dynamic(self, reader: Node) -> bool:
+        is_allowed = for_layer(self.config, reader.name).token_ranges and not is_integer_only(self.config)
+        return is_allowed and reader in self._dynamic
 
     def group_of(self, reader: Node) -> int:
         """Return how many elements of the reader's input share a scale, or 0 if it has no groups."""
@@ -136,7 +131,7 @@ class Calibrator:
             half = 1 << (config.nbit_input - 1)
             zero_point = half if config.dtype_input.startswith("u") else 0
             return QuantType.of(np.asarray(config.global_scale / half), zero_point, input_storage(config))
-        if self.statistics is None or any(self._reads_tokens(x) or self.group_of(x) for x in readers):
+        if self.statistics is None or any(self._is_dynamic(x) or self.group_of(x) for x in readers):
             return None
         if not self._is_calibrated(site := self.sites.of(tensor, readers)):
             if is_integer_only(config):

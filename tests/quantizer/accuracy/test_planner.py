@@ -127,3 +127,20 @@ def test_the_export_rounds_no_result_that_it_cannot_afford_to():
     qmod = nets.quantized(mod := net.module(net.conv(ops.multiply(x, ops.make("sigmoid", x)))))
     session = onnxruntime.InferenceSession(relayq.to_onnx(qmod).SerializeToString())
     assert nets.worst_db(nets.in_numpy(mod), lambda feed: session.run(None, feed), nets.samples(mod, 4, 2)) > 25
+
+
+def test_a_small_recurrent_model_serves_input_that_is_quieter_than_its_dataset():
+    net = nets.Net()
+    hidden = ops.dense(ops.concatenate([net.input(1, 32), net.input(1, 16)], 1), net.weights(16, 48))
+    mod = net.module(ops.dense(hidden, net.weights(8, 16)), ops.make("tanh", hidden))
+    quiet = [{name: x / 100 for name, x in feed.items()} for feed in nets.samples(mod, 4, 2)]
+    qmod = nets.quantized(mod, bias_correction=False)
+    assert nets.worst_db(nets.in_numpy(mod), nets.built(qmod).run, quiet) > 30
+
+
+def test_a_pooled_image_may_be_far_beyond_its_calibrated_range():
+    net = nets.Net()
+    pooled = ops.reduce(ops.Mean, net.input(1, 16, 8, 8), [2, 3])
+    qmod = nets.quantized(mod := net.module(net.conv(pooled, size=1)))
+    bright = [{"x": feed["x"] + 1} for feed in nets.samples(mod, 4, 2)]
+    assert nets.worst_db(nets.in_numpy(mod), nets.built(qmod).run, bright) > 30
