@@ -14,6 +14,7 @@ from typing import TypeAlias, cast, overload
 from ..compat import arith
 
 ANONYMOUS = "?"
+_IMAGE_SIDE, _WAVEFORM_LENGTH = 224, 48_000
 _numbers = itertools.count(1)
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
 _COMMUTATIVE = ("+", "*", "max", "min")
@@ -223,11 +224,20 @@ def choose(condition: Dim, then: Dim, otherwise: Dim) -> Dim:
     return then if are_equal(then, otherwise) else condition * then + (1 - condition) * otherwise
 
 
-def estimate(dim: Dim, size: int = 224) -> int:
-    """Evaluate `dim` with `size` for each symbol, to guide a choice that is right for any value."""
+def _value_at(dim: Dim, size: int) -> int:
     if isinstance(dim, Binary):
-        return arith.OPERATORS[dim.op].on_numbers(estimate(dim.left, size), estimate(dim.right, size))
+        return arith.OPERATORS[dim.op].on_numbers(_value_at(dim.left, size), _value_at(dim.right, size))
     return dim if isinstance(dim, int) else size
+
+
+def usual_size(dims: Iterable[Dim]) -> int:
+    """Return a likely value for the symbols of `dims`: an image's side, or a waveform's length if that leaves none."""
+    return _IMAGE_SIDE if all(_value_at(dim, _IMAGE_SIDE) > 0 for dim in dims) else _WAVEFORM_LENGTH
+
+
+def estimate(dim: Dim, size: int | None = None) -> int:
+    """Evaluate `dim` with `size` for each symbol, to guide a choice that is right for any value."""
+    return _value_at(dim, size or usual_size([dim]))
 
 
 def upper_bound(dim: Dim) -> int | None:

@@ -11,7 +11,7 @@ import pytest
 from relayq import compat
 from relayq.compiler.schedule.memory import pack_constants, plan_arena
 from relayq.compiler.views import Storage
-from relayq.ir import ops
+from relayq.ir import Symbol, dims, ops
 from relayq.runtime.memory import ALIGNMENT, aligned_zeros
 from relayq.runtime.threads import call_with_threads
 from tests import nets
@@ -26,6 +26,13 @@ def random_uses(seed):
     rng = np.random.default_rng(seed)
     storages = [Storage(int(rng.choice([1, 63, 64, 65, 128, rng.integers(1, 5000)]))) for _ in range(20)]
     return [[storages[n % 20] for n in step + rng.integers(0, 6, 3)] for step in range(rng.integers(1, 25))]
+
+
+def test_a_slot_fits_its_largest_tensor_where_the_usual_size_leaves_them_empty():
+    frames = (Symbol("samples") - 400) // 320 + 1
+    for widths in itertools.permutations([4, 3072, 768]):
+        size, _ = plan_arena([[Storage(frames * width)] for width in widths])
+        assert dims.estimate(size, 32_400) >= 101 * 3072
 
 
 def test_tensors_that_live_together_never_share_a_byte():

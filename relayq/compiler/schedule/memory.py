@@ -67,7 +67,9 @@ def _slots(storages: Iterable[Storage], lives: Lives) -> list[list[Storage]]:
 
 def _slot_size(slot: Iterable[Storage]) -> Dim:
     """Return the size of a slot's largest tensor. It is only ever evaluated, so it is left unsimplified."""
-    by_unit = {dims.quotient(x.size, dims.known_factor(x.size)): x.size for x in reversed(list(slot))}
+    # Of several multiples of one expression, only the largest counts.
+    sizes = sorted((x.size for x in slot), key=dims.known_factor)
+    by_unit = {dims.quotient(size, dims.known_factor(size)): size for size in sizes}
     largest = functools.reduce(functools.partial(dims.Binary, "max"), by_unit.values())
     return dims.Binary("*", dims.Binary("//", dims.Binary("+", largest, ALIGNMENT - 1), ALIGNMENT), ALIGNMENT)
 
