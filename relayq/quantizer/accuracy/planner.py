@@ -6,13 +6,14 @@ A layer keeps its 8 bits, takes 16-bit activations, or stays float. The noises o
 from __future__ import annotations
 
 import glob
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...config import PRECISION_OPTIONS, for_layer, group_size, matches, names_a_precision
-from ...ir import Node, ops
+from ...ir import Node, dims, ops
 from ..annotate import annotate
 from ..calibration import geometry
 from ..calibration.calibrator import Calibrator
@@ -39,6 +40,7 @@ class _Choice:
     layers: Sequence[ops.Layer]
     input_noise: float
     weight_noise: float
+    int8_time: float
     precisions: Sequence[str]
 
     def noise(self, precision: str | None) -> float:
@@ -47,13 +49,16 @@ class _Choice:
         return self.weight_noise + self.input_noise * (_NOISE_OF_INT16 if precision == INT16 else 1)
 
     def time(self, precision: str | None) -> float:
-        layer = self.layers[0]
-        elements = sum(x.size for x in (layer, *layer.inputs))
-        ratio = (_DEPTHWISE_TIME if ops.is_depthwise(layer) else _TIME).get(precision or "", 1)
-        return len(self.layers) * (layer.macs + _MACS_PER_ELEMENT * elements) * ratio
+        return self.int8_time * (_DEPTHWISE_TIME if ops.is_depthwise(self.layers[0]) else _TIME).get(precision or "", 1)
 
 
 Plan = Mapping[_Choice, str]
+
+
+def _int8_time(layer: ops.Layer, size: int) -> float:
+    """Estimates it in multiply-adds, with `size` for each symbol."""
+    results, data, weights = (math.prod(dims.estimate(dim, size) for dim in x.shape) for x in (layer, *layer.inputs))
+    return results * dims.estimate(layer.depth, size) + _MACS_PER_ELEMENT * (results + data + weights)
 
 
 def _noises(layer: ops.Layer, readers: Sequence[Node], calibrator: Calibrator) -> tuple[float, float]:
@@ -91,7 +96,7 @@ class Planner:
         by_weights: dict[Node, list[ops.Layer]] = {}
         for layer in free:
             by_weights.setdefault(layer.inputs[1] if layer.has_matrices else layer, []).append(layer)
-        self._choices = []
+        self._choices, size = [], dims.usual_size(dim for layer in layers for dim in layer.shape)
         for tied in by_weights.values():
             noises = []
             for layer in tied:
@@ -99,7 +104,11 @@ class Planner:
                 alike = [x for x in readers if calibrator.rounding_of(x) == calibrator.rounding_of(layer)]
                 noises.append(_noises(layer, alike, calibrator))
             input_noise, weight_noise = np.sum(noises, 0)
-            self._choices.append(_Choice(tied, input_noise, weight_noise, self._precisions(tied[0])))
+            self._choices.append(
+                _Choice(
+                    tied, input_noise, weight_noise, sum(_int8_time(x, size) for x in tied), self._precisions(tied[0])
+                )
+            )
 
     def _is_chosen_by_the_user(self, layer: ops.Layer) -> bool:
         config = self._calibrator.config
