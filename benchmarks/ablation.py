@@ -26,7 +26,7 @@ def main() -> None:
     statistics = relayq.calibrate(job.mod, None, job.calibration)
 
     def db(dataset: Any, **options: Any) -> float:
-        with relayq.qconfig(**options):
+        with relayq.qconfig(**options, **common.NO_FLOOR if dataset else {}):
             model = relayq.build(relayq.quantize(job.mod, None, dataset))
         return common.sqnr(expected, common.first_outputs(model.run, job.evaluation))
 

@@ -22,6 +22,8 @@ from relayq.quantizer.accuracy.sqnr import Noise
 
 Feed = dict[str, Array]
 Runner = Callable[[Feed], Sequence[Array]]
+# For timing 8 bits alone, and for random weights, whose outputs magnify any error.
+NO_FLOOR = {"min_sqnr": -100}
 _ROUNDS, _WARM_UP, _LONGEST_TURN_SECONDS = 7, 3, 0.7
 
 

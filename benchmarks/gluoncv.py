@@ -47,7 +47,9 @@ def main() -> None:
         block, shape = random_network(name)
         mod, params = relayq.from_mxnet(block, {"data": shape})
         images = np.random.default_rng(0).standard_normal((2, *shape), "float32")
-        models = {"float": relayq.build(mod, params=params), "int8": relayq.build(relayq.quantize(mod, params, images))}
+        with relayq.qconfig(**common.NO_FLOOR):
+            qmod = relayq.quantize(mod, params, images)
+        models = {"float": relayq.build(mod, params=params), "int8": relayq.build(qmod)}
         ms = common.median_ms({key: functools.partial(model.run, images[0]) for key, model in models.items()}, 3)
         print(
             f"{name:28}float {ms['float']:8.2f} ms  int8 {ms['int8']:8.2f} ms  {ms['float'] / ms['int8']:.2f}x",

@@ -87,11 +87,17 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--quick", action="store_true", help="leave out relayq in float, and with no dataset")
     parser.add_argument("--qdq", action="store_true", help="also run ONNX Runtime's int8 model on relayq's kernels")
+    parser.add_argument("--min-sqnr", type=float, help="in place of the default floor, which random weights may miss")
     args = parser.parse_args()
     job, cpu = common.job(args), machine.describe("llvm", args.threads or default_threads())
     build = functools.partial(relayq.build, target=args.target or "llvm", threads=cpu.threads)
     theirs = functools.cache(lambda: quantize_with_onnxruntime(job))
-    ours = functools.cache(lambda: build(relayq.quantize(*relayq.from_onnx(job.onnx), job.calibration)))
+
+    @functools.cache
+    def ours() -> relayq.Model:
+        with relayq.qconfig(min_sqnr=args.min_sqnr):
+            return build(relayq.quantize(*relayq.from_onnx(job.onnx), job.calibration))
+
     makers: dict[str, Callable[[], Runner]] = {
         "ONNX Runtime float": lambda: _onnxruntime(job.onnx, cpu.threads),
         "ONNX Runtime int8": lambda: _onnxruntime(theirs(), cpu.threads),

@@ -21,7 +21,7 @@ def main() -> None:
     statistics = relayq.calibrate(job.mod, None, job.calibration)
 
     def quantized(dataset: Any, **options: Any) -> Any:
-        with relayq.qconfig(**options):
+        with relayq.qconfig(**options, **common.NO_FLOOR if dataset else {}):
             return relayq.quantize(job.mod, None, dataset)
 
     modules = {

@@ -117,7 +117,8 @@ def network(name: str, peer: dict[str, Any], shapes: Sequence[Sequence[int]]) ->
     rng, (kind, *arguments) = np.random.default_rng(0), peer.values()
     mod = resnet(*arguments) if kind == "resnet" else transformer(*arguments)
     dataset = [rng.standard_normal((1, *shapes[0][1:]), "float32") for _ in range(4)]
-    graph = _graph(relayq.quantize(mod, dataset=dataset))
+    with relayq.qconfig(**nets.NO_FLOOR if dataset else {}):
+        graph = _graph(relayq.quantize(mod, dataset=dataset))
 
     @functools.cache
     def samples(*shape: int) -> tuple[dict[str, Array], list[Array]]:

@@ -39,12 +39,12 @@ def db_for(config: QConfig) -> float:
 def _meet_sqnr(planner: Planner, config: QConfig, db_of: Measure | None) -> tuple[Plan, Quantized]:
     """Plans by estimates, and plans again if `db_of` finds less than the floor."""
     floor = db_for(config)
-    reason = "it stays float to meet " + (f"the floor of {floor:g} dB" if config.min_sqnr is None else "min_sqnr")
+    goal = f"the floor of {floor:g} dB" if config.min_sqnr is None else "min_sqnr"
     target = noise_of(floor + _MARGIN_DB)
     # Estimates with no measurements behind them are too rough to leave 8 bits without a try.
     plan = planner.within(target) if planner.is_measured or not db_of else {}
     for tries in range(1, _MOST_TRIES + 2):
-        quantized = planner.realized(plan, reason)
+        quantized = planner.realized(plan, goal)
         if not db_of or (db := db_of(quantized)) >= floor or not planner.chooses_all:
             return plan, quantized
         if plan == planner.all_float:
@@ -67,7 +67,7 @@ def _meet_metric(planner: Planner, least: Plan, threshold: float, score_of: Meas
 
     @functools.cache
     def tried(number: int) -> tuple[Quantized, float]:
-        quantized = planner.realized(plans[number], "it stays float to meet min_metric")
+        quantized = planner.realized(plans[number], "min_metric")
         return quantized, score_of(quantized)
 
     def is_enough(number: int) -> bool:

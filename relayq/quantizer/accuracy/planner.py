@@ -151,10 +151,13 @@ class Planner:
                 plan.update({choice: precision}) if precision else plan.pop(choice)
         return plan
 
-    def realized(self, plan: Plan, reason: str) -> Quantized:
-        """`reason` is given for each layer that stays float."""
+    def realized(self, plan: Plan, goal: str) -> Quantized:
+        """`goal` names the floor, for the report."""
         config = self._calibrator.config
         chosen = {layer: precision for choice, precision in plan.items() for layer in choice.layers}
         options = tuple((glob.escape(x.name), _INT16_OPTIONS) for x in chosen if chosen[x] == INT16)
         calibrator = self._calibrator.with_config(replace(config, layer_options=(*config.layer_options, *options)))
-        return realize(calibrator, {**self._reasons, **{x: reason for x in chosen if chosen[x] == FLOAT}})
+        in_float: dict[Node, str] = {x: f"it stays float to meet {goal}" for x in chosen if chosen[x] == FLOAT}
+        result, widened = realize(calibrator, {**self._reasons, **in_float}), {x.name for x in chosen.keys() - in_float}
+        note = f"it takes 16-bit activations to meet {goal}"
+        return replace(result, records=[replace(x, note=note) if x.name in widened else x for x in result.records])

@@ -13,8 +13,8 @@ from ...formats.metadata import OpRecord
 from ...tables import cell, json_text, text_table
 from . import page
 
-_VERSION = 1
-_HEADER = ("layer", "op", "precision", "scale", "clipped", "own dB", "accumulated dB", "MACs", "ms", "why float")
+_VERSION = 2
+_HEADER = ("layer", "op", "precision", "scale", "clipped", "own dB", "accumulated dB", "MACs", "ms", "why")
 _TEXT_COLUMNS = (0, 1, 2, 9)
 # An exact result has an infinite SQNR, which JSON can't hold.
 EXACT_DB = 999.0
@@ -34,13 +34,14 @@ class Layer:
     own_db: float | None = None  # its SQNR on the float model's input
     accumulated_db: float | None = None  # its SQNR in the quantized model
     ms: float | None = None
+    note: str = ""  # why it has wider integers than the options give
 
 
 def _cells(layer: Layer) -> list[str]:
     scale = "run time" if layer.scale is None and layer.precision.startswith("int") else cell(layer.scale, ".3g")
     errors = cell(layer.clipped_share, ".3%"), cell(layer.own_db, ".1f"), cell(layer.accumulated_db, ".1f")
     costs = cell(layer.mac_share or None, ".1%"), cell(layer.ms, ".3f")
-    return [layer.name, layer.op, layer.precision, scale, *errors, *costs, layer.reason]
+    return [layer.name, layer.op, layer.precision, scale, *errors, *costs, layer.reason or layer.note]
 
 
 def finite_db(db: float) -> float:
@@ -61,7 +62,9 @@ class Report:
         def layer(record: OpRecord) -> Layer:
             scales = [float(x.static_scale.max()) for x in record.inputs[:1] if x.is_static]
             scale = scales[0] if scales else None
-            return Layer(record.name, record.op, record.precision, record.reason, scale, record.macs / total)
+            return Layer(
+                record.name, record.op, record.precision, record.reason, scale, record.macs / total, note=record.note
+            )
 
         return Report(tuple(map(layer, records)))
 

@@ -16,6 +16,7 @@ import numpy as np
 from ...config import QConfig
 from ...ir import Array, Node, ops
 from ...ir.quantization import QuantType
+from ...progress import with_progress
 from ...runtime.probes import ProbeOnThisCpu
 from ...runtime.workers import numpy_workers
 from ..annotate import Annotations, annotate
@@ -27,7 +28,7 @@ from ..calibration.statistics import Observations, Statistics
 from ..language_models import with_its_defaults
 from .sqnr import Reference, noise_of
 
-_MOST_PASSES = 41
+_MOST_SPLITS = 20
 # A set of layers is left whole if it has less than this part of the noise that the floor allows.
 _ALL_ARE_HARMLESS, _SET_IS_HARMLESS = 1 / 2, 1 / 8
 
@@ -132,7 +133,7 @@ def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> 
 
         sets: list[tuple[float, Sequence[_Input]]] = [(noise(inputs), inputs)]
         is_harmless = sets[0][0] < _ALL_ARE_HARMLESS * noise_of(floor)
-        for _ in range(0 if is_harmless else _MOST_PASSES // 2):
+        for _ in with_progress(range(0 if is_harmless else _MOST_SPLITS), "measuring sensitivity", "splits"):
             worst = max((x for x in sets if len(x[1]) > 1), key=lambda x: x[0], default=None)
             if worst is None or worst[0] < _SET_IS_HARMLESS * noise_of(floor):
                 break

@@ -50,7 +50,9 @@ def test_a_layer_whose_input_is_to_blame_takes_16_bits():
     mod = net.module(net.dense(ops.make("sigmoid", net.dense(spiky, 32, "spiky")), 8, "last"))
     qmod = nets.quantized(mod, equalize=False)
     assert wider(qmod) == {"spiky": "int16"}
-    assert relayq.report(qmod)["spiky"].precision == "int8/int16"
+    layer = relayq.report(qmod)["spiky"]
+    assert (layer.precision, layer.reason) == ("int8/int16", "")
+    assert layer.note == "it takes 16-bit activations to meet the floor of 25 dB"
     assert nets.db(mod, qmod) > 25
 
 
