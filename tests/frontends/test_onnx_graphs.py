@@ -12,7 +12,7 @@ from onnxruntime import quantization
 
 import relayq
 from relayq.dialects import dialect
-from relayq.ir import ops
+from relayq.ir import ops, quantized
 from tests import nets, onnx_models
 from tests.onnx_models import OnnxNet, in_onnxruntime
 
@@ -102,7 +102,7 @@ def test_a_loop(most, again):
     layers = [
         x
         for name in dialect.function_names(qmod)
-        for x in dialect.read(qmod, None, name).nodes
+        for x in quantized.lower(dialect.read(qmod, None, name)).nodes
         if isinstance(x, ops.Layer)
     ]
     assert {layer.inputs[0].dtype for layer in layers} == {"int8"}
