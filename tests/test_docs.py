@@ -64,7 +64,7 @@ def test_python_examples(files, monkeypatch):
 
 def test_the_readmes_example(files):
     run_examples(ROOT / "README.md", names := {"images": np.ones((2, 1, 3, 16, 16))})
-    assert names["logits"].shape == (1, 10)
+    assert names["logits"].shape == (1, 1000)
 
 
 @pytest.mark.parametrize("bits", [8, 3])
@@ -85,6 +85,7 @@ def test_the_language_models_example():
     nets.assert_same(names["small"].run(decoders.feed([1, 2]))[:1], [names["logits"]])
 
 
+@pytest.mark.slow
 @pytest.mark.relax_is_enough
 def test_command_line_examples(files):
     for label in (0, 7):

@@ -34,12 +34,14 @@ def logits(run):
     return lambda given: run(given)[:1]
 
 
+@pytest.mark.slow
 def test_by_default_every_layer_has_groups(mod):
     built = nets.built(relayq.quantize(mod))
     assert {step.op for step in built._whole.program.steps if step.macs} == {"grouped_dense", "attention"}
     assert nets.worst_db(logits(nets.in_numpy(mod)), logits(built.run), decoders.texts(2, seed=1)) > 29
 
 
+@pytest.mark.slow
 @pytest.mark.relax_is_enough
 def test_a_token_at_a_time_is_like_a_prompt(mod, qmod, model):
     [text] = decoders.texts(1, 21, seed=1)
@@ -51,11 +53,13 @@ def test_a_token_at_a_time_is_like_a_prompt(mod, qmod, model):
     assert nets.sqnr(nets.in_numpy(mod)(text)[0], np.concatenate(found, 1)) > 14
 
 
+@pytest.mark.slow
 def test_a_tied_table_is_held_once(qmod):
     sizes = [size for _, size in nets.built(qmod)._whole.program.sections]
     assert sum(size >= decoders.WORDS * decoders.WIDTH for size in sizes) == 1
 
 
+@pytest.mark.slow
 def test_a_session_gives_the_bytes_of_run(model):
     session, rng = model.session(CACHE), np.random.default_rng(0)
     for batch, lengths in [(1, (70, 1, 1, 2, 0, 190, 1)), (3, (1, 5, 1))]:
@@ -114,6 +118,7 @@ def test_a_cache_that_is_not_just_appended_to_is_copied():
     assert [session.run([[n, 0]])[0][:, 0].tolist() for n in (1, 3, 5)] == [[1], [2, 3], [4, 6, 5]]
 
 
+@pytest.mark.slow
 def test_a_large_model_is_measured_where_its_weights_lie(mod, monkeypatch):
     monkeypatch.setattr("relayq.compiler.passes.borrowed._LARGE_MODEL", 0)
     monkeypatch.setattr("relayq.compiler.passes.borrowed._LARGE_MATRIX", 1024)

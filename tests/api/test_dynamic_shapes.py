@@ -58,6 +58,7 @@ def test_a_saved_file_serves_with_no_compiler_and_flat_memory(model, tmp_path):
     assert int(grown) < 1 << 20
 
 
+@pytest.mark.slow
 def test_profile_counts_the_work_of_its_feed(model):
     macs = {step.name: step.macs for step in model.profile(np.zeros((2, 5), "int64"), runs=1).steps}
     assert macs["up"] == 2 * 5 * 32 * 64

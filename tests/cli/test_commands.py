@@ -23,6 +23,7 @@ def test_the_main_job(relayq_command):
     assert "/block/Conv" in Path("page.html").read_text()
 
 
+@pytest.mark.slow
 def test_run_remembers_the_preprocessing(relayq_command):
     relayq_command(
         "quantize net.onnx --calibration photos -o model.rq --mean 0.5 --std 0.5 --skip-layers /stem/*,/fc/Gemm"

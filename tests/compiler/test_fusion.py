@@ -61,6 +61,7 @@ def test_each_op_is_computed_from_tensors_that_are_stored():
         assert read & computed == kernels.keys(), seed
 
 
+@pytest.mark.slow
 def test_a_long_chain_is_cut_into_kernels_of_a_bounded_length():
     net = nets.Net()
     x = first = net.dense(net.input(4, 16))

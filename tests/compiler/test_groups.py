@@ -95,6 +95,7 @@ def test_the_kernel_case_runs_that_kernel():
     assert steps(nets.built(case("weight widths")[0])) == ["grouped_dense"] * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_weights_take_their_own_width(bits, tmp_path):
     """A group of 32 also has a scale of 16 bits, and may have a zero point of 8."""
@@ -107,6 +108,7 @@ def test_weights_take_their_own_width(bits, tmp_path):
     nets.assert_same(model.run(feed), relayq.load(path, rebuild_for="llvm", threads=1).run(feed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_a_tied_table_is_read_from_the_packed_weights(bits, tmp_path):
     net = IntegerNet()
@@ -126,6 +128,7 @@ def test_a_tied_table_is_read_from_the_packed_weights(bits, tmp_path):
         np.testing.assert_array_equal(rows.reshape(table.shape), table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [FOUR_BITS, {"input_group_size": 64}, {"nbit_weight": 6, "weight_group_size": 32}])
 def test_onnx_gets_matmul_n_bits(options):
     mod = layer(uneven()[:37, :200], Symbol("batch"), 5)

@@ -1,6 +1,7 @@
 """A float16 module is quantized, and keeps its inputs' and outputs' dtype."""
 
 import numpy as np
+import pytest
 
 import relayq
 from relayq.dialects import dialect
@@ -9,6 +10,7 @@ from tests import nets
 from tests.tvm_scripts import Script
 
 
+@pytest.mark.slow
 def test_float16(calibrated):
     def model(dtype):
         net = nets.Net()

@@ -46,6 +46,7 @@ def assert_like_tvm(build, shape, dtype="int8", layers=1, steps=0):
 SCALES = np.linspace(0.002, 0.004, 8, dtype="float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 @pytest.mark.parametrize("source", ["float32", "bytes"])
 def test_qdq(dtype, source):
@@ -117,6 +118,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @relay_only
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layers_accumulators_are_exact(name):
@@ -147,6 +149,7 @@ BETWEEN_LAYERS = {
 }
 
 
+@pytest.mark.slow
 @relay_only
 @pytest.mark.parametrize("name", BETWEEN_LAYERS)
 def test_the_ops_between_layers(name):

@@ -59,6 +59,7 @@ def machine(mod):
     return relax.VirtualMachine(Script(mod).built, tvm.cpu())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["plain", "packed"])
 @pytest.mark.parametrize("form", ["by name", "a list", "as exported"])
 def test_every_method_gets_its_weights(mode, form):
@@ -126,6 +127,7 @@ def test_a_kernel_among_layers_stays_float():
     assert nets.sqnr(X @ DOWN.T @ UP.T, relayq.build(relayq.quantize(mod, PARAMS, [X])).run(X)[0]) > 33
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_trained", [True, False])
 def test_a_batch_norm_in_training_mode(is_trained):
     net = nets.Net()

@@ -23,6 +23,7 @@ def function_names(mod):
     return {var.name_hint for var in mod.functions}
 
 
+@pytest.mark.slow
 def test_the_prelude_goes_and_the_users_functions_stay(mod):
     whole, x = relay.prelude.Prelude().mod, relay.var("x", shape=(2,))
     whole["main"], whole["unused"] = mod["main"], relay.Function([x], relay.exp(x))

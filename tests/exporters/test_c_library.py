@@ -90,6 +90,7 @@ def two_models():
     return relayq.build(nets.quantized(image, False), target), relayq.build(tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_two_models_in_one_program_under_a_sanitizer(sanitizer, two_models, monkeypatch):
     (image, text), rng, options = (
@@ -154,6 +155,7 @@ def test_only_what_an_export_wrote_is_replaced():
         file.write_bytes(before[file])
 
 
+@pytest.mark.slow
 def test_for_aarch64_from_a_file_for_this_machine():
     if not (emulator := shutil.which("qemu-aarch64")) or not shutil.which("aarch64-linux-gnu-gcc"):
         pytest.skip("needs qemu-aarch64 and aarch64-linux-gnu-gcc")

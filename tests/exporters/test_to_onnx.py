@@ -52,6 +52,7 @@ def residual():
     return (mod := net.module(net.dense(pooled, 10, name="head"))), nets.quantized(mod)
 
 
+@pytest.mark.slow
 def test_every_convolution_is_fused_and_keeps_its_name_and_weights(residual, tmp_path):
     mod, qmod = residual
     run, kernels = fused(model := exported(qmod), tmp_path)
@@ -79,6 +80,7 @@ def saturated(model):
     return names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize(
     ("shape", "groups"),
@@ -157,6 +159,7 @@ def sources_of(model, is_wanted):
     return [[sources.get(name) for name in x.input[:2]] for x in model.graph.node if is_wanted(x)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shortcut", ["rounded", "float", "convolution"])
 def test_the_symmetric_form_rounds_each_residual_input(shortcut):
     net = nets.Net()
@@ -171,6 +174,7 @@ def test_the_symmetric_form_rounds_each_residual_input(shortcut):
     assert db(mod, onnx_models.in_onnxruntime(model)) > 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_statistics", [False, True])
 def test_the_symmetric_form_gives_tokens_a_static_range(from_statistics):
     data = nets.samples(mod := nets.transformer(2, 12), 16)
@@ -257,6 +261,7 @@ def test_a_dead_channel_keeps_its_bias(tmp_path):
     assert db(mod, fused(exported(nets.quantized(mod, equalize=False)), tmp_path)[0]) > 33
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -272,6 +277,7 @@ def test_other_options(mod, options, tmp_path):
     assert db(mod, fused(exported(qmod), tmp_path)[0]) > db(mod, nets.in_numpy(qmod)) - 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", ["*", "block"])
 def test_16_bit_activations_keep_their_precision(residual, layers, tmp_path):
     mod, _ = residual
@@ -281,6 +287,7 @@ def test_16_bit_activations_keep_their_precision(residual, layers, tmp_path):
     assert bool(kernels["QLinearConv"]) == (layers != "*")
 
 
+@pytest.mark.slow
 def test_random_graphs(graph_seed, tmp_path):
     qmod = nets.quantized(mod := random_module(graph_seed), graph_seed % 4, quantize_attention=graph_seed % 2)
     # Convolutions' results are rounded too, and a symmetric grid has as few as half the steps.

@@ -102,6 +102,7 @@ def whole_ops_model():
     return net.module(net.dense(nets.relu(net.dense(tokens, 32)), 4, "groups"))
 
 
+@pytest.mark.slow
 def test_a_module_with_whole_ops():
     stored = np.load(FIXTURES / "whole_expected.npz")
     qmod = compat.load_json((FIXTURES / f"whole_quantized_v4_{DIALECT}.json").read_text())

@@ -92,6 +92,7 @@ def test_the_command_line_takes_a_symbol_or_a_gluoncv_name(exported, tmp_path):
     assert nets.worst_db(in_mxnet(block), relayq.load(tmp_path / "b.rq").run, [feed]) > 20
 
 
+@pytest.mark.slow
 def test_a_detector_runs_through_to_its_boxes(calibrated, tmp_path):
     block = initialized(Detector())
     mod, _ = relayq.from_mxnet(block, SHAPE)

@@ -48,6 +48,7 @@ def test_layers_keep_their_names():
     assert list(nets.layer_dtypes(nets.quantized(mod))) == ["/stem/Conv", "/block/Conv", "/fc/Gemm"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [None, {"x": (3, 3, 16, 16)}])
 def test_a_dynamic_batch(shape):
     model = onnx_models.classifier("batch")
@@ -57,6 +58,7 @@ def test_a_dynamic_batch(shape):
     assert nets.worst_db(in_onnxruntime(model), built.run, nets.samples(mod, 2, symbol=3)) > 32
 
 
+@pytest.mark.slow
 def test_a_dynamic_length_with_shapes_and_masks_computed_as_exporters_do(calibrated):
     net = OnnxNet(1, "length", 16)
     length = net.op("Gather", net.op("Shape", "x"), np.array(1))
@@ -107,6 +109,7 @@ def qdq_model(folder, feeds, **options):
     return onnx.load(folder / "qdq.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "in_float"),
     [

@@ -91,6 +91,7 @@ LOOP = """g (float[2, 8] x) => (float[2, 8] y, float[?, 2, 8] all)
 }}"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("most", "again"),
     [(3, "Identity(c)"), (2**62, "Less(peak, bound)")],
@@ -166,6 +167,7 @@ def test_onnx_runtimes_fused_ops():
     assert_exact(net.model(*results))
 
 
+@pytest.mark.slow
 def test_a_detectors_layers_keep_our_kernels_before_ops_whose_shapes_depend_on_data():
     net = OnnxNet(1, 20, 8)
     boxes = net.op("MatMul", "x", net.weights(8, 4))

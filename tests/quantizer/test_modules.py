@@ -50,6 +50,7 @@ def test_as_a_pass(mod):
         assert nets.float_layers(sequence(mod)) == ["stem"]
 
 
+@pytest.mark.slow
 def test_nhwc(calibrated):
     net = Net()
     layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO", **({"kernel_size": (3, 3)} if HAS_RELAY else {})}
@@ -126,6 +127,7 @@ class Module:
     return tvm.script.from_source(source.replace("WEIGHTS", str(weights.tolist()))), weights
 
 
+@pytest.mark.slow
 def test_several_functions_and_recursion(calibrated):
     mod, weights = recursive_module()
     qmod = nets.quantized(mod, calibrated)

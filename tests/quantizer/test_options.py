@@ -107,6 +107,7 @@ def test_low_bit_outputs():
     assert 100 < len(np.unique(output)) <= 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["enabled", "fully_integral"])
 def test_conversions_get_functions_of_their_own(mod, how):
     qmod = nets.quantized(mod, partition_conversions=how)

@@ -112,6 +112,7 @@ _OPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["4, 3", "A, B"])
 @pytest.mark.parametrize(("body", "good", "bad"), _OPS.values(), ids=_OPS)
 def test_onnx_ops(body, good, bad, shape):

@@ -29,6 +29,7 @@ def model(request):
     return nets.built(relayq.quantize(convolutions(request.param), dataset=PHOTOS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 768])
 def test_nan(model, count):
     with refused("'x' has NaN"):

@@ -9,6 +9,7 @@ from tests.kernel_cases import case
 from tests.runtime.cases import with_bools
 
 
+@pytest.mark.slow
 def test_models_run_from_several_threads():
     mod, feed, expected = case("convolutions")
     models = [relayq.build(mod, threads=count) for count in (1, 2, 5)]

@@ -54,6 +54,7 @@ def test_bools_and_each_models_own_thread_count(server, monkeypatch):
         assert session.get_function("runtime.NumThreads")() == min(threads, os.cpu_count())
 
 
+@pytest.mark.slow
 def test_an_address_frees_the_server_after_each_call(mod, qmod, server, tmp_path, monkeypatch):
     monkeypatch.setenv("RELAYQ_RPC_TIMEOUT", "30")
     relayq.build(qmod).save(tmp_path / "model.rq")

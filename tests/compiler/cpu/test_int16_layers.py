@@ -62,6 +62,7 @@ def layers(is_dynamic):
     return mod, feed, nets.in_numpy(mod)(feed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [
@@ -117,6 +118,7 @@ def test_winograd_convolves_both_bytes(form, size, monkeypatch):
         nets.assert_same(nets.in_numpy(mod)(feed), model.run(feed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fused epilogues", "run-time ranges", "fixed point"])
 def test_a_quantized_network(name):
     mod, feed, expected = with_results(CASES[name](nbit_input=16, dtype_input="int16"))

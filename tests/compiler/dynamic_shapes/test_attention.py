@@ -79,6 +79,7 @@ def check(case, model, choices):
         assert actual.shape == expected.shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [padding, causal_and_grouped, groups_as_rows, as_torch_export_writes_it, additive_with_rows_that_see_nothing],
@@ -104,6 +105,7 @@ def test_fixed_shapes():
     check(case, model, [()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["llvm", "llvm -mcpu=x86-64"])
 def test_queries_and_keys_of_8_bits(target):
     mod, shapes = module_of(padding, nets.Net())

@@ -31,6 +31,7 @@ def autotvm_records(mod, count=1):
     return [(tvm.autotvm.MeasureInput(TARGET, task, config), result) for task, config in configs]
 
 
+@pytest.mark.slow
 @relay_only
 def test_autotvm(small):
     relayq.errors.warn_once.cache_clear()

@@ -49,6 +49,7 @@ def assembly(module):
     return own + "".join(map(assembly, imports))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_target_gets_its_kernels(qmod, name):
     target, instruction = TARGETS[name]
@@ -79,6 +80,7 @@ def test_the_module_is_left_unchanged(qmod):
     assert compat.save_json(qmod) == before
 
 
+@pytest.mark.slow
 def test_the_pass_can_be_disabled(qmod):
     script = Script(qmod, disabled=["relayq.Lower"])
     assert not operators(script)
@@ -212,6 +214,7 @@ def test_every_opt_level(qmod, level):
     assert_right(qmod, script)
 
 
+@pytest.mark.slow
 @relay_only
 def test_after_the_users_own_passes(qmod):
     passes = tvm.relay.transform

@@ -44,6 +44,7 @@ def steps(model):
     return [step.op for step in model._whole.program.steps]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "threads"),
     [(inverted_residuals, 2), (shortcut_and_pool, 1), (feed_forward, None), (samples_of_a_batch, 2)],

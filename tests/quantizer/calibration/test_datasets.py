@@ -24,6 +24,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_model(mod, qmod, form):
     images = np.array([sample["x"] for sample in nets.samples(mod, 16)])

@@ -20,6 +20,7 @@ def shards(mod):
     return [relayq.calibrate(mod, None, shard) for shard in (data[:5], data[5:])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"calibrate_mode": "mse"}, {"integer_only": True}], ids=str)
 def test_saved_shards_stand_for_their_dataset(mod, shards, options, tmp_path):
     data = nets.samples(mod, 16)
