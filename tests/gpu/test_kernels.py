@@ -177,7 +177,7 @@ def test_dlpack_tensors_stay_on_the_gpu(cuda):
     model, on_gpu = nets.built(mod, cuda), relayq.compat.empty_tensor(feed["x"].shape, "float32", tvm.cuda())
     [first] = model.run_dlpack({"x": on_gpu.copyfrom(feed["x"])})
     model.run_dlpack({"x": np.zeros_like(feed["x"])})
-    assert relayq.arrays.is_on_gpu(first)
+    assert relayq.data.arrays.is_on_gpu(first)
     nets.assert_same([expected], [first.numpy()])
     with pytest.raises(relayq.QuantizationError, match="must be float32"):
         model.run({"x": relayq.compat.empty_tensor(feed["x"].shape, "int32", tvm.cuda())})
