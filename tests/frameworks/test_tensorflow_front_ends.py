@@ -49,12 +49,13 @@ def test_an_int8_tflite_model():
     (mod, params), stored = from_tflite("cnn_int8.tflite"), np.load(FOLDER / "cnn.npz")
     model, x = relayq.build(mod, "llvm", params), stored["samples"][0]
     assert {step.dtype for step in model.profile(x, 1).steps if step.macs} == {"int8"}
-    # The front ends round otherwise than TFLite in places, so TVM's own result for their module is the measure.
+    # TFLite, TVM and relayq each round in their own way, so the measure is how far each is from the float model.
     name = mod["main"].params[0].name_hint if HAS_RELAY else "x"
     script = Script(mod, level=2, **({"params": params} if HAS_RELAY else {}))
-    tvms_db = nets.sqnr(stored["int8"], script.run({name: x})[0])
+    tvms_db = nets.sqnr(stored["float"], script.run({name: x})[0])
     for [result] in (model.run(x), Script(relayq.lower(mod, "llvm", params), executor="vm").run({"x": x})):
-        assert nets.sqnr(stored["int8"], result) > tvms_db - 1 > 30
+        assert nets.sqnr(stored["float"], result) > tvms_db - 1 > 30
+        assert nets.sqnr(stored["int8"], result) > 30
 
 
 @relay_only
