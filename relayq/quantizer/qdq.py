@@ -75,7 +75,7 @@ def _without_zero_points(graph: Graph, scales: Sequence[Array]) -> Graph:
 def _given_weights(layer: ops.Layer, scales: Sequence[Array]) -> LayerWeights | None:
     if not layer.is_float or (found := _on_a_given_grid(layer, scales)) is None or shift_into_int8(found[0]).any():
         return None
-    (steps, scale), shape = found, (-1, *[1] * (layer.rank - 1 - layer.channel_axis))
+    (steps, scale), shape = found, layer.per_channel_shape
     weight_type = QuantType.of(scale.reshape(-1, *[1] * (layer.inputs[1].rank - 1)))
     data = ops.const(steps.reshape(layer.inputs[1].dims), "int8", quantization=weight_type)
     return LayerWeights(data, scale.astype("float64").reshape(shape), np.zeros(()))

@@ -83,7 +83,7 @@ class Lowering(ABC):
             if not isinstance(whole := self._as_one_operator(graph, may_refuse_shapes), Mismatch):
                 return whole
             explain("The function is not lowered as one operator", whole)
-        lowered = self.with_operators(graph)
+        lowered = replace_regions(graph, self._results)
         if left := [node for node in lowered.nodes if isinstance(node, ops.Layer) and not node.is_float]:
             warn_once(
                 f"Layers such as {left[0].name or left[0].op!r} have shapes that are known only at run time, so they "

@@ -23,7 +23,7 @@ def by_channel(values: Array, layer: ops.Layer) -> Array | None:
 
 
 def along_channels(vector: Array, layer: ops.Layer) -> Array:
-    return vector.reshape(-1, *[1] * (layer.rank - 1 - layer.channel_axis))
+    return vector.reshape(layer.per_channel_shape)
 
 
 def _dequantized(values: Array, scales: Array, axis: int = 0, zero_point: int = 0) -> Call:

@@ -41,6 +41,11 @@ class Layer(Op):
         return self.rank - 1
 
     @property
+    def per_channel_shape(self) -> tuple[int, ...]:
+        """The shape in which a value for each output channel broadcasts against its result."""
+        return (-1, *[1] * (self.rank - 1 - self.channel_axis))
+
+    @property
     def has_matrices(self) -> bool:
         """Whether its weights are constant, with a row for each output channel that serves every position."""
         return self.inputs[1].is_const
@@ -61,7 +66,7 @@ class Layer(Op):
         """Returns its result on these integer weights for an input of ones, in a shape that broadcasts."""
         if isinstance(self, BatchMatmul):
             return weights.sum(-2, "int64", keepdims=True)
-        return weights.reshape(len(weights), -1).sum(1, "int64").reshape(-1, *[1] * (self.rank - 1 - self.channel_axis))
+        return weights.reshape(len(weights), -1).sum(1, "int64").reshape(self.per_channel_shape)
 
     def bounds(self, args: Sequence[Interval]) -> Interval:
         data, weight = args[0], self.inputs[1]

@@ -127,7 +127,7 @@ def round_layer(
     rounded, lacking = _rounded(
         quantized, WeightRounder(*(np.array(x, "float32") for x in (1, -largest, largest))), absorbed, moments, config
     )
-    shape = (-1, *[1] * (layer.rank - 1 - layer.channel_axis))
+    shape = layer.per_channel_shape
     stored = rounded.reshape(weight.dims).astype(config.dtype_weight)
     stored, scale = (
         (_by_groups(stored, group), scales.ravel()) if group else (stored, scales.reshape(-1, *[1] * (weight.rank - 1)))
