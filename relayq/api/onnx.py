@@ -13,7 +13,7 @@ from ..files import PathLike
 from ..formats import metadata, onnx_metadata, output_names
 from ..formats.quantized import with_whole_ops
 from ..ir import Array, Mismatch
-from ..quantizer import qdq
+from ..quantizer import given_groups, qdq
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -33,8 +33,10 @@ def from_onnx(
     from ..frontends.onnx.importer import import_onnx
 
     mod, given = import_onnx(model, shape or {})
-    is_quantized = given.has_quantized_activations or given.has_integer_layers
-    return qdq.adopt(dialect.read(mod), given.weight_scales) if is_quantized else mod, {}
+    if given.has_quantized_activations or given.has_integer_layers:
+        graph = dialect.read(mod)
+        return qdq.adopt(given_groups.in_float(graph) if given.has_grouped_layers else graph, given.weight_scales), {}
+    return given_groups.adopt(dialect.read(mod)) if given.has_grouped_layers else mod, {}
 
 
 def _not_in_onnx(cause: str) -> QuantizationError:

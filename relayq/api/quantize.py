@@ -17,7 +17,7 @@ from ..formats.quantized import with_whole_ops
 from ..ir import Graph, Node, traits
 from ..ir.ops import is_layer
 from ..progress import with_progress
-from ..quantizer import conversions, functions, result_ranges
+from ..quantizer import conversions, functions, given_groups, result_ranges
 from ..quantizer.accuracy import floor, sensitivity
 from ..quantizer.accuracy.sqnr import NO_SIGNAL, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
@@ -46,12 +46,13 @@ _VALUES_CHECKED = 1 << 22  # are enough, as one text's logits have
 
 def read_float(mod: Module, params: object) -> tuple[Graph, list[str]]:
     """Return the prepared graph of the entry point, and the hashes of the model's weights."""
-    if metadata.is_quantized(mod):
+    if (is_quantized := metadata.is_quantized(mod)) and not given_groups.is_adopted(mod):
         raise QuantizationError(
             "The module is already quantized. Pass it to `relayq.build` as it is, or quantize the float model."
         )
     with borrowing_weights():
         graph = dialect.read(mod, params)
+    graph = given_groups.in_float(graph) if is_quantized else graph
     refuse_quantized(graph)
     if not any(map(is_layer, graph.nodes)) and dialect.has_legalized_layers(mod):
         raise QuantizationError(

@@ -23,13 +23,14 @@ from ..api.quantize import quantize_for
 from ..api.report import measured, stored_report
 from ..api.report import report as measure
 from ..compat import Module
-from ..config import OPTION_TYPES, QConfig, current_qconfig, is_integer_only, qconfig
+from ..config import OPTION_TYPES, QConfig, current_qconfig, is_integer_only, names_a_precision, qconfig
 from ..data.images import Preprocessing
 from ..dialects import dialect
 from ..errors import QuantizationError, RelayqWarning
 from ..files import check_writable, replacing
 from ..formats import metadata, model_file, onnx_metadata
 from ..ir import Array, Graph, Node
+from ..quantizer import given_groups
 from ..quantizer.calibration.statistics import Statistics, is_statistics_file
 from ..runtime.remote import session_for
 from . import scores, unused
@@ -91,7 +92,7 @@ def _within_budget(mod: Module, params: object, graph: Graph, args: argparse.Nam
 def _quantized(mod: Module, params: object, args: argparse.Namespace, is_onnx: bool) -> tuple[Module, Json]:
     """Return the module, and what to note beside it."""
     inputs = (graph := dialect.read(mod, params)).inputs
-    if metadata.is_quantized(mod):
+    if metadata.is_quantized(mod) and not (given_groups.is_adopted(mod) and names_a_precision(current_qconfig())):
         say("The model is already quantized, so it keeps its own scales.")
         unused.all_options(args)
         unused.image_flags(args, inputs, None)

@@ -93,14 +93,22 @@ def _is_statically_quantized(model: ModelProto) -> bool:
     return any(node.op_type in STATIC_OPS for node in nodes)
 
 
+def _results(model: ModelProto, reader: Reader, inputs: Sequence[Node]) -> list[Value]:
+    with sizes.tracking():
+        given = {x.name: of(x).astype("float32" if x.dtype == "float16" else x.dtype) for x in inputs}
+        return reader.run_graph(model.graph, given)
+
+
 def _read(model: ModelProto, reader: Reader, shapes: Shapes) -> Module:
     ports = _inputs(model, shapes)
     for name in shapes.keys() - ports.keys():
         raise QuantizationError(f"The model has no input {name!r}. Its inputs are: {', '.join(ports)}.")
     inputs = [_variable(port, shapes) for port in ports.values()]
-    with sizes.tracking():
-        given = {x.name: of(x).astype("float32" if x.dtype == "float16" else x.dtype) for x in inputs}
-        results = reader.run_graph(model.graph, given)
+    results = _results(model, reader, inputs)
+    if any(dim in reader.fixed_dims for x in inputs for dim in x.shape):
+        # onnxruntime-genai's builder leaves the head size of the KV cache symbolic.
+        inputs = [ops.var(x.name, tuple(reader.fixed_dims.get(dim, dim) for dim in x.shape), x.dtype) for x in inputs]
+        results = _results(model, reader, inputs)
     outputs = [
         (port.name, x) for port, value in zip(model.graph.output, results, strict=True) for x in _outputs(port, value)
     ]

@@ -13,7 +13,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from ...aliases import Untyped
 from ...dialects.tensor import Tensor
 from ...errors import QuantizationError
-from ...ir import ops
+from ...ir import Dim, ops
 from . import converters, files, schemas  # noqa: F401  The converters register themselves.
 from .converters.quantized import carry_rounding
 from .expansion import FunctionKey, Unrolling, check_inlined_size, domain_of, subgraphs
@@ -89,6 +89,7 @@ class Reader:
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # a function's attributes
     prefix: str = ""
     depth: int = 0
+    fixed_dims: dict[Dim, int] = field(default_factory=dict)
 
     @staticmethod
     def of(model: onnx.ModelProto, model_path: Path | None, quantized: QuantizationInfo) -> Reader:

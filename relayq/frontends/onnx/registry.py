@@ -11,7 +11,7 @@ from onnx import GraphProto
 
 from ...aliases import Untyped
 from ...dialects.tensor import Tensor
-from ...ir import Array
+from ...ir import Array, Dim
 from .expansion import Unrolling
 
 MICROSOFT = "com.microsoft"
@@ -35,12 +35,14 @@ class QuantizationInfo:
     is_static: bool  # whether it has ops that quantize with constant scales
     has_quantized_activations: bool = False  # whether an activation is dequantized with such a scale
     has_integer_layers: bool = False
+    has_grouped_layers: bool = False
     weight_scales: list[Array] = field(default_factory=list)
 
 
 class Scope(Protocol):
     quantized: QuantizationInfo
     unrolling: Unrolling
+    fixed_dims: dict[Dim, int]  # the dynamic dimensions that an op allows only one size
 
     def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "") -> list[Value]:
         """`prefix` goes before the names of its nodes."""

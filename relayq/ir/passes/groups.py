@@ -16,7 +16,7 @@ from ..node import Node
 from ..quantized import GroupedMatmul
 from ..types import Array, TensorType, Type
 
-SHORTEST_GROUP, _LONGEST_GROUP = 8, 256
+SHORTEST_GROUP, LONGEST_GROUP = 8, 256
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -52,7 +52,7 @@ class GroupedDense(ops.Op):
 def _has_kernel(node: GroupedMatmul) -> bool:
     data, _, weights = node.inputs
     # Some instruction sets negate the data, which the lowest int8 doesn't survive.
-    fits = weights.dims[1] % SHORTEST_GROUP == 0 and weights.dims[1] <= _LONGEST_GROUP
+    fits = weights.dims[1] % SHORTEST_GROUP == 0 and weights.dims[1] <= LONGEST_GROUP
     return fits and weights.is_const and interval(data)[0] > -128
 
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from ....dialects.tensor import Tensor, arange, concatenate, stack, tensor, where
-from ....ir import ops
+from ....ir import Node, ops
 from ..registry import MICROSOFT, OnnxCall, Runs, converts
 from .indexing import gather_elements
 from .integer_layers import integer_matmul, plus
-from .normalization import softmax
+from .normalization import rms_norm, softmax
 from .shapes import cut
 
 _LOWEST = -3.4028234e38
@@ -145,6 +145,10 @@ def _group_query_attention(call: OnnxCall) -> tuple[Tensor, ...]:
         query, *new = cut(_heads(call[0], sum(counts)), 1, counts)
     else:
         query, *new = (_heads(call[position], count) for position, count in enumerate(counts))
+    if call.optional(14) is not None:
+        epsilon = call.get("qk_norm_epsilon", 1e-6)
+        query, new[0] = rms_norm(query, call[14], epsilon), rms_norm(new[0], call[15], epsilon)
+    pasts = [_with_head_size(call, call.optional(3 + n), x.fixed(3)) for n, x in enumerate(new)]
     # Each sequence's new tokens follow its own past. A first prompt is padded on the right, and has no past.
     tokens, whole = query.shape[2], call[6].astype("int64").reshape()
     ends = call[5].astype("int64").reshape(query.shape[0], 1) + 1
@@ -155,13 +159,44 @@ def _group_query_attention(call: OnnxCall) -> tuple[Tensor, ...]:
         rotary_places = places if given is None else given
         cos, sin = (table.look_up(rotary_places, 0, may_be_negative=False) for table in tables if table is not None)
         query, new[0] = (_rotated(x, cos, sin, is_interleaved) for x in (query, new[0]))
-    key, value = (_in_cache(call.optional(3 + n), x, starts, whole) for n, x in enumerate(new))
+    window, bias, mask = call.get("local_window_size", -1), call.optional(10), _counted_mask(call[5].node)
+    grows = pasts[0] is not None and not isinstance(pasts[0].shape[2], int)
+    if mask is not None and grows and window < 0 and bias is None:
+        # The mask tells where the padding lies, so the KV cache can keep it, and a session can append in place.
+        key, value = _after(pasts, new)
+        slots, is_token = arange(key.shape[2]), mask.reshape(query.shape[0], 1, 1, key.shape[2]).differs(0)
+        is_seen = (slots <= arange(tokens).unsqueeze(1) + (key.shape[2] - tokens)) & is_token
+    else:
+        key, value = (_in_cache(past, x, starts, whole) for past, x in zip(pasts, new, strict=True))
+        age = places.unsqueeze(1, 3) - arange(key.shape[2])
+        is_seen = (age >= 0) & (age < window) if window >= 0 else age >= 0
     scores = _scores(call, query, key)
     if cap := call.get("softcap", 0.0):
         scores = (scores / cap).apply(ops.Tanh) * cap
-    age = places.unsqueeze(1, 3) - arange(key.shape[2])
-    is_seen = (age >= 0) & (age < window) if (window := call.get("local_window_size", -1)) >= 0 else age >= 0
-    return _mixed(call, where(is_seen, plus(scores, call.optional(10)), _LOWEST), value), key, value
+    return _mixed(call, where(is_seen, plus(scores, bias), _LOWEST), value), key, value
+
+
+def _with_head_size(call: OnnxCall, past: Tensor | None, size: int) -> Tensor | None:
+    if past is None or isinstance(past.shape[3], int):
+        return past
+    call.scope.fixed_dims[past.shape[3]] = size
+    return past.reshape(*past.shape[:3], size)
+
+
+def _uncast(x: Node) -> Node:
+    while isinstance(x, ops.Cast | ops.Reshape | ops.DynamicReshape):
+        x = x.inputs[0]
+    return x
+
+
+def _counted_mask(lengths: Node) -> Tensor | None:
+    """Return the attention mask, if `lengths` is the sum of each of its rows, less one."""
+    less = _uncast(lengths)
+    if not (isinstance(less, ops.Subtract) and less.inputs[1].is_const and (less.inputs[1].value == 1).all()):
+        return None
+    total = _uncast(less.inputs[0])
+    is_by_row = isinstance(total, ops.Sum) and total.axis == (1,) and total.inputs[0].rank == 2
+    return Tensor(total.inputs[0]) if is_by_row else None
 
 
 def _in_cache(past: Tensor | None, new: Tensor, starts: Tensor, whole: Tensor) -> Tensor:

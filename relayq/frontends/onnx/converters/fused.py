@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ....dialects.tensor import Tensor, arange, full, tensor, total
-from ....ir import Array, ops
+from ....dialects.tensor import Tensor, arange, full, total
+from ....ir import ops
 from ..registry import MICROSOFT, OnnxCall, Runs, converts
 from .elementwise import activate, gelu
 from .integer_layers import plus
@@ -109,24 +107,3 @@ def _fused_matmul(call: OnnxCall) -> Tensor:
         return x.swapped() if call.get(f"trans{letter}", 0) and x.rank > 1 else x
 
     return operand(call[0], "A").matmul(operand(call[1], "B"), call.name) * call.get("alpha", 1.0)
-
-
-def _unpacked(packed: Array, rows: int, bits: int) -> Array:
-    """The first of a byte's values is in its lowest bits."""
-    shifts = np.arange(0, 8, bits, dtype="uint8")
-    return (packed.reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)
-
-
-@converts("MatMulNBits", Runs.INT8, MICROSOFT)
-def _matmul_n_bits(call: OnnxCall) -> Tensor:
-    rows, depth, block, bits = call.get("N"), call.get("K"), call.get("block_size"), call.choice("bits", 4, 2, 8)
-    call.choice("weight_prepacked", 0), call.get("accuracy_level", None)
-    scales, given = call[2].value.reshape(rows, -1, 1), call.optional(3)
-    if given is None:
-        zero_points = np.array(1 << bits - 1, "float32")
-    else:
-        each = given.value.reshape(rows, -1) if given.is_float else _unpacked(given.value, rows, bits)
-        zero_points = each[:, : scales.shape[1], None].astype("float32")
-    weights = (_unpacked(call[1].value, rows, bits).reshape(rows, -1, block) - zero_points) * scales
-    matrix = tensor(weights.reshape(rows, -1)[:, :depth].T, call[0].dtype)
-    return plus(call[0].matmul(matrix, call.name), call.optional(5))
