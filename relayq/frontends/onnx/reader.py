@@ -30,7 +30,6 @@ _WITHOUT_EFFECT = {
     "stash_type",
     "precision",
 }
-_RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _DEEPEST_CALL = 64
 
 
@@ -90,6 +89,8 @@ class Reader:
     prefix: str = ""
     depth: int = 0
     fixed_dims: dict[Dim, int] = field(default_factory=dict)
+    place: tuple[str, ...] = ()
+    iterations: tuple[Tensor, ...] = ()
 
     @staticmethod
     def of(model: onnx.ModelProto, model_path: Path | None, quantized: QuantizationInfo) -> Reader:
@@ -103,10 +104,11 @@ class Reader:
         inner = replace(self, values=values, prefix=self.prefix + prefix)
         return inner._run(graph.node, [x.name for x in graph.output])
 
-    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "") -> list[Value]:
+    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "", iteration: Tensor | None = None) -> list[Value]:
         if len(inputs) > len(graph.input):
             raise ValueError(f"its body takes {len(graph.input)} inputs, and is given {len(inputs)}")
-        return self.run_graph(graph, {port.name: x for port, x in zip(graph.input, inputs, strict=False)}, prefix)
+        inner = self if iteration is None else replace(self, iterations=(*self.iterations, iteration))
+        return inner.run_graph(graph, {port.name: x for port, x in zip(graph.input, inputs, strict=False)}, prefix)
 
     def _run(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         for node in (nodes[position] for position in _in_order(nodes, outputs)):
@@ -163,8 +165,6 @@ class Reader:
         schema = schemas.find(node.op_type, opset, domain)
         if (domain, node.op_type) in CONVERTERS:
             results = self._convert(node, name, opset, inputs, schemas.defaults(schema))
-        elif node.op_type in _RANDOM:
-            raise ValueError("relayq draws no random numbers. Make the noise an input of the model")
         elif schema and (body := schemas.function_body(schema, node, opset, inputs)):
             try:
                 results = self._call(body, node, name, inputs, schemas.defaults(schema))
@@ -180,10 +180,9 @@ class Reader:
         self, node: NodeProto, name: str, opset: int, inputs: Sequence[Value], defaults: Mapping[str, AttributeProto]
     ) -> Sequence[Value]:
         attrs = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        call, convert = (
-            OnnxCall(node.op_type, name, opset, inputs, attrs, node.output, self),
-            CONVERTERS[domain_of(node), node.op_type],
-        )
+        scope = replace(self, place=(*self.place, *node.output))
+        call = OnnxCall(node.op_type, name, opset, inputs, attrs, node.output, scope)
+        convert = CONVERTERS[domain_of(node), node.op_type]
         results = convert(call)
         for key in attrs.keys() - call.read - _WITHOUT_EFFECT:
             if key not in defaults or attrs[key] != self._attribute(defaults[key]):
@@ -211,6 +210,7 @@ class Reader:
             arguments={**defaults, **{attribute.name: attribute for attribute in node.attribute}},
             prefix=f"{name or node.op_type}/",
             depth=self.depth + 1,
+            place=(*self.place, *node.output),
         )
         return inner._run(
             function.node, [x if used else "" for x, used in zip(function.output, node.output, strict=False)]

@@ -43,9 +43,11 @@ class Scope(Protocol):
     quantized: QuantizationInfo
     unrolling: Unrolling
     fixed_dims: dict[Dim, int]  # the dynamic dimensions that an op allows only one size
+    place: tuple[str, ...]  # the outputs of the node, after those of the nodes whose bodies it is in
+    iterations: tuple[Tensor, ...]  # the number of the iteration of each loop that it is in
 
-    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "") -> list[Value]:
-        """`prefix` goes before the names of its nodes."""
+    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "", iteration: Tensor | None = None) -> list[Value]:
+        """`prefix` goes before the names of its nodes. A loop gives the number of its `iteration`."""
 
 
 @dataclass

@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     fused,
     indexing,
     integer_layers,
+    noise,
     normalization,
     products,
     quantized,

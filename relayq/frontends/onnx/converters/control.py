@@ -58,7 +58,7 @@ def _unrolled(call: OnnxCall, limit: Tensor | None, goes_on: Tensor, state: list
         if not ((goes_on := goes_on & within).is_const or is_bounded) or iteration != next(allowed, None):
             return None
         again, *results = call.scope.run_subgraph(
-            body, [tensor(iteration), goes_on, *state], f"{_name(call)}/{iteration}/"
+            body, [tensor(iteration), goes_on, *state], f"{_name(call)}/{iteration}/", tensor(iteration)
         )
         state = [_either(goes_on, new, old) for new, old in zip(results, state, strict=False)]
         # An iteration after the end is a branch that isn't taken, so a bad index in it is no error.
@@ -90,7 +90,7 @@ def _loop(call: OnnxCall) -> tuple[Value, ...]:
 
     def iteration(number: Tensor, state: Tensors, name: str) -> tuple[Tensor, Tensors, Tensors]:
         again, *results = _tensors(
-            call.scope.run_subgraph(call.get("body"), [number, yes, *state], f"{_name(call)}/{name}/")
+            call.scope.run_subgraph(call.get("body"), [number, yes, *state], f"{_name(call)}/{name}/", number)
         )
         return (
             both(None if condition is None else again.reshape(), number + 1),
@@ -111,7 +111,7 @@ def _scan(call: OnnxCall, operands: list[Tensor], backward: Sequence[int], prefi
         items = [
             x.index(axis, tensor(count - 1) - number if is_backward else number) for x, axis, is_backward in sequences
         ]
-        results = _tensors(call.scope.run_subgraph(call.get("body"), [*state, *items], f"{prefix}{name}/"))
+        results = _tensors(call.scope.run_subgraph(call.get("body"), [*state, *items], f"{prefix}{name}/", number))
         return results[: len(state)], results[len(state) :]
 
     state, stacked = loops.scan(call, count, operands[:-scanned], step)
