@@ -19,6 +19,7 @@ _PREFIX = "tir" if HAS_RELAY else "tirx"
 _UNBOUNDED = 2**31 - 1
 _CPU = 1
 BUILD_LLVM = "target.build.llvm"
+SCHEDULED = "relayq.scheduled"  # the attribute of a function on tensors that needs none of TVM's optimizing passes
 
 
 @functools.cache
@@ -168,14 +169,14 @@ class Builder:
             self._declarations.append(tir.DeclBuffer(buffer, data=pointer))
         return buffer
 
-    def tensor_argument(self, name: str, shape: Sequence[Expr | int], dtype: str) -> Buffer:
-        """Return a checked DLTensor argument of an entry function, returned as a flat buffer of bytes."""
+    def tensor_argument(self, name: str, shape: Sequence[Expr | int], dtype: str, read_as: str = "uint8") -> Buffer:
+        """Return a checked DLTensor argument of an entry function, as a flat buffer, by default of bytes."""
         tensor = _declare(shape, dtype, name)
         self._params.append(_variable(name, "handle") if HAS_RELAY else tensor)
         self._tensors[self._params[-1]] = tensor
         if HAS_RELAY:
-            return _declare([_UNBOUNDED], "uint8", name, data=tensor.data)
-        flat = _declare([_UNBOUNDED], "uint8", name)
+            return _declare([_UNBOUNDED], read_as, name, data=tensor.data)
+        flat = _declare([_UNBOUNDED], read_as, name)
         self._declarations.append(tir.DeclBuffer(flat, data=tir.buffer_data(tensor)))
         return flat
 
@@ -284,6 +285,12 @@ class Builder:
         self.emit(body if condition is True else tir.IfThenElse(condition, body, None))
 
     @contextlib.contextmanager
+    def repeat_while(self, condition: Expr) -> Iterator[None]:
+        self._scopes.append([])
+        yield
+        self.emit(tir.While(condition, self._close_scope()))
+
+    @contextlib.contextmanager
     def subroutine(self, name_of: Callable[[Any], str], *arrays: tuple[Buffer, str]) -> Iterator[list[Buffer]]:
         """Write part of a kernel as a function of its own, whose registers the loops around it can't claim.
 
@@ -342,7 +349,9 @@ def _module(functions: Mapping[str, Any], target: Any) -> Any:
 
 def _lower_with_tvm(name: str, function: Any, target: Any) -> Any:
     mod = _module({name: function}, target)
-    if HAS_RELAY:
+    if SCHEDULED in function.attrs:
+        mod = tir.transform.MakePackedAPI()(tir.transform.ConvertSSA()(mod))
+    elif HAS_RELAY:
         mod = tvm.get_global_func("driver.mixed_mod_passes")(mod, target)(mod)
     else:
         mod = tir.get_tir_pipeline("s_tir")[0](mod)

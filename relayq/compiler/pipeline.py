@@ -11,6 +11,7 @@ from ..ir import Graph, Mismatch, Node, ops
 from ..ir.passes import layout, simplify
 from ..ir.passes.groups import fuse_groups
 from ..ir.passes.manager import Pass, run_passes
+from .host.lowering import lower_host_ops
 from .passes import checks, decompose
 from .passes.attention import fuse_attention
 from .passes.borrowed import borrow_weights
@@ -88,7 +89,7 @@ def plan_for(graph: Graph, needs: Needs) -> placement.Plan | Mismatch:
         return found
     resolved, requirements = found
     resolved, made = checks.for_program(resolved)
-    if isinstance(lowered := decompose.lower_opaque(fold_empty(resolved), needs.host), Mismatch):
+    if isinstance(lowered := decompose.lower_opaque(lower_host_ops(fold_empty(resolved)), needs.host), Mismatch):
         return lowered
     ready = run_passes("compile", passes_for(needs), lowered)
     if mismatch := cache_mismatch(ready):

@@ -6,72 +6,53 @@ The result means the same on both TVMs, whose own accounts of dynamic dimensions
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..compat import TvmObject
 from ..ir import Dim, Graph, Mismatch, Node, Shape, Symbol, dims, ops
 from ..ir.shapes import sizes
 from . import dialect, resizing
 from .canonical import repeats_its_elements
+from .host_ops import reading, reading_boxes  # noqa: F401  They register their converters.
+from .opaque_calls import CONVERTERS, OpaqueCall, converts
 from .resizing import ENDLESS
-from .tensor import Tensor, arange, full, of, place_of, stack, tensor
+from .tensor import Tensor, arange, full, of, place_of, stack, tensor, where
 
 
-@dataclass(frozen=True)
-class _OpaqueCall:
-    node: ops.Opaque
-    args: list[Tensor]
-    attrs: Mapping[str, TvmObject]  # with dimensions in the new graph's symbols
-
-    @property
-    def shape(self) -> Shape:
-        """Return the shape that the call is given, as an attribute or as its last operand."""
-        return self.attrs.get("shape") or resizing.lengths(self.args[-1].astype("int64"))
-
-
-_Converter = Callable[[_OpaqueCall], Tensor | list[Tensor] | None]
-_CONVERTERS: dict[str, _Converter] = {}
-
-
-def _converts(names: str) -> Callable[[_Converter], _Converter]:
-    return lambda convert: _CONVERTERS.update(dict.fromkeys(names.split(), convert)) or convert
-
-
-def _dtype(call: _OpaqueCall) -> str:
+def _dtype(call: OpaqueCall) -> str:
     """A shape that Relax holds as a value becomes a vector."""
     return call.node.dtype if call.node.is_tensor else "int64"
 
 
-def _filled(call: _OpaqueCall, value: Tensor | int, shape: Shape) -> Tensor:
+def _filled(call: OpaqueCall, value: Tensor | int, shape: Shape) -> Tensor:
     return full(shape, tensor(value).reshape().astype(_dtype(call)), _dtype(call))
 
 
-_converts("shape_of")(lambda call: of(sizes.vector(call.args[0].shape)).astype(_dtype(call)))
-_converts("ndarray_size size")(lambda call: tensor(call.args[0].size).astype(_dtype(call)))
-_converts("match_cast tensor_to_shape")(lambda call: call.args[0])
-_converts("shape shape_to_tensor")(lambda call: call.args[0] if call.args else of(sizes.vector(call.attrs["shape"])))
-_converts("broadcast_to dyn.broadcast_to")(lambda call: call.args[0].broadcast_to(call.shape))
-_converts("broadcast_to_like")(lambda call: call.args[0].broadcast_to(call.args[1].shape))
-_converts("zeros dyn.zeros")(lambda call: _filled(call, 0, call.shape))
-_converts("ones dyn.ones")(lambda call: _filled(call, 1, call.shape))
-_converts("zeros_like")(lambda call: _filled(call, 0, call.args[0].shape))
-_converts("ones_like")(lambda call: _filled(call, 1, call.args[0].shape))
-_converts("full_like")(lambda call: _filled(call, call.args[1], call.args[0].shape))
-_converts("dyn.full")(lambda call: _filled(call, call.args[0], call.shape))
-_converts("full")(lambda call: _filled(call, call.args[0], call.shape) if len(call.args) == 1 else None)
-_converts("flatten")(lambda call: call.args[0].reshape(call.args[0].size))
-_converts("stack")(lambda call: stack(call.args, call.attrs["axis"] or 0))
+converts("shape_of")(lambda call: of(sizes.vector(call.args[0].shape)).astype(_dtype(call)))
+converts("ndarray_size size")(lambda call: tensor(call.args[0].size).astype(_dtype(call)))
+converts("match_cast tensor_to_shape")(lambda call: call.args[0])
+converts("shape shape_to_tensor")(lambda call: call.args[0] if call.args else of(sizes.vector(call.attrs["shape"])))
+converts("broadcast_to dyn.broadcast_to")(lambda call: call.args[0].broadcast_to(call.shape))
+converts("broadcast_to_like")(lambda call: call.args[0].broadcast_to(call.args[1].shape))
+converts("zeros dyn.zeros")(lambda call: _filled(call, 0, call.shape))
+converts("ones dyn.ones")(lambda call: _filled(call, 1, call.shape))
+converts("zeros_like")(lambda call: _filled(call, 0, call.args[0].shape))
+converts("ones_like")(lambda call: _filled(call, 1, call.args[0].shape))
+converts("full_like")(lambda call: _filled(call, call.args[1], call.args[0].shape))
+converts("dyn.full")(lambda call: _filled(call, call.args[0], call.shape))
+converts("full")(lambda call: _filled(call, call.args[0], call.shape) if len(call.args) == 1 else None)
+converts("flatten")(lambda call: call.args[0].reshape(call.args[0].size))
+converts("stack")(lambda call: stack(call.args, call.attrs["axis"] or 0))
 
 
-@_converts("nn.batch_flatten")
-def _batch_flatten(call: _OpaqueCall) -> Tensor:
+@converts("nn.batch_flatten")
+def _batch_flatten(call: OpaqueCall) -> Tensor:
     [x] = call.args
     return x.reshape(x.shape[0], dims.product(x.shape[1:]))
 
 
-@_converts("reshape dyn.reshape")
-def _reshape(call: _OpaqueCall) -> Tensor | None:
+@converts("reshape dyn.reshape")
+def _reshape(call: OpaqueCall) -> Tensor | None:
     x, codes = call.args[0], call.attrs.get("newshape")
     if dialect.has_symbolic_shapes:
         return x.reshape(*call.shape)
@@ -81,15 +62,15 @@ def _reshape(call: _OpaqueCall) -> Tensor | None:
     return resizing.reshape_by_codes(x, wanted, bool(call.attrs["allowzero"]))
 
 
-@_converts("reshape_like")
-def _reshape_like(call: _OpaqueCall) -> Tensor:
+@converts("reshape_like")
+def _reshape_like(call: OpaqueCall) -> Tensor:
     (x, model), attrs = call.args, call.attrs
     after = () if attrs["lhs_end"] is None else x.shape[attrs["lhs_end"] :]
     return x.reshape(*x.shape[: attrs["lhs_begin"]], *model.shape[attrs["rhs_begin"] : attrs["rhs_end"]], *after)
 
 
-@_converts("squeeze")
-def _squeeze(call: _OpaqueCall) -> Tensor | None:
+@converts("squeeze")
+def _squeeze(call: OpaqueCall) -> Tensor | None:
     [x], axes = call.args, call.attrs["axis"]
     if axes is None:
         return None
@@ -97,24 +78,24 @@ def _squeeze(call: _OpaqueCall) -> Tensor | None:
     return squeezed if squeezed.rank == call.node.rank else None
 
 
-@_converts("expand_dims")
-def _expand_dims(call: _OpaqueCall) -> Tensor:
+@converts("expand_dims")
+def _expand_dims(call: OpaqueCall) -> Tensor:
     [x], axis = call.args, call.attrs["axis"]
     if isinstance(axis, tuple):
         return x.unsqueeze(*axis)
     return x.unsqueeze(*range(first := axis % (x.rank + 1), first + call.attrs["num_newaxis"]))
 
 
-@_converts("arange")
-def _arange(call: _OpaqueCall) -> Tensor | None:
+@converts("arange")
+def _arange(call: OpaqueCall) -> Tensor | None:
     bounds = [call.attrs[key] for key in ("start", "stop", "step")]
     if not call.args and not all(isinstance(bound, Dim) for bound in bounds):
         return None
     return resizing.count_from(*call.args or map(tensor, bounds)).astype(_dtype(call))
 
 
-@_converts("strided_slice")
-def _strided_slice(call: _OpaqueCall) -> Tensor | None:
+@converts("strided_slice")
+def _strided_slice(call: OpaqueCall) -> Tensor | None:
     [x], attrs = call.args, call.attrs
     columns = attrs["begin"], attrs["end"], attrs["strides"] or ()
     axes = attrs["axes"] or range(min(x.rank, max(map(len, columns))))
@@ -127,27 +108,29 @@ def _strided_slice(call: _OpaqueCall) -> Tensor | None:
     return x
 
 
-@_converts("dyn.strided_slice")
-def _slice_by_values(call: _OpaqueCall) -> Tensor | None:
+@converts("dyn.strided_slice dynamic_strided_slice")
+def _slice_by_values(call: OpaqueCall) -> Tensor | None:
     x, begin, end, strides = call.args
-    if call.attrs["slice_mode"] != "end" or call.attrs["axes"] or not strides.is_const:
+    if call.attrs.get("axes") or not strides.is_const:
         return None
+    if call.attrs.get("slice_mode") == "size":
+        end, strides = where(end < 0, ENDLESS + 1, begin.astype(end.dtype) + end), full(strides.shape, 1, "int64")
     bounds = (y.astype("int64").items() for y in (begin, end))
     for axis, (first, last, step) in enumerate(zip(*bounds, strides.value.tolist(), strict=False)):
         x = resizing.slice_between(x, axis, first, last, step)
     return x
 
 
-@_converts("slice_like")
-def _slice_like(call: _OpaqueCall) -> Tensor:
+@converts("slice_like")
+def _slice_like(call: OpaqueCall) -> Tensor:
     x, model = call.args
     for axis in map(x.axis, call.attrs["axes"] or range(min(x.rank, model.rank))):
         x = x.slice(axis, 0, model.shape[axis])
     return x
 
 
-@_converts("split")
-def _split(call: _OpaqueCall) -> list[Tensor] | None:
+@converts("split")
+def _split(call: OpaqueCall) -> list[Tensor] | None:
     [x], axis, cuts = call.args, call.attrs["axis"], call.attrs["indices_or_sections"]
     if isinstance(cuts, int):
         # The dialects differ on sections that don't come out even.
@@ -156,25 +139,25 @@ def _split(call: _OpaqueCall) -> list[Tensor] | None:
     return [resizing.slice_between(x, axis, start, end, 1) for start, end in ends]
 
 
-@_converts("reverse")
-def _reverse(call: _OpaqueCall) -> Tensor | None:
+@converts("reverse")
+def _reverse(call: OpaqueCall) -> Tensor | None:
     return call.args[0].flip(axis) if isinstance(axis := call.attrs["axis"], int) else None
 
 
-@_converts("tile")
-def _tile(call: _OpaqueCall) -> Tensor:
+@converts("tile")
+def _tile(call: OpaqueCall) -> Tensor:
     [x], counts, rank = call.args, call.attrs.get("reps") or call.attrs["repeats"], call.node.rank
     return resizing.tile(x.unsqueeze(*range(rank - x.rank)), (*[1] * (rank - len(counts)), *counts))
 
 
-@_converts("repeat")
-def _repeat(call: _OpaqueCall) -> Tensor | None:
+@converts("repeat")
+def _repeat(call: OpaqueCall) -> Tensor | None:
     axis = call.attrs["axis"]
     return None if axis is None else resizing.repeat(call.args[0], axis, call.attrs["repeats"])
 
 
-@_converts("nn.upsampling image.resize2d")
-def _upsample(call: _OpaqueCall) -> Tensor | None:
+@converts("nn.upsampling image.resize2d")
+def _upsample(call: OpaqueCall) -> Tensor | None:
     x, attrs = call.args[0], call.attrs
     axes, size = list(map(attrs["layout"].index, "HW")), attrs.get("size") or attrs.get("shape")
     factors = [attrs.get("scale_h"), attrs.get("scale_w")]
@@ -187,8 +170,8 @@ def _upsample(call: _OpaqueCall) -> Tensor | None:
     return x if x.dtype == call.node.dtype else None
 
 
-@_converts("take")
-def _take(call: _OpaqueCall) -> Tensor | None:
+@converts("take")
+def _take(call: OpaqueCall) -> Tensor | None:
     (x, indices), attrs = call.args, call.attrs
     if attrs.get("batch_dims") or attrs["mode"] not in ("clip", "fast") or indices.is_float:
         return None
@@ -196,8 +179,8 @@ def _take(call: _OpaqueCall) -> Tensor | None:
     return of(ops.take_in_mode(x.node, indices.node, axis, attrs["mode"]))
 
 
-@_converts("argmax argmin")
-def _arg_extreme(call: _OpaqueCall) -> Tensor | None:
+@converts("argmax argmin")
+def _arg_extreme(call: OpaqueCall) -> Tensor | None:
     [x], attrs = call.args, call.attrs
     axes = attrs["axis"] if isinstance(attrs["axis"], tuple) else (attrs["axis"],)
     if len(axes) != 1 or axes[0] is None or attrs.get("exclude") or x.node.is_static:
@@ -208,15 +191,15 @@ def _arg_extreme(call: _OpaqueCall) -> Tensor | None:
     return arange(x.shape[axes[0]]).look_up(places, 0, call.node.name, False).astype(call.node.dtype)
 
 
-@_converts("nn.pad")
-def _pad(call: _OpaqueCall) -> Tensor | None:
+@converts("nn.pad")
+def _pad(call: OpaqueCall) -> Tensor | None:
     x, widths = call.args[0], call.attrs["pad_width"]
     is_plain = call.attrs["pad_mode"] == "constant" and min(map(min, widths)) >= 0 and len(call.args) > 1
     return x.pad(widths, call.args[1].astype(x.dtype)) if is_plain else None
 
 
-@_converts("nn.conv1d_transpose nn.conv2d_transpose nn.conv3d_transpose")
-def _conv_transpose(call: _OpaqueCall) -> Tensor | None:
+@converts("nn.conv1d_transpose nn.conv2d_transpose nn.conv3d_transpose")
+def _conv_transpose(call: OpaqueCall) -> Tensor | None:
     (x, weight), attrs, rank = call.args, call.attrs, call.node.rank - 2
     layout, plane = attrs["data_layout"], "DHW"[3 - rank :]
     is_plain = sorted(layout) == sorted(f"NC{plane}") and attrs["out_layout"] in ("", layout)
@@ -239,6 +222,7 @@ class _Reader:
         self.refine = dialect.refiner(graph, {}, may_run=False)
         # What each symbol of the old graph is in the new one.
         self.values: dict[Symbol, Dim] = {}
+        self.converted: dict[Node, Node] = {}
         for x in graph.inputs:
             self._match(x.shape, of(x).shape)
 
@@ -262,8 +246,8 @@ class _Reader:
         if not self.values.keys() >= (symbols := _symbols_in(tuple(node.arguments.values()))):
             return Mismatch("a dimension that no tensor defines")
         arguments = {key: self._renamed(value) for key, value in node.arguments.items()}
-        if (convert := _CONVERTERS.get(node.op_name)) and (
-            result := convert(_OpaqueCall(node, args, arguments))
+        if (convert := CONVERTERS.get(node.op_name)) and (
+            result := convert(OpaqueCall(node, args, arguments, self.converted))
         ) is not None:
             return ops.Tuple(tuple(x.node for x in result)) if isinstance(result, list) else result.node
         if symbols:
@@ -280,7 +264,7 @@ class _Reader:
             return new
         if node.is_tensor and new.is_tensor:
             self._match(node.shape, new.shape)
-        return sizes.tracked(new)
+        return self.converted.setdefault(node, sizes.tracked(new))
 
 
 def _symbols_in(value: TvmObject) -> set[Symbol]:
@@ -293,7 +277,7 @@ def with_shape_ops(graph: Graph) -> Graph | Mismatch:
     """Replace opaque shape ops by the graph's own. Other opaque ops stay, unless their attributes are dynamic."""
     if not all(x.is_tensor for x in graph.inputs):
         return Mismatch("an input that is a tuple")
-    if all(x.is_static for x in graph.inputs) or not any(isinstance(x, ops.Opaque) for x in graph.nodes):
+    if not any(isinstance(x, ops.Opaque) for x in graph.nodes):
         return graph
     with sizes.tracking():
         return graph.try_rewrite(_Reader(graph))

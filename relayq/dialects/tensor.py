@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ..compat import HAS_RELAY
 from ..ir import Array, Dim, Node, Shape, dims, ops
 from ..ir.shapes import sizes
-from . import dialect
 
 
 def _operator(op: type[ops.Op], is_flipped: bool = False) -> Callable[[Tensor, Operand], Tensor]:
@@ -242,7 +242,7 @@ class Tensor:
         product = ops.matmul(self.node, other.node)
         layer = product.inputs[0] if isinstance(product, ops.Transpose) else product
         is_dynamic = isinstance(layer, ops.BatchMatmul) and not all(x.is_static for x in layer.inputs)
-        if is_dynamic and layer.rank > 3 and not dialect.has_symbolic_shapes:
+        if is_dynamic and layer.rank > 3 and HAS_RELAY:
             # Relay's product has one batch axis, and its writer can't flatten dynamic ones.
             batch = common_shape(self.shape[:-2], other.shape[:-2])
             a, b = (

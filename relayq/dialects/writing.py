@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..compat import TvmObject
 from ..ir import Graph, ops
 from ..ir.passes import simplify
+from .host_ops.writing import without_host_ops
 
 
 def constructor(namespace: TvmObject, op: str) -> TvmObject:
@@ -13,7 +14,8 @@ def constructor(namespace: TvmObject, op: str) -> TvmObject:
 
 
 def in_ops_of(namespace: TvmObject, graph: Graph) -> Graph:
-    """Decompose the composite ops that the dialect lacks."""
+    """Decompose the composite ops that the dialect lacks, and the host ops."""
+    graph = without_host_ops(namespace, graph)
     return simplify.expand(graph, lambda x: not isinstance(x, ops.QuantizedOp) and constructor(namespace, x.op) is None)
 
 

@@ -46,7 +46,7 @@ def describe(call: placement.KernelCall) -> StepInfo:
         case placement.Compute(kernel):
             return StepInfo(kernel.name, kernel.anchor.op if kernel.anchor else "elementwise", kernel.result.dtype, 0)
         case placement.CallPrimFunc(node, tensors):
-            return StepInfo(node.name, "tvm", tensors[-1].dtype, 0)
+            return StepInfo(node.name, node.label, tensors[-1].dtype, 0)
         case placement.Copy(_, target):
             return StepInfo("", "copy", target.dtype, 0)
     return StepInfo("", "pad", call.targets[0].dtype, 0)

@@ -44,6 +44,7 @@ _ARGUMENT_ATTRS = {
     "arange": ("start", "stop", "step"),
     "clip": ("a_min", "a_max"),
     "strided_slice": ("axes", "begin", "end", "strides"),
+    "unique": ("sorted", "return_index", "return_inverse", "return_counts", "axis"),
 }
 _GENERATED_NAME = re.compile(r"[lg]v[\d_]*")
 

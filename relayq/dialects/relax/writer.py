@@ -85,7 +85,7 @@ class Writer:
         self.builder = relax.BlockBuilder(mod)
         self.symbols: dict[Symbol, Any] = {}
         self.pure = not any(isinstance(node, ops.Opaque) and node.is_impure for node in graph.nodes)
-        self.states_shapes = any(isinstance(node, ops.DynamicShapeOp | ops.Loop) for node in graph.nodes)
+        self.states_shapes = any(isinstance(node, ops.DynamicShapeOp | ops.Loop) for node in self.graph.nodes)
         self._whole, self._bindings = OpWriter(), dict[Any, Any]()
         self._numbers = itertools.count()
         self._transposed: dict[Node, Any] = {}

@@ -10,6 +10,7 @@ import numpy as np
 from ...errors import Unsupported
 from ...ir import Array, Node, ops
 from ...ir.intervals import interval
+from . import host_ops
 from .assembly import Call, Value, call, cast, floats, integers
 
 _CAPITALIZED = "abs ceil equal erf exp floor greater less log sigmoid sign sqrt where"
@@ -127,8 +128,6 @@ def _of_tvm(node: ops.Opaque) -> Value:
             return call("Mod", *node.inputs)
         case "floor_divide":
             return call("Floor", call("Div", x, *others)) if node.is_float else _floor_divide(x, *others)
-        case "cumsum" if attrs["axis"] is not None:
-            return call("CumSum", cast(x, node.dtype), integers(attrs["axis"]), exclusive=int(bool(attrs["exclusive"])))
         case "prod" if attrs["axis"] and not attrs.get("exclude"):
             return call("ReduceProd", x, axes=attrs["axis"], keepdims=int(attrs["keepdims"]))
         case "argmax" | "argmin" if (
@@ -139,14 +138,6 @@ def _of_tvm(node: ops.Opaque) -> Value:
                 Call(f"Arg{node.op_name[3:].capitalize()}", [x], {"axis": np.ravel(attrs["axis"]).item(), **how}),
                 node.dtype,
             )
-        case "topk" | "argsort" if (
-            node.is_tensor
-            and attrs.get("ret_type", "indices") == "indices"
-            and isinstance(count := node.shape[attrs["axis"]], int)
-        ):
-            largest = attrs.get("largest", attrs.get("descending", not attrs.get("is_ascend")))
-            how = {"axis": attrs["axis"], "largest": int(largest)}
-            return cast(Call("TopK", [x, integers([count])], how, result=1), node.dtype)
     raise Unsupported("a loop" if isinstance(node, ops.LoopCall) else node.op_name)
 
 
@@ -189,6 +180,8 @@ def write(node: Node) -> Value:
         case ops.LayerNorm():
             vectors = (ops.broadcast_to(ops.reshape(y, [-1]), node.shape[-1:]) for y in node.inputs[1:])
             return call("LayerNormalization", x, *vectors, epsilon=float(node.epsilon))
+        case ops.HostOp():
+            return host_ops.write(node)
         case ops.Composite():
             return node.decomposed()
         case ops.DynamicReshape():

@@ -104,7 +104,9 @@ class Reader:
         inner = replace(self, values=values, prefix=self.prefix + prefix)
         return inner._run(graph.node, [x.name for x in graph.output])
 
-    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "", iteration: Tensor | None = None) -> list[Value]:
+    def run_subgraph(
+        self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "", iteration: Tensor | None = None
+    ) -> list[Value]:
         if len(inputs) > len(graph.input):
             raise ValueError(f"its body takes {len(graph.input)} inputs, and is given {len(inputs)}")
         inner = self if iteration is None else replace(self, iterations=(*self.iterations, iteration))

@@ -25,6 +25,7 @@ class Runs(enum.Enum):
 
     INT8 = "int8"
     FLOAT = "float, on relayq's kernels"
+    HOST = "float or integers, on relayq's kernels for the CPU, whatever the device"
     TVM = "TVM's kernels"
 
 
@@ -46,7 +47,9 @@ class Scope(Protocol):
     place: tuple[str, ...]  # the outputs of the node, after those of the nodes whose bodies it is in
     iterations: tuple[Tensor, ...]  # the number of the iteration of each loop that it is in
 
-    def run_subgraph(self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "", iteration: Tensor | None = None) -> list[Value]:
+    def run_subgraph(
+        self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "", iteration: Tensor | None = None
+    ) -> list[Value]:
         """`prefix` goes before the names of its nodes. A loop gives the number of its `iteration`."""
 
 

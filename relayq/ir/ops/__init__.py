@@ -9,6 +9,7 @@ from ..node import ATTRIBUTE_NAMES, OPS, Composite, Constant, Node, Op, Quantize
 from .control import *
 from .dynamic import *
 from .elementwise import *
+from .host import *
 from .layers import *
 from .movement import *
 from .normalization import *

@@ -109,10 +109,11 @@ class LoopCall(Opaque):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PrimFuncCall(Node, op="prim_func"):
-    """Calls a kernel of TVM's, which takes the inputs and then the outputs."""
+    """Calls a function on the host, which takes the inputs and then the outputs."""
 
     function: PrimFunc
     declared: Type
+    label: str = "tvm"  # its op, in a profile
 
     def infer_type(self) -> Type:
         return self.declared

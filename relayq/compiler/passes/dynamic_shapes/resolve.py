@@ -239,10 +239,10 @@ class _Resolver:
 
 def resolve(graph: Graph) -> tuple[Graph, tuple[Requirement, ...]] | Mismatch:
     """Return the resolved graph and its requirements, unless a shape doesn't follow from the inputs' shapes."""
-    if all(x.is_static for x in graph.inputs):
-        return graph, ()
     if isinstance(converted := with_shape_ops(graph), Mismatch):
         return converted
+    if all(x.is_static for x in graph.inputs):
+        return converted, ()
     found, stated = Constraints(), {dim for x in graph.inputs for dim in x.shape}
     if not all(symbol in stated for dim in stated for symbol in dims.symbols(dim)):
         return Mismatch("a dimension that no input states by itself")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ....dialects.host_ops.indexing import gather_elements
 from ....dialects.tensor import Tensor, arange, concatenate, stack, tensor, where
 from ....ir import Node, ops
 from ..registry import MICROSOFT, OnnxCall, Runs, converts
-from .indexing import gather_elements
 from .integer_layers import integer_matmul, plus
 from .normalization import rms_norm, softmax
 from .shapes import cut

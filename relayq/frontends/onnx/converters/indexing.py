@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from ....dialects.tensor import Tensor, arange, full, positions, tensor, total, where
+from ....dialects.host_ops import indexing
+from ....dialects.tensor import Tensor, arange, full, positions, tensor, where
 from ....ir import Dim, dims
-from .. import tvm_ops
 from ..registry import OnnxCall, Runs, converts
 from .elementwise import remainder
 
@@ -15,18 +15,6 @@ from .elementwise import remainder
 def checked(call: OnnxCall, indices: Tensor, length: Dim, may_be_negative: bool = True) -> Tensor:
     """Return the indices counted from the front, through a take, which is the op that refuses a bad one."""
     return arange(length).look_up(indices, 0, f"{call.name or call.op}/indices", may_be_negative)
-
-
-def flat_index(coordinates: Sequence[Tensor], shape: Sequence[Dim]) -> Tensor:
-    return total(x.astype("int64") * dims.product(shape[axis + 1 :]) for axis, x in enumerate(coordinates))
-
-
-def gather_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """Indices out of range are clipped."""
-    axis = x.axis(axis)
-    own = indices.astype("int64").clip(0, x.shape[axis] - 1)
-    coordinates = [own if other == axis else positions(indices, other) for other in range(x.rank)]
-    return x.reshape(x.size).take(flat_index(coordinates, x.shape), 0)
 
 
 @converts("Gather", Runs.INT8)
@@ -37,16 +25,14 @@ def _gather(call: OnnxCall) -> Tensor:
 @converts("GatherElements", Runs.INT8)
 def _gather_elements(call: OnnxCall) -> Tensor:
     x, axis = call[0], call[0].axis(call.get("axis", 0))
-    return gather_elements(x, checked(call, call[1], x.shape[axis]), axis)
+    return indexing.gather_elements(x, checked(call, call[1], x.shape[axis]), axis)
 
 
 def _rows(call: OnnxCall, shared: int = 0) -> tuple[Tensor, Tensor]:
     """Return the data with the axes that the index tuples cover as one, and each tuple's place along that."""
     x, indices = call[0], call[1]
-    covered = x.shape[: shared + indices.fixed(-1)]
-    own = [checked(call, indices.index(-1, n), dim) for n, dim in enumerate(covered[shared:])]
-    coordinates = [*(positions(own[0], axis) for axis in range(shared)), *own]
-    return x.reshape(dims.product(covered), *x.shape[len(covered) :]), flat_index(coordinates, covered)
+    own = [checked(call, indices.index(-1, n), x.shape[shared + n]) for n in range(indices.fixed(-1))]
+    return indexing.as_rows(x, [*(positions(own[0], axis) for axis in range(shared)), *own])
 
 
 @converts("GatherND", Runs.INT8)
@@ -55,30 +41,28 @@ def _gather_nd(call: OnnxCall) -> Tensor:
     return rows.take(places, 0)
 
 
-def _scatter(call: OnnxCall, x: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    reduction = call.choice("reduction", "none", "add", "mul", "max", "min", "mean")
-    if x.dtype == "bool":
-        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+def _scatter(call: OnnxCall, apply: Callable[[Tensor, Tensor, str], Tensor], x: Tensor) -> Tensor:
+    """`apply` takes the data, the updates and a reduction."""
+    updates, reduction = call[2], call.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     if reduction != "mean":
-        return tvm_ops.scatter(x, indices, updates, axis, reduction.replace("none", "update"))
-    counts = tvm_ops.scatter(full(x.shape, 1, x.dtype), indices, full(updates.shape, 1, x.dtype), axis, "add")
-    sums = tvm_ops.scatter(x, indices, updates, axis, "add")
+        return apply(x, updates, reduction.replace("none", "update"))
+    sums, counts = apply(x, updates, "add"), apply(full(x.shape, 1, x.dtype), full(updates.shape, 1, x.dtype), "add")
     # The mean of integers rounds down.
     return (sums if x.is_float else sums - remainder(sums, counts)) / counts
 
 
-@converts("Scatter ScatterElements", Runs.TVM)
+@converts("Scatter ScatterElements", Runs.HOST)
 def _scatter_elements(call: OnnxCall) -> Tensor:
-    x, axis = call[0], call[0].axis(call.get("axis", 0))
-    return _scatter(call, x, checked(call, call[1], x.shape[axis]), call[2], axis)
+    axis = call[0].axis(call.get("axis", 0))
+    indices = checked(call, call[1], call[0].shape[axis])
+    return _scatter(call, lambda x, new, how: indexing.scatter_elements(x, indices, new, axis, how, call.name), call[0])
 
 
-@converts("ScatterND", Runs.TVM)
+@converts("ScatterND", Runs.HOST)
 def _scatter_nd(call: OnnxCall) -> Tensor:
     rows, places = _rows(call)
-    updates = call[2].reshape(places.size, *rows.shape[1:])
-    indices = places.reshape(places.size, *[1] * (rows.rank - 1)).broadcast_to(updates.shape)
-    return _scatter(call, rows, indices, updates, 0).reshape(*call[0].shape)
+    result = _scatter(call, lambda x, new, how: indexing.scatter_rows(x, places, new, how, call.name), rows)
+    return result.reshape(*call[0].shape)
 
 
 @converts("TensorScatter")
@@ -91,7 +75,7 @@ def _tensor_scatter(call: OnnxCall) -> Tensor:
     source = positions(cache, axis) - (0 if starts is None else starts.along(0, cache.rank))
     if is_circular:
         source = remainder(source, tensor(cache.shape[axis]))
-    written = gather_elements(update, source.broadcast_to(cache.shape), axis)
+    written = indexing.gather_elements(update, source.broadcast_to(cache.shape), axis)
     return where((source >= 0) & (source < update.shape[axis]), written, cache)
 
 
@@ -110,7 +94,7 @@ def _reverse_sequence(call: OnnxCall) -> Tensor:
     return reverse_each(call[0].move_axis(time_axis, 0), lengths).move_axis(0, time_axis)
 
 
-@converts("Col2Im", Runs.TVM)
+@converts("Col2Im", Runs.HOST)
 def _col2im(call: OnnxCall) -> Tensor:
     x, image, block = call[0], [size.length() for size in call[1].items()], call[2].value.tolist()
     rank, batch, channels = len(block), x.shape[0], x.shape[1] // math.prod(block)
@@ -121,11 +105,10 @@ def _col2im(call: OnnxCall) -> Tensor:
     for axis, (dim, taps, stride, dilation) in enumerate(zip(padded, block, strides, dilations, strict=True)):
         starts = arange((dim - (taps - 1) * dilation - 1) // stride + 1) * stride
         coordinates.append((arange(taps) * dilation).along(axis, 2 * rank) + starts.along(rank + axis, 2 * rank))
-    places = flat_index(coordinates, padded)
-    updates = x.reshape(batch, channels, places.size)
-    zeros = full((batch, channels, dims.product(padded)), 0, x.dtype)
-    result = tvm_ops.scatter(zeros, places.reshape(places.size).broadcast_to(updates.shape), updates, 2, "add")
-    result = result.reshape(batch, channels, *padded)
+    places = indexing.flat_index(coordinates, padded)
+    updates = x.reshape(batch * channels, places.size).swapped()
+    zeros = full((dims.product(padded), batch * channels), 0, x.dtype)
+    result = indexing.scatter_rows(zeros, places, updates, "add", call.name).swapped().reshape(batch, channels, *padded)
     for axis, dim in enumerate(image):
         result = result.slice(2 + axis, pads[axis], dim)
     return result

@@ -6,6 +6,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 
+from ....dialects.host_ops import indexing
 from ....dialects.tensor import Tensor, arange, of, tensor
 from ....ir import Dim, dims, ops
 from .. import files, tvm_ops
@@ -87,7 +88,7 @@ def _bernoulli(call: OnnxCall) -> Tensor:
 def _multinomial(call: OnnxCall) -> Tensor:
     logits = call[0]
     weights = (logits - logits.reduce(ops.Max, [1])).apply(ops.Exp)
-    ends = tvm_ops.accumulate("cumsum", weights, 1).unsqueeze(1)
+    ends = indexing.accumulate(ops.CumSum, weights, 1).unsqueeze(1)
     fractions, _ = _fractions(call, (logits.shape[0], call.get("sample_size", 1), 1))
     is_before = ends < fractions.astype(ends.dtype) * ends.reduce(ops.Max, [2])
     return is_before.astype("int32").reduce(ops.Sum, [2], keepdims=False).astype(_dtype(call, "int32"))

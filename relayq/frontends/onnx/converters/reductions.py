@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ....dialects.host_ops import indexing
 from ....dialects.tensor import Tensor, place_of, where
 from ....ir import ops
 from .. import tvm_ops
@@ -73,11 +74,10 @@ def _arg_extreme(call: OnnxCall) -> Tensor:
     return places if isinstance(length, int) and length else checked(call, places, length, False)
 
 
-@converts("CumSum CumProd", Runs.TVM)
+@converts("CumSum CumProd", Runs.HOST)
 def _running(call: OnnxCall) -> Tensor:
     x, axis, is_reversed = call[0], call[0].axis(call[1].value.item()), call.get("reverse", 0)
     x = x.flip(axis) if is_reversed else x
-    if call.get("exclusive", 0):
-        x = x.pad_axis(axis, 1, 0, int(call.op == "CumProd")).slice(axis, 0, x.shape[axis])
-    result = tvm_ops.accumulate(call.op.lower(), x, axis)
+    op = ops.CumSum if call.op == "CumSum" else ops.CumProd
+    result = indexing.accumulate(op, x, axis, bool(call.get("exclusive", 0)))
     return result.flip(axis) if is_reversed else result

@@ -7,14 +7,13 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from ....compat import Expr
 from ....dialects import dialect
-from ....dialects.tensor import Tensor, arange, concatenate, tensor, total, where
-from ....ir import Dim, dims, ops
-from .. import tvm_ops
+from ....dialects.host_ops.indexing import flat_index
+from ....dialects.tensor import Tensor, arange, concatenate, of, tensor, total, where
+from ....ir import Dim, Node, dims, ops
 from ..registry import OnnxCall, Runs, converts
 from .elementwise import round_to_even
-from .indexing import checked, flat_index
+from .indexing import checked
 from .resize import cubic_weight
 from .windows import window_of_conv, with_bias
 
@@ -86,24 +85,19 @@ def _deform_conv(call: OnnxCall) -> Tensor:
     return with_bias(product, call.optional(3))
 
 
-def _on_regions(call: OnnxCall, op: str, x: Tensor, regions: Tensor, shape: Sequence[int], *options: object) -> Tensor:
-    """The rows of `regions` start with the number of their image, which TVM doesn't check."""
-    images = checked(call, regions.slice(1, 0, 1), x.shape[0], may_be_negative=False).astype(regions.dtype)
-    corners = regions.slice(1, 1, 4)
-
-    def write(*args: Expr) -> Expr:
-        return getattr(dialect.ops.vision, op)(*args, tuple(shape), *options)
-
-    inputs = [x, concatenate([images, corners], 1)]
-    return tvm_ops.call(f"vision.{op}", write, inputs, (regions.shape[0], x.shape[1], *shape), x.dtype)
+def _regions(call: OnnxCall, images: Tensor, corners: Tensor) -> Node:
+    numbers = checked(call, images, call[0].shape[0], may_be_negative=False)
+    return concatenate([numbers.astype(corners.dtype).unsqueeze(1), corners], 1).node
 
 
-@converts("MaxRoiPool", Runs.TVM)
+@converts("MaxRoiPool", Runs.HOST)
 def _max_roi_pool(call: OnnxCall) -> Tensor:
-    return _on_regions(call, "roi_pool", call[0], call[1], call.get("pooled_shape"), call.get("spatial_scale", 1.0))
+    operands = call[0].node, _regions(call, call[1].index(1, 0), call[1].slice(1, 1, 4))
+    shape, scale = tuple(call.get("pooled_shape")), call.get("spatial_scale", 1.0)
+    return of(ops.RoiPool(operands, pooled_size=shape, spatial_scale=scale).folded())
 
 
-@converts("RoiAlign", Runs.TVM)
+@converts("RoiAlign", Runs.HOST)
 def _roi_align(call: OnnxCall) -> Tensor:
     (x, boxes, images), shape = call.tensors(), (call.get("output_height", 1), call.get("output_width", 1))
     scale, ratio, mode = (
@@ -114,9 +108,9 @@ def _roi_align(call: OnnxCall) -> Tensor:
     transform = call.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
     is_aligned = call.opset >= 16 and transform == "half_pixel"
     if mode == "avg" and not (is_aligned and dialect.name == "Relay"):
-        # TVM's `aligned` only lets a region be smaller than a pixel.
-        regions = concatenate([images.astype(x.dtype).unsqueeze(1), boxes - 0.5 / scale * is_aligned], 1)
-        return _on_regions(call, "roi_align", x, regions, shape, scale, ratio or -1, *[True] * is_aligned)
+        operands = x.node, _regions(call, images, boxes - 0.5 / scale * is_aligned)
+        options = {"sample_ratio": max(ratio, 0), "mode": mode, "may_be_thin": is_aligned}
+        return of(ops.RoiAlign(operands, pooled_size=shape, spatial_scale=scale, **options).folded())
     if not ratio:
         raise ValueError("TVM lacks this form with sampling_ratio=0. Export the model with a fixed ratio")
     axes = []

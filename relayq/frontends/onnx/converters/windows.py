@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 
 from ....compat import Expr
 from ....dialects import dialect
+from ....dialects.host_ops import indexing
 from ....dialects.resizing import conv_transpose, lengths
 from ....dialects.tensor import Tensor, full, of, positions, tensor, where
 from ....ir import Dim, composites, dims, ops
 from .. import tvm_ops
 from ..registry import OnnxCall, Runs, converts
-from .indexing import checked, flat_index
+from .indexing import checked
 from .reductions import norm
 from .shapes import pad_or_crop
 
@@ -197,7 +198,7 @@ def _average_pool(call: OnnxCall) -> Tensor:
 
 def _places_of_maxima(x: Tensor, maxima: Tensor, window: OnnxWindow, is_column_major: bool) -> Tensor:
     order = [0, 1, *range(2, x.rank)[:: -1 if is_column_major else 1]]
-    places = flat_index([positions(x, axis) for axis in order], [x.shape[axis] for axis in order])
+    places = indexing.flat_index([positions(x, axis) for axis in order], [x.shape[axis] for axis in order])
     padded, found = (window.padded(x, ops.lowest(x.dtype)), window.padded(places.broadcast_to(x.shape), -1)), tensor(-1)
     for tap in reversed([*itertools.product(*map(range, window.taps))]):
         value, place = padded
@@ -231,7 +232,7 @@ def _global_pool(call: OnnxCall) -> Tensor:
     return x.reduce(ops.Max if call.op == "GlobalMaxPool" else ops.Mean, axes)
 
 
-@converts("MaxUnpool", Runs.TVM)
+@converts("MaxUnpool", Runs.HOST)
 def _max_unpool(call: OnnxCall) -> Tensor:
     x, places, wanted = call[0], call[1], call.optional(2)
     window = OnnxWindow.stated(call, call.get("kernel_shape"))
@@ -240,4 +241,4 @@ def _max_unpool(call: OnnxCall) -> Tensor:
     shape = natural if wanted is None else lengths(wanted)
     zeros = full([dims.product(shape)], 0, x.dtype)
     places = checked(call, places.reshape(x.size), dims.product(shape), may_be_negative=False)
-    return tvm_ops.scatter(zeros, places, x.reshape(x.size), 0).reshape(*shape)
+    return indexing.scatter_rows(zeros, places, x).reshape(*shape)
