@@ -105,7 +105,12 @@ if HAS_RELAY:
 else:
     CASES |= {
         "gather_elements": (lambda *xs: op.gather_elements(*xs, 1), normal(3, 5), abs(integers(4, 2, 7))),
-        "index_tensor": (lambda x, *at: op.index_tensor(x, at), normal(4, 5, 2), abs(integers(3, 3, 1)), abs(integers(4, 6))),
+        "index_tensor": (
+            lambda x, *at: op.index_tensor(x, at),
+            normal(4, 5, 2),
+            abs(integers(3, 3, 1)),
+            abs(integers(4, 6)),
+        ),
         "index_put": (
             lambda x, a, b, y: op.index_put(x, (a, b), y, True),
             normal(4, 5),

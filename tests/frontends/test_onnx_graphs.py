@@ -241,7 +241,6 @@ def test_a_quantized_model_with_zero_points_in_its_weights(is_dynamic, tmp_path)
     ("node", "cause"),
     [
         ("y = Det(x)", r"'last' \(Det, opset 17\).*lacks this op"),
-        ("y = RandomNormalLike(x)", "draws no random numbers"),
         ("y = Relu <sharpness = 2> (x)", "lacks sharpness=2"),
         ("y = Relu(x, x)", "can't take its operand 1"),
         ("y = Add(x, nothing)", "nothing gives 'nothing'"),

@@ -30,7 +30,9 @@ def _cumulative(namespace: TvmObject, node: ops.Cumulative, x: Tensor) -> Tensor
     op, axis, length = node.op.removeprefix("relayq."), node.axis, x.shape[node.axis]
     # TVM's kernel ends the process if the axis is empty, as a dynamic one may be.
     padded = x if isinstance(length, int) else x.pad_axis(axis, 0, 1)
-    return _call(node, op, lambda x: getattr(namespace, op)(x, axis, None, False), [padded], padded.shape).slice(axis, 0, length)
+    return _call(node, op, lambda x: getattr(namespace, op)(x, axis, None, False), [padded], padded.shape).slice(
+        axis, 0, length
+    )
 
 
 def _scatter(namespace: TvmObject, node: ops.Scatter, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
