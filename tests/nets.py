@@ -77,6 +77,14 @@ def transformer(batch=1, length=12):
     return net.module(net.dense(composites.gelu(net.dense(x, 64, "up")), 32, "down"))
 
 
+def needing_tvms_runtime():
+    """A suppression at an overlap of 0 keeps TVM's kernel, which calls its runtime to sort. It drops the last row."""
+    net = Net()
+    operands = net.input(1, 3, 6), ops.const([2], "int32"), ops.const([[0, 1, 2]], "int32")
+    suppress = dialect.ops.vision.non_max_suppression
+    return net.module(dialect.call(lambda *xs: suppress(*xs, iou_threshold=0.0, return_indices=False), operands))
+
+
 def samples(mod, count=8, seed=1, symbol=2):
     """Feeds for `mod`, with `symbol` for each symbolic dimension."""
     rng, inputs = np.random.default_rng(seed), dialect.read(mod).inputs

@@ -176,7 +176,7 @@ def test_what_is_refused_leaves_nothing(monkeypatch):
 
     plain = built("Relu")
     for model, options, problem in [
-        (built("TopK", [3], results=2), {}, "calls TVM's runtime for topk"),
+        (relayq.build(nets.needing_tvms_runtime()), {}, "calls TVM's runtime for argsort"),
         (built("NonZero"), {}, "needs TVM as it runs"),
         (plain, {"name": "my-net"}, "letters, digits"),
         (plain, {"target": "llvm -mtriple=x86_64-apple-darwin"}, "under Linux"),

@@ -93,10 +93,9 @@ def test_a_loaded_model_still_checks_indices_that_it_computes(path):
         model.run([4])
 
 
-def test_a_sort_still_gets_tvms_runtime(path):
-    net = nets.Net()
-    relayq.build(net.module(dialect.call(dialect.ops.argsort, [net.input(3)]))).save(path)
-    assert relayq.load(path).run([2, 3, 1])[0].tolist() == [2, 0, 1]
+def test_a_kernel_of_tvms_still_gets_its_runtime(path):
+    relayq.build(nets.needing_tvms_runtime()).save(path)
+    assert relayq.load(path).run(np.ones((1, 3, 6), "float32"))[0][0, ::2, 0].tolist() == [1, -1]
     with pytest.raises(relayq.QuantizationError, match=r"lacks: TVM 0\.3.*rebuild_for"):
         relayq.load(edited(path, tvm="0.3"))
 

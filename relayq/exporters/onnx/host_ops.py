@@ -86,7 +86,7 @@ def _roi_align(node: ops.RoiAlign, x: Node, regions: Node) -> Value:
 
     def averaged(factor: int, ratio: int) -> Value:
         height, width = (factor * bins for bins in node.pooled_size)
-        attrs = {"output_height": height, "output_width": width, "sampling_ratio": ratio}
+        attrs: dict[str, object] = {"output_height": height, "output_width": width, "sampling_ratio": ratio}
         attrs |= {"spatial_scale": float(node.spatial_scale), "coordinate_transformation_mode": transform}
         return Call("RoiAlign", [x, shifted, cast(images, "int64")], attrs, node.name)
 

@@ -163,7 +163,7 @@ class RoiAlign(OnRegions, op="relayq.roi_align"):
 
     def _weights(self, start: Array, end: Array, bins: int, cell: int, length: int) -> Array:
         """Return the weight of each pixel of one axis, for each sample."""
-        size = (end - start if self.may_be_thin else max(end - start, 1)) / bins
+        size = (end - start if self.may_be_thin else np.maximum(end - start, 1)) / bins
         count = self.sample_ratio or min(math.ceil(size), MOST_SAMPLES)
         places = (start + cell * size + (np.arange(count) + 0.5) * size / count)[:, None]
         weights = (1 - abs(places.clip(0, length - 1) - np.arange(length))).clip(0)
