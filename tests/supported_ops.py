@@ -6,6 +6,7 @@ from relayq.dialects import canonical
 from relayq.frontends.mxnet import importer
 from relayq.frontends.onnx import converters  # noqa: F401
 from relayq.frontends.onnx.registry import RUNS, Runs
+from relayq.ir.ops import MOST_SAMPLES
 from relayq.rules.registry import REALIZE
 
 FAMILIES = {
@@ -59,6 +60,25 @@ Names are Relay's, on either TVM.
 {_names(canonical._CONVERTERS.keys() - REALIZE.keys())}
 
 Some forms have no such decomposition, such as a module's own bilinear resizing. They stay float, on TVM's own kernels.
+
+## Sorts, scatters and boxes
+
+These need no TVM at run time. Their kernels run on the CPU, also in a build for CUDA. Modules hold TVM's own ops.
+
+| Ops | Kernel, as a profile names it |
+|---|---|
+| `sort`, `argsort`, `topk` | `top_k`: sorts only what it selects. Ties keep their order, and NaN is the largest |
+| `cumsum`, `cumprod` | `cumsum`, `cumprod` |
+| `scatter_elements`, `scatter_nd`, `index_put` | `scatter`: applies the updates in order |
+| `non_max_suppression`, `all_class_non_max_suppression` | `nms`: stops at its limit, and classes share their boxes |
+| `roi_align`, `roi_pool` | `roi_align`, with up to {MOST_SAMPLES} samples along a bin's side; `roi_pool` |
+| `argwhere`, `nonzero`, `unique`, `get_valid_counts` | composed of those |
+| `gather`, `gather_elements`, `gather_nd`, `adv_index`, `index_tensor` | `take`, on the device |
+
+`all_class_non_max_suppression` follows ONNX where TVM's kernel doesn't: it also suppresses boxes whose scores are not
+positive, and takes an overlap of 0. TVM's kernels remain for soft NMS, for an overlap that is not a constant, for a
+`non_max_suppression` with an overlap of 0 or a computed limit, and for a scatter's `mean`.
+Those that sort need TVM's runtime.
 
 ## Edge values
 

@@ -20,19 +20,20 @@ if TYPE_CHECKING:
 
 
 def from_onnx(
-    model: PathLike | ModelProto, shape: Mapping[str, Sequence[int]] | None = None
+    model: PathLike | ModelProto, shape: Mapping[str, Sequence[int]] | None = None, outputs: Sequence[str] | None = None
 ) -> tuple[Module, dict[str, Array]]:
     """Import an ONNX file or `onnx.ModelProto` as `(mod, params)` in the installed TVM's dialect.
 
     `shape` fixes the shapes of inputs, by name; dimensions that it leaves dynamic stay symbolic.
     An input that has a default value becomes that constant, unless `shape` names it.
+    `outputs` cuts the model at the tensors that it names, and drops the inputs that those don't need.
     The weights are bound in `mod`, so `params` is empty. A model that is already quantized comes out so, with its
     own scales, ready for `build`.
     """
     require("onnx")
     from ..frontends.onnx.importer import import_onnx
 
-    mod, given = import_onnx(model, shape or {})
+    mod, given = import_onnx(model, shape or {}, outputs)
     if given.has_quantized_activations or given.has_integer_layers:
         graph = dialect.read(mod)
         return qdq.adopt(given_groups.in_float(graph) if given.has_grouped_layers else graph, given.weight_scales), {}

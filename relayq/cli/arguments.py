@@ -40,6 +40,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=1,3,224,224",
         help="fixes an input's shape",
     )
+    group.add_argument("--cut-at", action="append", metavar="TENSOR", help="ends an ONNX model there; may be repeated")
     group.add_argument("--target", help='such as "cuda" (default: "llvm", this CPU); a saved model is rebuilt for it')
     group.add_argument("--threads", type=values.count, help="default: one for each core")
     group = parser.add_argument_group(

@@ -161,9 +161,10 @@ def _model(args: argparse.Namespace) -> tuple[Model, Sequence[Node]]:
     if not is_saved_model(args.model):
         mod, params = read_module(args)
         model = build(mod, args.target or "llvm", params, args.threads)
-    elif args.params:
+    elif args.params or args.cut_at:
         raise QuantizationError(
-            f"--params can't change {args.model}, a saved model. Drop the flag, or quantize the float model with it."
+            f"{'--params' if args.params else '--cut-at'} can't change {args.model}, a saved model. "
+            "Drop the flag, or quantize the float model with it."
         )
     else:
         model = load(args.model, args.target, args.threads)

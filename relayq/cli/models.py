@@ -186,6 +186,7 @@ def read_module(args: argparse.Namespace) -> Imported:
     if not path.exists():
         # Such as "mobilenet1.0", whose suffix is a number.
         if path.name == args.model and not path.suffix[1:2].isalpha():
+            unused.warn(args, ["cut_at"], "only an ONNX model can be cut")
             return _gluoncv(args)
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), args.model)
     if path.suffix == ".params":
@@ -195,7 +196,8 @@ def read_module(args: argparse.Namespace) -> Imported:
     with path.open("rb") as file:
         is_json = file.read(64).lstrip().startswith(b"{") or path.suffix == ".json"
     if is_json:
+        unused.warn(args, ["cut_at"], "only an ONNX model can be cut")
         return _from_json(path, args)
     unused.warn(args, ["params"], "an ONNX model holds its own weights")
     declared = dynamic_dimensions(path, [name for name, _ in args.shape])
-    return _dynamic_unless_fixed(functools.partial(from_onnx, path), declared, args)
+    return _dynamic_unless_fixed(functools.partial(from_onnx, path, outputs=args.cut_at), declared, args)

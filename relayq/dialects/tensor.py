@@ -14,6 +14,14 @@ from ..ir import Array, Dim, Node, Shape, dims, ops
 from ..ir.shapes import sizes
 
 
+class NotFixed(ValueError):
+    """Says that the value of `node` is needed now, and is known only at run time."""
+
+    def __init__(self, message: str, node: Node) -> None:
+        super().__init__(message)
+        self.node = node
+
+
 def _operator(op: type[ops.Op], is_flipped: bool = False) -> Callable[[Tensor, Operand], Tensor]:
     def apply(x: Tensor, other: Operand) -> Tensor:
         is_neutral = isinstance(other, int | float) and other == _NEUTRAL.get(op) and not is_flipped
@@ -84,7 +92,7 @@ class Tensor:
     @property
     def value(self) -> Array:
         if not self.is_const:
-            raise ValueError("an operand that must be a constant is computed at run time")
+            raise NotFixed("an operand that must be a constant is computed at run time", self.node)
         return self.node.value
 
     def axis(self, axis: int) -> int:
@@ -94,7 +102,9 @@ class Tensor:
 
     def fixed(self, axis: int) -> int:
         if not isinstance(dim := self.shape[axis], int):
-            raise ValueError(f"axis {axis} of an operand is dynamic, and must have a fixed size")
+            raise NotFixed(
+                f"axis {axis} of an operand is dynamic, and must have a fixed size", ops.ShapeOf((self.node,))
+            )
         return dim
 
     def items(self) -> list[Tensor]:

@@ -60,12 +60,18 @@ def test_an_unknown_input_is_named_before_a_dynamic_one(relayq_command):
     assert "no input 'y'. Its inputs are: x." in relayq_command("run open.onnx photos --shape y=1,3,8,8", 1).err
 
 
+def test_a_model_is_cut_at_a_tensor(relayq_command):
+    relayq_command("quantize net.onnx --cut-at value1_0 -o a.rq")
+    assert relayq.load("a.rq").run(np.ones((1, 3, 16, 16), "float32"))[0].shape == (1, 8, 16, 16)
+
+
 def test_a_saved_model_refuses_what_would_change_it(qmod, relayq_command):
     relayq.build(qmod).save("a.rq")
     for command in ("run a.rq photos", "benchmark a.rq --runs 1"):
         assert "--shape can't change a.rq" in relayq_command(f"{command} --shape x=1,3,32,32", 1).err
         assert "--shape: a.rq has no input 'y'" in relayq_command(f"{command} --shape y=1,3,12,12", 1).err
         assert "--params can't change a.rq" in relayq_command(f"{command} --params net.params", 1).err
+        assert "--cut-at can't change a.rq" in relayq_command(f"{command} --cut-at y", 1).err
         assert "no effect" not in relayq_command(f"{command} --shape x=1,3,12,12 --size 12").err
     np.save("a.npy", np.ones((3, 12, 12)))
     said = relayq_command("run a.rq a.npy --mean 0 --no-bgr --size 32").err

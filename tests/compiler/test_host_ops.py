@@ -7,6 +7,7 @@ import pytest
 from relayq.compiler.backend import backend_for
 from relayq.compiler.jit import Runner
 from relayq.dialects import dialect
+from relayq.dialects.dynamic_ops import with_shape_ops
 from relayq.exporters.onnx import plain
 from relayq.exporters.onnx.assembly import assemble
 from relayq.formats import graph_json
@@ -54,6 +55,14 @@ def test_onnx_runtime_gives_the_same_results(is_dynamic):
     model = assemble(graph.inputs, dict(zip(CASES, graph.outputs, strict=True)), plain.write)
     onnx.checker.check_model(model)
     assert_alike(CASES, expected(CASES.values()), in_onnxruntime(model)(feed))
+
+
+@both_kinds_of_shape
+def test_classes_share_their_boxes_after_a_round_trip(is_dynamic):
+    graph, _ = graph_and_feed([CASES["classes"]], is_dynamic)
+    read = with_shape_ops(dialect.read(dialect.write(graph)))
+    assert [x.inputs[0].rank for x in read.nodes if isinstance(x, ops.HostOp)] == [3]
+    assert not any(isinstance(x, ops.Concatenate) and x.is_float for x in read.nodes)
 
 
 def test_json_describes_them():

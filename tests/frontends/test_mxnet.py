@@ -6,6 +6,7 @@ import pytest
 import relayq
 from relayq.frontends.mxnet.importer import import_mxnet
 from tests import nets
+from tests.exporters.test_c_library import check, compile_example
 
 if not importlib.util.find_spec("mxnet"):
     pytest.skip("needs mxnet", allow_module_level=True)
@@ -103,6 +104,21 @@ def test_a_detector_runs_through_to_its_boxes(calibrated, tmp_path):
     relayq.build(qmod).save(tmp_path / "model.rq")
     np.testing.assert_allclose(relayq.load(tmp_path / "model.rq").run(feed)[0][0, :2], expected[0, :2], atol=0.1)
     assert relayq.report(qmod, mod, None, [feed]).output_db > 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("importer", ["relayq's", "TVM's"])
+def test_a_detector_becomes_a_c_library(importer, tmp_path, monkeypatch):
+    from tvm import relay
+
+    monkeypatch.chdir(tmp_path)
+    block, feed = initialized(Detector()), {"data": np.random.default_rng(1).standard_normal(SHAPE["data"], "float32")}
+    [expected] = in_mxnet(block)(feed)
+    mod, params = (relay.frontend if importer == "TVM's" else relayq).from_mxnet(block, SHAPE)
+    relayq.export(model := nets.built(mod, params=params, tvm_ops=True), ".")
+    compile_example()
+    check(model, feed)
+    np.testing.assert_allclose(np.fromfile("out0", "float32"), expected.ravel(), atol=1e-4)
 
 
 S, INFINITY = mx.sym, float("inf")

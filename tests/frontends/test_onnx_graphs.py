@@ -254,6 +254,49 @@ def test_a_refusal_names_the_node_and_the_cause(node, cause):
         relayq.from_onnx(model)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "advice"),
+    [
+        ("y = Det(x)", ""),
+        ("s = Shape(x)  y = Unsqueeze(z, s)", " Giving the shapes of 'x' in `shape` may help."),
+        ("s = Cast <to = 7> (x)  y = Unsqueeze(z, s)", ""),
+        ("k = NonZero(x)  s = Shape(k)  y = Unsqueeze(z, s)", ""),
+    ],
+)
+def test_a_refusal_asks_for_shapes_only_if_they_decide_it(nodes, advice):
+    with pytest.raises(relayq.QuantizationError) as refusal:
+        relayq.from_onnx(parsed(f"g (float[n] x, float[m] z) => (float[?] y) {{ {nodes} }}"))
+    assert str(refusal.value).endswith(("without it.", f"at run time.{advice}"))
+
+
+def test_what_tvm_refuses_is_traced_to_its_node():
+    text = "g (int32[4] x, int64[4] z) => (int32[4] y) { a = Abs(x)  b = BitwiseOr(a, z)  c = Neg(b)  y = Abs(c) }"
+    with pytest.raises(relayq.QuantizationError, match=r"that gives 'b' \(BitwiseOr, opset 18\).*TVM refuses"):
+        relayq.from_onnx(parsed(text, 18))
+
+
+def test_outputs_cut_a_model():
+    model = parsed(
+        "g (float[2, 2] x, float[1] z) => (float y) { hidden = Relu(x)  n = Neg(x)  d = Det(n)  y = Add(d, z) }"
+    )
+    model.graph.node[0].name, before = "activation", model.graph.output[0].name
+    built = relayq.build(relayq.from_onnx(model, outputs=["n", "hidden"])[0])
+    assert (list(built.inputs), list(built.output_names), model.graph.output[0].name) == (
+        ["x"],
+        ["n", "hidden"],
+        before,
+    )
+    assert np.array(built.run([[1, -2], [0, 3]])).tolist() == [[[-1, 2], [0, -3]], [[1, 0], [0, 3]]]
+    for outputs, problem in [
+        (["hiden"], "no tensor 'hiden'. Did you mean 'hidden'"),
+        (["activation"], "a node, which gives 'hidden'"),
+        ("hidden", "must be a list"),
+        ([], "must be a list"),
+    ]:
+        with pytest.raises(relayq.QuantizationError, match=problem):
+            relayq.from_onnx(model, outputs=outputs)
+
+
 PEAK = """
 import sys, relayq, relayq.frontends.onnx.importer
 def peak(): return int(next(x for x in open("/proc/self/status") if x.startswith("VmHWM")).split()[1]) << 10

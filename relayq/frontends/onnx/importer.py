@@ -10,14 +10,14 @@ from ...aliases import Json
 from ...compat import Module
 from ...dialects import dialect
 from ...dialects.tensor import of
-from ...errors import QuantizationError
+from ...errors import QuantizationError, suggestion
 from ...formats import onnx_metadata, output_names
 from ...ir import Dim, Graph, Node, Symbol, ops
 from ...ir.shapes import sizes
-from . import files
+from . import advice, files
 from .converters.quantized import STATIC_OPS
-from .expansion import all_nodes
-from .reader import Reader, Refusal
+from .expansion import all_nodes, domain_of
+from .reader import Reader, Refusal, in_order, names_read
 from .registry import QuantizationInfo, Value
 
 Shapes = Mapping[str, Sequence[int]]
@@ -93,42 +93,64 @@ def _is_statically_quantized(model: ModelProto) -> bool:
     return any(node.op_type in STATIC_OPS for node in nodes)
 
 
-def _results(model: ModelProto, reader: Reader, inputs: Sequence[Node]) -> list[Value]:
-    with sizes.tracking():
-        given = {x.name: of(x).astype("float32" if x.dtype == "float16" else x.dtype) for x in inputs}
-        return reader.run_graph(model.graph, given)
+def _cut_at(model: ModelProto, names: Sequence[str]) -> list[ValueInfoProto]:
+    graph = model.graph
+    if isinstance(names, str) or not names or len(set(names)) < len(names):
+        raise QuantizationError(f"`outputs` must be a list of distinct tensors' names, but it is {names!r}.")
+    known = [
+        *(x.name for x in (*graph.input, *graph.initializer)),
+        *(x for node in graph.node for x in node.output if x),
+    ]
+    for name in (name for name in names if name not in known):
+        given = [repr(x) for node in graph.node if name and node.name == name for x in node.output if x]
+        hint = f" That is a node, which gives {', '.join(given)}." if given else suggestion(name, known)
+        raise QuantizationError(f"The model's main graph has no tensor {name!r}.{hint}")
+    declared = {port.name: port for port in (*graph.value_info, *graph.input, *graph.output)}
+    return [declared[name] if name in declared else ValueInfoProto(name=name) for name in names]
 
 
-def _read(model: ModelProto, reader: Reader, shapes: Shapes) -> Module:
-    ports = _inputs(model, shapes)
+def _results(model: ModelProto, reader: Reader, inputs: Sequence[Node], names: Sequence[str]) -> list[Value]:
+    try:
+        with sizes.tracking():
+            given = {x.name: of(x).astype("float32" if x.dtype == "float16" else x.dtype) for x in inputs}
+            return reader.run_graph(model.graph, given, outputs=names)
+    except Refusal as refusal:
+        raise QuantizationError(f"{refusal}{advice.shapes_to_give(refusal, inputs)}") from refusal.__cause__
+
+
+def _read(model: ModelProto, reader: Reader, shapes: Shapes, cuts: Sequence[str] | None) -> Module:
+    ports, wanted = _inputs(model, shapes), model.graph.output if cuts is None else _cut_at(model, cuts)
     for name in shapes.keys() - ports.keys():
         raise QuantizationError(f"The model has no input {name!r}. Its inputs are: {', '.join(ports)}.")
-    inputs = [_variable(port, shapes) for port in ports.values()]
-    results = _results(model, reader, inputs)
+    names = [port.name for port in wanted]
+    needed = [model.graph.node[position] for position in in_order(model.graph.node, names)]
+    read = {*names, *(name for node in needed for name in names_read(node))}
+    inputs = [_variable(port, shapes) for name, port in ports.items() if cuts is None or name in read]
+    results = _results(model, reader, inputs, names)
     if any(dim in reader.fixed_dims for x in inputs for dim in x.shape):
         # onnxruntime-genai's builder leaves the head size of the KV cache symbolic.
         inputs = [ops.var(x.name, tuple(reader.fixed_dims.get(dim, dim) for dim in x.shape), x.dtype) for x in inputs]
-        results = _results(model, reader, inputs)
-    outputs = [
-        (port.name, x) for port, value in zip(model.graph.output, results, strict=True) for x in _outputs(port, value)
-    ]
-    mod = output_names.attach(dialect.write(Graph.of(inputs, [x for _, x in outputs])), [name for name, _ in outputs])
+        results = _results(model, reader, inputs, names)
+    outputs = [(port.name, x) for port, value in zip(wanted, results, strict=True) for x in _outputs(port, value)]
+    try:
+        mod = dialect.write(Graph.of(inputs, [x for _, x in outputs]))
+    except advice.TVMS_ERRORS as error:
+        firsts = _results(model, reader, inputs, [next(filter(None, node.output)) for node in needed])
+        if not (refused := advice.first_that_tvm_refuses(inputs, needed, firsts)):
+            raise
+        node, reason = refused
+        raise Refusal(node, reader.opsets.get(domain_of(node)), f"TVM refuses its operands: {reason}") from error
+    mod = output_names.attach(mod, [name for name, _ in outputs])
     return onnx_metadata.attach(mod, [name for name in _with_defaults(model) if name not in ports], _properties(model))
 
 
-def import_onnx(source: object, shapes: Shapes) -> tuple[Module, QuantizationInfo]:
+def import_onnx(source: object, shapes: Shapes, outputs: Sequence[str] | None) -> tuple[Module, QuantizationInfo]:
     model, path = files.load_onnx(source)
     quantized = QuantizationInfo(_is_statically_quantized(model))
     try:
-        return _read(model, Reader.of(model, path, quantized), shapes), quantized
-    except Refusal as refusal:
-        still_dynamic = [
-            name for name, dims in dynamic_dimensions(model, ()).items() if None in dims and name not in shapes
-        ]
-        hint = f" Giving the shapes of {', '.join(map(repr, still_dynamic))} in `shape` may help." * bool(still_dynamic)
-        raise QuantizationError(f"{refusal}{hint}") from refusal.__cause__
+        return _read(model, Reader.of(model, path, quantized), shapes, outputs), quantized
     except QuantizationError:
         raise
-    except (ValueError, TypeError, RuntimeError) as error:
-        cause = [type(error).__name__, *filter(str.strip, str(error).splitlines())][-1].strip().rstrip(".")
+    except advice.TVMS_ERRORS as error:
+        cause = advice.last_line(error)
         raise QuantizationError(f"The model is not valid: {cause}. Check it with `onnx.checker`.") from error

@@ -47,18 +47,18 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in imports}
 
 
-def _names_read(node: NodeProto) -> Iterator[str]:
+def names_read(node: NodeProto) -> Iterator[str]:
     yield from filter(None, node.input)
     for graph in subgraphs(node):
         own = {
             *(x.name for x in (*graph.input, *graph.initializer)),
             *(x for inner in graph.node for x in inner.output),
         }
-        read = [*(name for inner in graph.node for name in _names_read(inner)), *(x.name for x in graph.output)]
+        read = [*(name for inner in graph.node for name in names_read(inner)), *(x.name for x in graph.output)]
         yield from (name for name in read if name not in own)
 
 
-def _in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[int]:
+def in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[int]:
     """Return the positions of those that `outputs` need, operands first. Some tools don't sort a graph."""
     makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
     order: list[int] = []
@@ -71,7 +71,7 @@ def _in_order(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[int]:
         elif position not in seen:
             seen.add(position)
             stack.append((position, True))
-            stack += [(makers[name], False) for name in reversed([*_names_read(nodes[position])]) if name in makers]
+            stack += [(makers[name], False) for name in reversed([*names_read(nodes[position])]) if name in makers]
     return order
 
 
@@ -98,11 +98,14 @@ class Reader:
         check_inlined_size(model, functions)
         return Reader(model_path, functions, quantized, Unrolling(), _opsets(model.opset_import))
 
-    def run_graph(self, graph: GraphProto, inputs: Mapping[str, Value], prefix: str = "") -> list[Value]:
+    def run_graph(
+        self, graph: GraphProto, inputs: Mapping[str, Value], prefix: str = "", outputs: Sequence[str] = ()
+    ) -> list[Value]:
+        """Return the values of `outputs`, by default the graph's own."""
         sparse = {x.values.name: Tensor(files.sparse_constant(x, self.model_path)) for x in graph.sparse_initializer}
         values = self.values.new_child({**{x.name: x for x in graph.initializer}, **sparse, **inputs})
         inner = replace(self, values=values, prefix=self.prefix + prefix)
-        return inner._run(graph.node, [x.name for x in graph.output])
+        return inner._run(graph.node, outputs or [x.name for x in graph.output])
 
     def run_subgraph(
         self, graph: GraphProto, inputs: Sequence[Value], prefix: str = "", iteration: Tensor | None = None
@@ -113,7 +116,7 @@ class Reader:
         return inner.run_graph(graph, {port.name: x for port, x in zip(graph.input, inputs, strict=False)}, prefix)
 
     def _run(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
-        for node in (nodes[position] for position in _in_order(nodes, outputs)):
+        for node in (nodes[position] for position in in_order(nodes, outputs)):
             try:
                 self.values.update(zip(node.output, self._results(node), strict=False))
             except QuantizationError:

@@ -22,7 +22,7 @@ Operand: TypeAlias = Node | Array | float
 
 def common_dtype(op: Node, operands: Sequence[Node]) -> str:
     if len({x.dtype for x in operands}) > 1:
-        raise TypeError(f"{op.op} mixes {', '.join(x.dtype for x in operands)}")
+        raise TypeError(f"the operands mix {', '.join(x.dtype for x in operands)}")
     return operands[0].dtype
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from ....dialects.tensor import Tensor, full, of, stack, tensor
+from ....dialects.tensor import NotFixed, Tensor, full, of, stack, tensor
 from ....ir import ops
 from .. import files, loops
 from ..loops import Tensors
@@ -19,7 +19,7 @@ def _either(condition: Tensor, then: Value, otherwise: Value) -> Value:
     if isinstance(then, list) and isinstance(otherwise, list) and len(then) == len(otherwise):
         return _tensors([_either(condition, *pair) for pair in zip(then, otherwise, strict=True)])
     if not (isinstance(then, Tensor) and isinstance(otherwise, Tensor)) or then.rank != otherwise.rank:
-        raise ValueError("the rank of a result, or the length of a sequence, depends on its condition")
+        raise NotFixed("the rank of a result, or the length of a sequence, depends on its condition", condition.node)
     return of(ops.If.of(condition.reshape().node, then.node, otherwise.node))
 
 
