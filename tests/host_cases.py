@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from relayq.compat import HAS_RELAY
 from relayq.ir import Graph, Symbol, ops
 
 RNG = np.random.default_rng(0)
@@ -69,7 +70,7 @@ CASES = {
     "the largest sample": _roi(ops.RoiAlign, sample_ratio=2, mode="max", may_be_thin=False),
     "pooled regions": _roi(ops.RoiPool),
 }
-# The axes of each operand that are dynamic. Those with one letter are equal.
+# The axes of each operand that are dynamic. Those with one letter are equal, which Relay can't state.
 _AXES = {
     ops.Scatter: ("mr", "k", "kr"),
     ops.NonMaxSuppression: ("bn", "bcn", "bn"),
@@ -84,7 +85,10 @@ def graph_and_feed(cases, is_dynamic=False):
     for number, (op, arrays, attrs) in enumerate(cases):
         operands = []
         for position, (array, letters) in enumerate(zip(arrays, _AXES.get(op, ["abc"]), strict=False)):
-            symbols = [Symbol(f"{letter}{number}") for letter in letters[: array.ndim] * is_dynamic]
+            symbols = [
+                Symbol(f"{letter}{number}" + f"_{position}" * HAS_RELAY)
+                for letter in letters[: array.ndim] * is_dynamic
+            ]
             operands.append(
                 ops.var(f"x{number}_{position}", (*symbols, *array.shape[len(symbols) :]), str(array.dtype))
             )

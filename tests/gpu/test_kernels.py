@@ -10,7 +10,7 @@ from relayq.compat import cuda_compilers, tvm
 from relayq.compiler.cuda.matmul import tiling
 from relayq.dialects import dialect
 from relayq.ir import Graph, Symbol, ops
-from tests import dynamic_cases, edge_values, nets, rms_norms
+from tests import dynamic_cases, edge_values, host_cases, nets, rms_norms
 from tests.gpu import cases as gpu_cases
 from tests.kernel_cases import CASES, IntegerNet, case, with_results
 from tests.random_graphs import random_module
@@ -150,10 +150,17 @@ def test_random_graphs(cuda, graph_seed):
 
 
 @once
+def test_host_ops_take_their_operands_from_the_gpu(cuda):
+    names = ["the best few", "scattered rows", "groups", "a sample in each pixel"]
+    graph, feed = host_cases.graph_and_feed([host_cases.CASES[name] for name in names])
+    host_cases.assert_alike(names, nets.evaluate(graph, feed), nets.built(dialect.write(graph), cuda).run(feed))
+
+
+@once
 def test_ops_without_kernels_run_on_the_host(cuda):
     net = nets.Net()
-    ordered = dialect.call(lambda x: dialect.ops.sort(x, axis=1), [net.dense(net.input(4, 8))])
-    qmod = nets.quantized(net.module(net.dense(ordered)))
+    angles = dialect.call(dialect.ops.atan, [net.dense(net.input(4, 8))])
+    qmod = nets.quantized(net.module(net.dense(angles)))
     [feed] = nets.samples(qmod, 1)
     nets.assert_same(*(nets.built(qmod, target, tvm_ops=True).run(feed) for target in ("llvm", cuda)))
 
