@@ -150,7 +150,7 @@ class Calibrator:
         if needs_histograms(config):
             extent = choose_range(self.statistics._get(Histogram, site.name), extent, config)
         axis, layers = site.channel_axis, self._absorbing(site, readers)
-        per_channel = channel_scales(ranges, extent, layers, self.config) if layers else None
+        extent, per_channel = channel_scales(ranges, extent, layers, self.config) if layers else (extent, None)
         if config.nbit_input == 16:
             extent = extent[0] * _INT16_HEADROOM, extent[1] * _INT16_HEADROOM
         if per_channel is None or axis is None:

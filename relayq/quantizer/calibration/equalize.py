@@ -20,6 +20,8 @@ from .ranges import Range
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _MARGINS = (1.0, 1.25, 1.5, 2.0)
 _MIN_FRACTION = 1e-4
+# The short side of a range may be stretched to these fractions of the long one, if that leaves this much noise at most.
+_STRETCHES, _STRETCHED_NOISE = (1 / 16, 1 / 8, 1 / 4, 1 / 2), 0.7
 # The fraction of the weights' rounding noise that compensation leaves.
 _COMPENSATED_NOISE = 0.3
 # A value beyond the range seldom comes alone: its neighbours are near it.
@@ -28,7 +30,7 @@ _CLIPPED_TOGETHER = 2
 
 def _usage(low: Array, high: Array, extent: Range) -> Array:
     """Return the fraction of the tensor's range that each channel needs, around their common zero point."""
-    least = (extent[1] - extent[0]) / 64
+    least = (extent[1] - extent[0]) / 255
     return np.maximum(low / min(extent[0], -least), high / max(extent[1], least))
 
 
@@ -58,21 +60,40 @@ class Reader:
         return (self.gain @ input_noise + self.weight_noise * weight_noise) / self.signal
 
 
-def channel_scales(ranges: Ranges, extent: Range, layers: Sequence[ops.Layer], config: QConfig) -> Array | None:
-    """Return each channel's scale as a fraction of the tensor's, or None if one scale serves best."""
+def _extents(ranges: Ranges, extent: Range, gain: Array) -> list[Range]:
+    """Return `extent`, and one with its zero point nearer the middle, if the channels gain much from that.
+
+    After a swish, every channel reaches the same small negative value. With a zero point at the very end of the
+    type, no channel could then have a finer scale than the widest.
+    """
+    (low, high), reach = extent, max(map(abs, extent))
+
+    def noise(candidate: Range) -> float:
+        usage = np.minimum(_usage(ranges.low.min(0), ranges.high.max(0), candidate), 1)
+        return float(gain @ np.square(usage * (candidate[1] - candidate[0])))
+
+    best = min(((min(low, -x * reach), max(high, x * reach)) for x in _STRETCHES), key=noise)
+    return [extent, best] if noise(best) < _STRETCHED_NOISE * noise(extent) else [extent]
+
+
+def channel_scales(
+    ranges: Ranges, extent: Range, layers: Sequence[ops.Layer], config: QConfig
+) -> tuple[Range, Array | None]:
+    """Return a range that holds `extent`, and each channel's fraction of it, or None if one scale serves best."""
     if not ranges.rows.all():
-        return None
+        return extent, None
     readers = [Reader(layer, ranges.squares / ranges.rows.sum(), for_layer(config, layer.name)) for layer in layers]
     intervals = (1 << for_layer(config, layers[0].name).nbit_input) - 1
-    halves = np.minimum(_usage(ranges.low, ranges.high, extent), 1)
-    span, reach = extent[1] - extent[0], max(map(abs, extent))
+    extents = _extents(ranges, extent, np.sum([reader.gain / reader.signal for reader in readers], 0))
+    usages = {x: np.minimum(_usage(ranges.low, ranges.high, x), 1) for x in extents}
 
-    def noise(choice: tuple[float, float]) -> float:
-        fractions = _fractions(halves.max(0), *choice)
-        excess = [np.maximum(halves[1 - half] - _fractions(halves[half], *choice), 0) * reach for half in (0, 1)]
+    def noise(choice: tuple[Range, float, float]) -> float:
+        (low, high), halves, shape = choice[0], usages[choice[0]], choice[1:]
+        fractions, reach = _fractions(halves.max(0), *shape), max(-low, high)
+        excess = [np.maximum(halves[1 - half] - _fractions(halves[half], *shape), 0) * reach for half in (0, 1)]
         clipping = _CLIPPED_TOGETHER * (excess[0] ** 2 + excess[1] ** 2) / ranges.rows.sum()
-        rounding = (fractions * span / intervals) ** 2 / 12
+        rounding = (fractions * (high - low) / intervals) ** 2 / 12
         return sum(reader.noise(fractions, rounding + clipping) for reader in readers)
 
-    best = min([(0.0, 1.0), *itertools.product(_STRENGTHS, _MARGINS)], key=noise)
-    return _fractions(halves.max(0), *best) if best[0] else None
+    best, strength, margin = min([(extent, 0.0, 1.0), *itertools.product(extents, _STRENGTHS, _MARGINS)], key=noise)
+    return best, _fractions(usages[best].max(0), strength, margin) if strength else None
