@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ..compat import Module
@@ -18,7 +18,7 @@ from ..ir import Graph, Node, traits
 from ..ir.ops import is_layer
 from ..progress import with_progress
 from ..quantizer import conversions, functions, given_groups, result_ranges
-from ..quantizer.accuracy import floor, sensitivity
+from ..quantizer.accuracy import floor, sensitivity, static_inputs
 from ..quantizer.accuracy.sqnr import NO_SIGNAL, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
 from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments, refuse_without_data
@@ -67,6 +67,12 @@ def feeds_for(graph: Graph, dataset: object) -> Iterator[Feed]:
     return feeds(dataset, graph.inputs, onnx_metadata.defaults(graph.origin.module))
 
 
+def _feeds_to_calibrate_on(graph: Graph, dataset: object) -> Iterable[Feed]:
+    given = feeds_for(graph, dataset)
+    # The command line's datasets have a bar of their own.
+    return given if hasattr(dataset, "format_meter") else with_progress(given, "calibrating", "samples")
+
+
 def calibrate(mod: Module, params: object = None, dataset: object = None) -> Statistics:
     """Measure a float model on `dataset` once, for `quantize` to use with any options.
 
@@ -76,7 +82,8 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
     graph, hashes = read_float(dialect.as_module(mod), params)
     collector = Collector(graph, True, True, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED)
-    collector.collect(Sites(graph).under_any_options(), feeds_for(graph, dataset), current_qconfig().calibrate_chunk_by)
+    sites = Sites(graph).under_any_options()
+    collector.collect(sites, _feeds_to_calibrate_on(graph, dataset), current_qconfig().calibrate_chunk_by)
     reasons = partition(graph, QConfig())
     observations = {
         **collector.observations,
@@ -106,10 +113,7 @@ def _statistics(
     sites += result_ranges.sites(graph, annotations)
     wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
     collector = Collector(graph, *wanted, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED)
-    given = feeds_for(graph, dataset)
-    # The command line's datasets have a bar of their own.
-    shown = given if hasattr(dataset, "format_meter") else with_progress(given, "calibrating", "samples")
-    collector.collect(sites, shown, config.calibrate_chunk_by)
+    collector.collect(sites, _feeds_to_calibrate_on(graph, dataset), config.calibrate_chunk_by)
     measured = sensitivity.observe(collector, reasons, floor.db_for(config)) if floor.applies(config) else {}
     return Statistics(hashes[0], collector.samples, {**collector.observations, **measured}), Reference.of(collector)
 
@@ -194,8 +198,10 @@ def quantize_for(export: Callable[[Module], Module] | None, mod: Module, params:
 
     @functools.cache
     def write(candidate: Quantized) -> Module:
-        records = [*result_ranges.added_to(candidate.records, graph, statistics), *other_records]
-        return metadata.attach(_write(candidate, mod, config, may_split=True), records)
+        records = static_inputs.within_the_floor(
+            result_ranges.added_to(candidate.records, graph, statistics), calibrator
+        )
+        return metadata.attach(_write(candidate, mod, config, may_split=True), [*records, *other_records])
 
     if reference and reference.is_all_nonfinite and not floor.is_given(config):
         warnings.warn(NO_SIGNAL, RelayqWarning, stacklevel=3)

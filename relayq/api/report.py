@@ -14,7 +14,7 @@ from ..formats.quantized import with_whole_ops
 from ..ir import Graph
 from ..quantizer.accuracy import layers
 from ..quantizer.accuracy.report import Layer, Report, finite_db
-from ..quantizer.accuracy.sqnr import Noise, smooth_outputs, worst_db
+from ..quantizer.accuracy.sqnr import NoiseByPart, smooth_outputs, worst_db
 from ..quantizer.branches import BranchProbe
 from ..quantizer.calibration.dataset import Feed
 from .build import build_here
@@ -31,14 +31,18 @@ class _OutputErrors:
             floats = [index for index, x in enumerate(original.outputs) if x.is_float]
             tensors = [[graph.outputs[index] for index in floats] for graph in (original, quantized)]
         self._probes = BranchProbe(original, tensors[0]), BranchProbe(quantized, tensors[1])
-        self.noises = [Noise() for _ in tensors[0]]
+        self._noises = list(map(NoiseByPart, tensors[0]))
         self.last: Feed = []
 
     def watching(self, source: Iterable[Feed]) -> Iterator[Feed]:
         for self.last in source:
-            for noise, *pair in zip(self.noises, *(side.run(self.last) for side in self._probes), strict=True):
+            for noise, *pair in zip(self._noises, *(side.run(self.last) for side in self._probes), strict=True):
                 noise.add(*pair)
             yield self.last
+
+    @property
+    def db(self) -> float:
+        return worst_db([noise for own in self._noises for noise in own.noises])
 
 
 def _times(graph: Graph, feed: Feed) -> dict[str, float]:
@@ -67,7 +71,7 @@ def measured(qmod: Module, mod: Module, params: object, dataset: object, exporte
         clipped = error.clipped / error.elements if error.elements else None
         return replace(layer, clipped_share=clipped, own_db=own, accumulated_db=accumulated, ms=times.get(layer.name))
 
-    return Report(tuple(map(filled, report.layers)), finite_db(worst_db(outputs.noises)))
+    return Report(tuple(map(filled, report.layers)), finite_db(outputs.db))
 
 
 def stored_report(notes: Json, description: str) -> Report:

@@ -38,7 +38,7 @@ class OpRecord:
     accumulator_range: Array | None = None  # the least and the most of each channel's, on the calibration data
     input_mean: Array | None = None  # of each integer that the weights multiply, less the zero point
     sensitivity: float | None = None  # the factor by which noise in its result shows in the model's outputs
-    note: str = ""  # why it has wider integers than the options give
+    note: str = ""  # why it has wider integers or another range than the options give
     input_range: Array | None = None  # the least and the most of each smoothed channel, if it is quantized dynamically
 
 

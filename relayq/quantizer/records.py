@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from ..config import QConfig, for_layer
+from ..config import for_layer
 from ..formats.metadata import OpRecord
 from ..ir import Graph, Node, ops
 from ..ir.ops import is_layer
 from ..ir.quantization import QuantType
 from ..numerics.values import LayerWeights, Narrow
+from .calibration.calibrator import Calibrator
 from .partition import op_as_users_know_it
 
 
@@ -25,7 +27,7 @@ def _precision(inputs: Sequence[QuantType], weight_bits: int | None) -> str:
 
 
 def describe(
-    graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, Sequence[object]], config: QConfig
+    graph: Graph, reasons: Mapping[Node, str], operands: Mapping[Node, Sequence[object]], calibrator: Calibrator
 ) -> list[OpRecord]:
     """A record for each layer, and for each other op that stays float."""
     records = []
@@ -38,6 +40,8 @@ def describe(
             inputs = [x.grid.without_nodes() for x in operands[node] if isinstance(x, Narrow)]
             weights = [x for x in operands[node] if isinstance(x, LayerWeights)]
             parts = (np.asarray(weights[0].scale), np.asarray(weights[0].bias)) if weights else ()
-            precision = _precision(inputs, for_layer(config, node.name).nbit_weight if weights else None)
-            records.append(OpRecord(node.name, op, precision, "", count, inputs, *parts))
+            precision = _precision(inputs, for_layer(calibrator.config, node.name).nbit_weight if weights else None)
+            record = OpRecord(node.name, op, precision, "", count, inputs, *parts)
+            is_dynamic = inputs and not inputs[0].is_static
+            records.append(replace(record, note=calibrator.why_dynamic(node)) if is_dynamic else record)
     return records

@@ -34,5 +34,5 @@ def realize(calibrator: Calibrator, reasons: Mapping[Node, str]) -> Quantized:
             break
         reasons = {**reasons, **overflowing}
     result = run_passes("quantize", [Pass("realize", realizer.result)], graph)
-    records = describe(graph, reasons, realizer.operands, config)
+    records = describe(graph, reasons, realizer.operands, calibrator)
     return Quantized(graph, result, reasons, records, realizer.as_float, realizer.kept, realizer.annotations.shared)

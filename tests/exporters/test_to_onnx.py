@@ -294,9 +294,9 @@ def test_random_graphs(graph_seed, tmp_path):
     least = min(db(mod, nets.in_numpy(qmod)) - 9, 30)
     assert db(mod, fused(exported(qmod), tmp_path)[0]) > least
     if any(record.input_range is not None for record in metadata.read(qmod)):
-        # That form has no scale for each token, so it is held to a model that has none either.
+        # That form has no scale for each token, and clips one beyond the calibrated range. The floor still holds.
         static = nets.quantized(mod, token_ranges=False, quantize_attention=graph_seed % 2)
-        least = min(db(mod, nets.in_numpy(static)) - 9, 30)
+        least = min(least, max(db(mod, nets.in_numpy(static)) - 9, 25))
     assert db(mod, onnx_models.in_onnxruntime(exported(qmod, symmetric=True))) > least
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from ...config import QConfig, names_a_precision
 from ...errors import QuantizationError
 from ...ir import Node
+from ...progress import with_progress
 from ..calibration.calibrator import Calibrator
 from ..stages import Quantized
 from .planner import Plan, Planner
@@ -42,8 +43,8 @@ def _meet_sqnr(planner: Planner, config: QConfig, db_of: Measure | None) -> tupl
     goal = f"the floor of {floor:g} dB" if config.min_sqnr is None else "min_sqnr"
     target = noise_of(floor + _MARGIN_DB)
     # Estimates with no measurements behind them are too rough to leave 8 bits without a try.
-    plan = planner.within(target) if planner.is_measured or not db_of else {}
-    for tries in range(1, _MOST_TRIES + 2):
+    plan = planner.within(target) if planner.is_measured or not db_of else planner.unchanged
+    for tries in with_progress(range(1, _MOST_TRIES + 2), "meeting the floor", "tries"):
         quantized = planner.realized(plan, goal)
         if not db_of or (db := db_of(quantized)) >= floor or not planner.chooses_all:
             return plan, quantized
@@ -90,5 +91,5 @@ def meet(
     planner = Planner(calibrator, reasons, may_override=is_given(config))
     if metric is None or config.min_metric is None:
         return _meet_sqnr(planner, config, db_of)[1]
-    least = {} if config.min_sqnr is None else _meet_sqnr(planner, config, db_of)[0]
+    least = planner.unchanged if config.min_sqnr is None else _meet_sqnr(planner, config, db_of)[0]
     return _meet_metric(planner, least, config.min_metric, lambda x: float(metric(build(x))))

@@ -34,7 +34,7 @@ class Layer:
     own_db: float | None = None  # its SQNR on the float model's input
     accumulated_db: float | None = None  # its SQNR in the quantized model
     ms: float | None = None
-    note: str = ""  # why it has wider integers than the options give
+    note: str = ""  # why it has wider integers or another range than the options give
 
 
 def _cells(layer: Layer) -> list[str]:

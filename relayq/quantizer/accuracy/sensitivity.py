@@ -26,25 +26,14 @@ from ..calibration.collect import Collector
 from ..calibration.observers import Sensitivity
 from ..calibration.statistics import Observations, Statistics
 from ..language_models import with_its_defaults
+from . import alternatives, roundings
 from .sqnr import Reference, noise_of
 
 _MOST_SPLITS = 20
 # A set of layers is left whole if it has less than this part of the noise that the floor allows.
 _ALL_ARE_HARMLESS, _SET_IS_HARMLESS = 1 / 2, 1 / 8
-
-
-def _dynamically(exact: Array, smoothing: Array, group: int) -> Array:
-    """Returns rows as dynamic quantization would round them, but for the offset of each row's zero point."""
-    even = exact / smoothing
-    blocks = even.reshape(*even.shape[:-1], -1, group if group and not even.shape[-1] % group else even.shape[-1])
-    span = blocks.max(-1, keepdims=True, initial=0) - blocks.min(-1, keepdims=True, initial=0)
-    scale = np.where(span > 0, span / np.float32(255), np.float32(1))
-    return (np.rint(blocks / scale) * scale).reshape(exact.shape) * smoothing
-
-
-def _statically(exact: Array, type_: QuantType) -> Array:
-    scale, lowest = type_.static_scale.ravel().astype("float32"), type_.storage.low - type_.static_zero_point
-    return np.rint(exact / scale).clip(lowest, lowest + type_.storage.span) * scale
+# Other ranges are not tried for a layer with less than this part.
+_LAYER_IS_HARMLESS = 1 / 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,13 +52,12 @@ class _Input:
         exact = data.copy()
         with np.errstate(all="ignore"):
             data[...] = (
-                _statically(exact, self.static) if self.static else _dynamically(exact, self.smoothing, self.group)
+                roundings.statically(exact, self.static)
+                if self.static
+                else roundings.by_rows(exact, self.smoothing, self.group)
             )
             if is_first_pass and data.size:
-                energies = (
-                    np.einsum("pc,pc->c", x, x) for x in (y.reshape(-1, y.shape[-1]) for y in (data - exact, exact))
-                )
-                error, signal = (self.gains @ energy for energy in energies)
+                error, signal = (self.gains @ roundings.energies(x) for x in (data - exact, exact))
                 self.errors.append(error / signal if signal > 0 else 0)
         yield
         if not self.is_shared:
@@ -138,11 +126,11 @@ def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> 
             if worst is None or worst[0] < _SET_IS_HARMLESS * noise_of(floor):
                 break
             sets = [*(x for x in sets if x is not worst), *((noise(half), half) for half in _halves(worst[1]))]
+        noises = {
+            x: total * x.own_noise / sum(y.own_noise for y in members) for total, members in sets for x in members
+        }
+        noisy = [x.layer for x in inputs if not is_harmless and noises[x] > _LAYER_IS_HARMLESS * noise_of(floor)]
+        others = alternatives.observe(noisy, calibrator, annotations, probe, reference.feeds, workers)
 
-    return {
-        ("sensitivity", x.layer.name): Sensitivity.of(
-            total * x.own_noise / sum(y.own_noise for y in members), x.own_noise, len(probes)
-        )
-        for total, members in sets
-        for x in members
-    }
+    own = {("sensitivity", x.layer.name): Sensitivity.of(noises[x], x.own_noise, len(probes)) for x in noises}
+    return {**own, **others}

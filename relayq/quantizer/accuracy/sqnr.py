@@ -64,11 +64,35 @@ def noise_of(db: float) -> float:
 
 
 def _parts(tensor: Node, values: Array | None) -> Sequence[Array | None]:
-    """Split a concatenation, which may join unlike things, such as a detector's boxes and its scores."""
-    if not (isinstance(tensor, ops.Concatenate) and isinstance(tensor.shape[tensor.axis], int)):
-        return [values]
-    ends = np.cumsum([x.dims[tensor.axis] for x in tensor.inputs[:-1]])
-    return [None] * len(tensor.inputs) if values is None else np.split(values, ends, tensor.axis)
+    """Split a concatenation, which may join unlike things, such as a detector's boxes and its scores.
+
+    It looks through reshapes, transposes and other concatenations, as where a detector joins those for each level.
+    """
+    sources = tensor.inputs
+    if isinstance(tensor, ops.Concatenate) and isinstance(tensor.shape[tensor.axis], int):
+        ends = np.cumsum([x.dims[tensor.axis] for x in sources[:-1]])
+        pieces = [None] * len(sources) if values is None else np.split(values, ends, tensor.axis)
+        return [part for source, piece in zip(sources, pieces, strict=True) for part in _parts(source, piece)]
+    if isinstance(tensor, ops.Transpose):
+        return _parts(sources[0], None if values is None else values.transpose(np.argsort(tensor.axes)))
+    if isinstance(tensor, ops.Reshape):
+        shape = [dim if isinstance(dim, int) else -1 for dim in sources[0].shape]
+        if shape.count(-1) <= 1 and 0 not in shape:
+            return _parts(sources[0], None if values is None else values.reshape(shape))
+    return [values]
+
+
+class NoiseByPart:
+    """Sums the noise of each part of a tensor."""
+
+    def __init__(self, tensor: Node) -> None:
+        self._tensor, self.noises = tensor, [Noise() for _ in _parts(tensor, None)]
+
+    def add(self, expected: Array | None, actual: Array | None) -> None:
+        if expected is not None and actual is not None:
+            parts = (_parts(self._tensor, x) for x in (expected, actual.reshape(expected.shape)))
+            for noise, *pair in zip(self.noises, *parts, strict=True):
+                noise.add(*pair)
 
 
 def worst_db(noises: Sequence[Noise]) -> float:
@@ -111,12 +135,11 @@ class Reference:
 
     def db(self, results: Iterable[Sequence[Array | None]]) -> float:
         """Return the SQNR of the worst tensor or part of one, given the values of `tensors` for each feed."""
-        noises = [[Noise() for _ in _parts(tensor, None)] for tensor in self.tensors]
+        noises = list(map(NoiseByPart, self.tensors))
         for expected, actual in zip(self.expected, results, strict=True):
-            for tensor, own, *pair in zip(self.tensors, noises, expected, actual, strict=True):
-                for noise, *parts in zip(own, *(_parts(tensor, values) for values in pair), strict=True):
-                    noise.add(*parts)
-        return worst_db([noise for own in noises for noise in own])
+            for own, *pair in zip(noises, expected, actual, strict=True):
+                own.add(*pair)
+        return worst_db([noise for own in noises for noise in own.noises])
 
     def db_of(self, graph: Graph, tensors: Sequence[Node]) -> float:
         return self.db(map(BranchProbe(graph, tensors).run_in_place, self.feeds))

@@ -24,7 +24,7 @@ from .dynamic import dynamic_layers
 from .equalize import channel_scales
 from .group_scales import exact_scales
 from .observers import Histogram, Moments, Ranges, Visits
-from .ranges import Range, choose_range
+from .ranges import Range, choose_range, clipped
 from .sites import ObservedTensor, Sites, stored_name
 from .smoothing import smoothing_scales
 from .statistics import Statistics
@@ -78,6 +78,7 @@ class Calibrator:
         self.graph, self.statistics, self.config = graph, statistics, config
         self.sites = Sites(graph)
         self._dynamic = dynamic_layers(graph)
+        self._clipped: Mapping[Node, float] = {}
         self._types: dict[Hashable, QuantType | None] = {}
         self._smoothing: dict[Hashable, Array | None] = {}
         self._groups: dict[Hashable, list[ops.Layer]] = {}
@@ -89,13 +90,20 @@ class Calibrator:
         twin.config = config
         return twin
 
+    def with_ranges(self, dynamic: Mapping[Node, str], fractions: Mapping[Node, float]) -> Calibrator:
+        """Return one that makes more layers dynamic, for those reasons, and clips others' ranges to those fractions."""
+        twin = copy.copy(self)
+        twin._dynamic, twin._clipped = {**self._dynamic, **dynamic}, fractions
+        return twin
+
     def _options(self, nodes: Sequence[Node]) -> Hashable:
         configs = (for_layer(self.config, node.name) for node in nodes)
         return tuple(getattr(config, name) for config in configs for name in PER_LAYER)
 
-    def _is_dynamic(self, reader: Node) -> bool:
+    def why_dynamic(self, reader: Node) -> str:
+        """Return why it ignores its calibrated range, or nothing if it doesn't."""
         is_allowed = for_layer(self.config, reader.name).token_ranges and not is_integer_only(self.config)
-        return is_allowed and reader in self._dynamic
+        return self._dynamic.get(reader, "") if is_allowed and self.statistics else ""
 
     def group_of(self, reader: Node) -> int:
         """Return how many elements of the reader's input share a scale, or 0 if it has no groups."""
@@ -120,7 +128,7 @@ class Calibrator:
 
         None means dynamic quantization.
         """
-        key = (tensor, *readers, self._options(readers))
+        key = (tensor, *readers, self._options(readers), *((x in self._dynamic, self._clipped.get(x)) for x in readers))
         if key not in self._types:
             self._types[key] = self._choose_type(tensor, readers)
         return self._types[key]
@@ -131,7 +139,7 @@ class Calibrator:
             half = 1 << (config.nbit_input - 1)
             zero_point = half if config.dtype_input.startswith("u") else 0
             return QuantType.of(np.asarray(config.global_scale / half), zero_point, input_storage(config))
-        if self.statistics is None or any(self._is_dynamic(x) or self.group_of(x) for x in readers):
+        if self.statistics is None or any(self.why_dynamic(x) or self.group_of(x) for x in readers):
             return None
         if not self._is_calibrated(site := self.sites.of(tensor, readers)):
             if is_integer_only(config):
@@ -149,6 +157,7 @@ class Calibrator:
             return covering((-1, 1), config) if is_integer_only(config) and math.isfinite(sum(extent)) else None
         if needs_histograms(config):
             extent = choose_range(self.statistics._get(Histogram, site.name), extent, config)
+        extent = clipped(extent, max((self._clipped.get(x, 1) for x in readers), default=1))
         axis, layers = site.channel_axis, self._absorbing(site, readers)
         extent, per_channel = channel_scales(ranges, extent, layers, self.config) if layers else (extent, None)
         if config.nbit_input == 16:

@@ -1,4 +1,7 @@
-"""Chooses the layers that are quantized dynamically, even though a dataset gives them ranges."""
+"""Finds the layers whose inputs will leave the calibrated ranges, in ways that no dataset's samples can show.
+
+They start as dynamic ones. The planner makes others dynamic, where it measures that this pays.
+"""
 
 from __future__ import annotations
 
@@ -23,15 +26,18 @@ def _is_small_and_recurrent(graph: Graph) -> bool:
     return (has_state or repeats) and sum(x.macs for x in layers) < _FEW_MACS
 
 
-def dynamic_layers(graph: Graph) -> set[Node]:
-    """Return the layers whose inputs the calibrated ranges would serve badly."""
+def dynamic_layers(graph: Graph) -> dict[Node, str]:
+    """Return those layers, each with the reason for the report."""
     layers = [x for x in graph.nodes if isinstance(x, ops.Layer)]
     # A stream's loudness, and so its state, drifts far from what was calibrated.
     if _is_small_and_recurrent(graph):
-        return set(layers)
+        return dict.fromkeys(layers, "it is dynamic, as the model is small and recurrent")
     # A few tokens of a transformer are far larger than the rest.
     has_attention = any(isinstance(x, ops.BatchMatmul) and not x.inputs[1].is_const for x in layers)
     by_token = (x for x in layers if not isinstance(x, ops.Conv) and (x.rank > 2 or has_attention))
     # A pooled image, as in squeeze-and-excitation, shows too little of its range, and costs nothing to measure.
     pooled = (x for x in layers if isinstance(x, ops.Conv) and all(size == 1 for size in x.inputs[0].shape[2:]))
-    return {*by_token, *pooled}
+    return {
+        **dict.fromkeys(by_token, "it is dynamic, as its input's rows are tokens"),
+        **dict.fromkeys(pooled, "it is dynamic, as its input is a pooled image"),
+    }

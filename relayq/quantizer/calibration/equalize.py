@@ -25,7 +25,7 @@ _STRETCHES, _STRETCHED_NOISE = (1 / 16, 1 / 8, 1 / 4, 1 / 2), 0.7
 # The fraction of the weights' rounding noise that compensation leaves.
 _COMPENSATED_NOISE = 0.3
 # A value beyond the range seldom comes alone: its neighbours are near it.
-_CLIPPED_TOGETHER = 2
+CLIPPED_TOGETHER = 2
 
 
 def _usage(low: Array, high: Array, extent: Range) -> Array:
@@ -91,7 +91,7 @@ def channel_scales(
         (low, high), halves, shape = choice[0], usages[choice[0]], choice[1:]
         fractions, reach = _fractions(halves.max(0), *shape), max(-low, high)
         excess = [np.maximum(halves[1 - half] - _fractions(halves[half], *shape), 0) * reach for half in (0, 1)]
-        clipping = _CLIPPED_TOGETHER * (excess[0] ** 2 + excess[1] ** 2) / ranges.rows.sum()
+        clipping = CLIPPED_TOGETHER * (excess[0] ** 2 + excess[1] ** 2) / ranges.rows.sum()
         rounding = (fractions * (high - low) / intervals) ** 2 / 12
         return sum(reader.noise(fractions, rounding + clipping) for reader in readers)
 

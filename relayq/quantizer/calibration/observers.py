@@ -15,6 +15,7 @@ from ...ir import Array
 from ...runtime.workers import Workers
 
 BINS = 8192
+CLIPPED_FRACTIONS = (0.7, 0.5)  # They are part of the file format.
 _LONG_ROW = 1024
 _BATCH_ROWS, _PANEL = 256, 96
 
@@ -125,6 +126,24 @@ class Sensitivity:
 
 
 @dataclass
+class Alternatives:
+    """The noise in a layer's own result with each other range of its input, summed over samples."""
+
+    calibrated: Array
+    dynamic: Array
+    clipped: Array  # for each of `CLIPPED_FRACTIONS`
+
+    def merged(self, other: Alternatives) -> Alternatives:
+        return Alternatives(
+            self.calibrated + other.calibrated, self.dynamic + other.dynamic, self.clipped + other.clipped
+        )
+
+    @property
+    def best_fraction(self) -> float:
+        return CLIPPED_FRACTIONS[int(self.clipped.argmin())]
+
+
+@dataclass
 class MomentsObserver:
     """Collects rows into batches, since a few rows would not repay a pass over the products."""
 
@@ -171,7 +190,7 @@ def _with_batch(earlier: Future[Moments] | None, batch: list[Array]) -> Moments:
     return total
 
 
-Observation: TypeAlias = Ranges | Histogram | Moments | Visits | Sensitivity
+Observation: TypeAlias = Ranges | Histogram | Moments | Visits | Sensitivity | Alternatives
 KINDS: dict[str, type[Observation]] = {kind.__name__.lower(): kind for kind in typing.get_args(Observation)}
 
 

@@ -29,15 +29,21 @@ def _divergence(centers: Array, counts: Array, low: float, high: float, interval
     inside = (low <= centers) & (centers <= high)
     if inside.sum() <= intervals:
         return np.inf  # with no more bins than quantized values, rounding would seem to lose nothing
-    clipped = counts[inside].copy()
-    clipped[0] += counts[centers < low].sum()
-    clipped[-1] += counts[centers > high].sum()
-    quantized, used = np.round((centers[inside] - low) / (high - low) * intervals).astype(int), clipped > 0
+    kept = counts[inside].copy()
+    kept[0] += counts[centers < low].sum()
+    kept[-1] += counts[centers > high].sum()
+    quantized, used = np.round((centers[inside] - low) / (high - low) * intervals).astype(int), kept > 0
     rounded = (np.bincount(quantized, counts[inside]) / np.maximum(np.bincount(quantized, used), 1))[quantized][used]
     if not rounded.any():
         return np.inf
-    p, q = clipped[used] / clipped.sum(), np.maximum(rounded / rounded.sum(), 1e-4 / clipped.sum())
+    p, q = kept[used] / kept.sum(), np.maximum(rounded / rounded.sum(), 1e-4 / kept.sum())
     return float(p @ np.log(p / q))
+
+
+def clipped(extent: Range, fraction: float) -> Range:
+    """Return the part of `extent` whose magnitudes are within that fraction of its largest."""
+    limit = fraction * max(map(abs, extent))
+    return max(extent[0], -limit), min(extent[1], limit)
 
 
 def choose_range(histogram: Histogram, extent: Range, config: QConfig) -> Range:

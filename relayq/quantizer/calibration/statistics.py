@@ -16,7 +16,7 @@ from .fingerprint import Fingerprint, functions_before_layers
 from .observers import KINDS, Observation, merged
 from .sites import IN_A_BRANCH
 
-_FORMAT, _VERSION = "relayq statistics", 3
+_FORMAT, _VERSION = "relayq statistics", 4
 # An observation by its kind and the name of its tensor or layer.
 Observations = Mapping[tuple[str, str], Observation]
 Seen = TypeVar("Seen", bound=Observation)
@@ -28,8 +28,8 @@ def is_statistics_file(path: Path) -> bool:
 
 
 def _is_optional(key: tuple[str, str]) -> bool:
-    """A branch may have been taken in just one shard, and earlier versions have no sensitivities."""
-    return key[0] == "sensitivity" or key[1].endswith(IN_A_BRANCH)
+    """A branch may have been taken in just one shard, and only some shards may have what the planner measures."""
+    return key[0] in ("sensitivity", "alternatives") or key[1].endswith(IN_A_BRANCH)
 
 
 def _required(observations: Observations) -> set[tuple[str, str]]:

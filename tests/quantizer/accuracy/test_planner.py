@@ -6,7 +6,7 @@ import pytest
 
 import relayq
 from relayq.ir import ops
-from relayq.quantizer.calibration.observers import Sensitivity
+from relayq.quantizer.calibration.observers import Alternatives, Sensitivity
 from tests import nets
 
 pytestmark = pytest.mark.relax_is_enough
@@ -33,6 +33,59 @@ def with_an_offset():
         x = ops.add(x, ops.multiply(net.dense(x, 32), 0.1))
     differences = ops.const(np.eye(32) - np.roll(np.eye(32), 1, 0), "float32")
     return net.module(ops.dense(ops.add(x, 100), differences).named("differences"))
+
+
+def with_uneven_rows():
+    """Its rows differ in size, and the output has each at the same size, so one range ruins the small ones."""
+    net = nets.Net()
+    x = net.input(64, 256)
+    y = ops.dense(ops.multiply(x, np.geomspace(1, 20, 64)[:, None]), net.weights(256, 256)).named("uneven")
+    return net.module(ops.multiply(y, np.geomspace(1, 1 / 20, 64)[:, None]))
+
+
+def with_a_rare_outlier():
+    """One value in a million is far out. A scale for each sample would serve too, but takes time."""
+    net = nets.Net()
+    mod = net.module(net.conv(net.input(1, 16, 192, 192), 32, size=1, name="wide"))
+    dataset = nets.samples(mod, 32)
+    dataset[20]["x"][0, :, 0, :2] = -30, 30
+    return mod, dataset
+
+
+def test_a_layer_takes_a_range_at_run_time_where_that_is_cheapest():
+    qmod = nets.quantized(mod := with_uneven_rows())
+    layer = relayq.report(qmod)["uneven"]
+    assert (layer.precision, layer.scale, layer.note) == ("int8", None, "it is dynamic to meet the floor of 25 dB")
+    assert nets.db(mod, nets.quantized(mod, min_sqnr=0)) < 25 < nets.db(mod, qmod)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_export_keeps_what_a_range_at_run_time_gained(symmetric):
+    model = relayq.to_onnx(nets.quantized(mod := with_uneven_rows()), symmetric)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    assert nets.worst_db(nets.in_numpy(mod), lambda feed: session.run(None, feed), nets.samples(mod, 4, 2)) > 25
+
+
+def test_static_ranges_stay_static_if_the_user_asks_for_them():
+    assert wider(nets.quantized(with_uneven_rows(), token_ranges=False)) == {"uneven": "int16"}
+
+
+def test_statistics_without_alternatives_get_the_wider_precision():
+    statistics = relayq.calibrate(mod := with_uneven_rows(), dataset=nets.samples(mod, 16))
+    statistics._forget(Alternatives)
+    assert wider(relayq.quantize(mod, dataset=statistics)) == {"uneven": "int16"}
+
+
+@pytest.mark.slow
+def test_a_range_is_clipped_where_that_is_enough():
+    mod, dataset = with_a_rare_outlier()
+    with relayq.qconfig(min_sqnr=0):
+        whole = relayq.quantize(mod, dataset=dataset)
+    with relayq.qconfig(min_sqnr=nets.db(mod, whole)):
+        clipped = relayq.quantize(mod, dataset=dataset)
+    layer = relayq.report(clipped)["wide"]
+    assert (layer.precision, layer.note) == ("int8", "its range is clipped to meet min_sqnr")
+    assert nets.db(mod, clipped) > nets.db(mod, whole) + 2
 
 
 def test_a_layer_whose_weights_are_to_blame_stays_float():
@@ -66,11 +119,11 @@ def test_an_easy_model_keeps_its_8_bits(qmod):
     assert not wider(qmod)
 
 
-@pytest.mark.parametrize("make", [with_a_spectrum, with_an_offset])
+@pytest.mark.parametrize("make", [with_a_spectrum, with_an_offset, with_uneven_rows])
 def test_statistics_give_the_model_of_their_dataset(make, tmp_path):
     relayq.calibrate(mod := make(), dataset=nets.samples(mod, 16)).save(tmp_path / "model.stats")
     qmod = relayq.quantize(mod, dataset=relayq.Statistics.load(tmp_path / "model.stats"))
-    assert wider(qmod) == wider(nets.quantized(mod))
+    assert relayq.report(qmod) == relayq.report(nets.quantized(mod))
     assert nets.db(mod, qmod) > 25
 
 
@@ -122,6 +175,17 @@ def test_the_floor_holds_for_each_part_of_a_joined_output():
     assert list(wider(qmod)) == ["scores"]
 
 
+def test_the_floor_and_the_report_find_the_parts_of_each_level():
+    net = nets.Net()
+    boxes, x = ops.multiply(net.dense(x := net.input(16, 32), 4, "boxes"), 600), ops.add(x, 100)
+    scores = ops.dense(x, ops.const(np.eye(32) - np.roll(np.eye(32), 1, 0), "float32")).named("scores")
+    level = ops.reshape(ops.transpose(ops.concatenate([boxes, scores], 1), [1, 0]), (36, 4, 4))
+    mod = net.module(ops.concatenate([level, ops.reshape(boxes, (4, 4, 4))], 0))
+    assert list(wider(nets.quantized(mod))) == ["scores"]
+    poor = nets.quantized(mod, min_sqnr=0)
+    assert relayq.report(poor, mod, None, nets.samples(mod, 2, 2)).output_db < 25 < nets.db(mod, poor)
+
+
 def test_the_export_rounds_no_result_that_it_cannot_afford_to():
     """One channel of the first layer lies far below zero, where the swish ignores it."""
     net = nets.Net()
@@ -144,5 +208,6 @@ def test_a_pooled_image_may_be_far_beyond_its_calibrated_range():
     net = nets.Net()
     pooled = ops.reduce(ops.Mean, net.input(1, 16, 8, 8), [2, 3])
     qmod = nets.quantized(mod := net.module(net.conv(pooled, size=1)))
+    assert "pooled image" in relayq.report(qmod).layers[-1].note
     bright = [{"x": feed["x"] + 1} for feed in nets.samples(mod, 4, 2)]
     assert nets.worst_db(nets.in_numpy(mod), nets.built(qmod).run, bright) > 30

@@ -84,3 +84,12 @@ def test_moments_and_their_factor_in_panels_are_those_of_the_whole(size):
     _, covariance = compensation._covariance(moments, np.ones((2, 150)), is_centered=True)
     compensation._factorize(factor := covariance.copy())
     assert np.allclose(np.triu(factor), np.linalg.cholesky(covariance).swapaxes(1, 2), atol=1e-5)
+
+
+def test_narrow_channels_keep_the_negative_values_of_a_swish():
+    net = nets.Net()
+    sizes = np.reshape([30] + [1] * 15, (16, 1, 1))
+    x = ops.multiply(net.input(1, 16, 12, 12), sizes)
+    y = net.conv(ops.multiply(x, ops.make("sigmoid", x)), groups=16)
+    mod = net.module(ops.divide(y, sizes))
+    assert nets.db(mod, nets.quantized(mod, min_sqnr=0)) > 30

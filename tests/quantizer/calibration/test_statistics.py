@@ -168,7 +168,7 @@ def test_a_plain_dataset_runs_no_probe(monkeypatch):
     assert not nets.float_layers(nets.quantized(two_layers()))
 
 
-@pytest.mark.parametrize("versions", [(1, 2), (1, 3), (3, 2)], ids=str)
+@pytest.mark.parametrize("versions", [(1, 2), (1, 3), (3, 2), (3, 4)], ids=str)
 def test_stored_files_of_all_versions_merge_and_later_ones_know_their_ops(versions):
     old, new = (relayq.Statistics.load(FIXTURES / f"statistics_v{version}.stats") for version in versions)
     model = onnx.load(FIXTURES / "float.onnx")

@@ -143,6 +143,7 @@ class DepthwiseKernel(MicroKernel):
     """It multiplies lane by lane, with a channel in each lane, and takes `depth` rows of a window at once."""
 
     depth: ClassVar[int] = 1
+    cycles_per_tap: ClassVar[float] = 1.0  # Each tap loads a vector of data and one of weights.
 
     def widen_weights(self, weights: Array) -> Array:
         """Turn weights of shape (..., depth) into one element for each lane."""

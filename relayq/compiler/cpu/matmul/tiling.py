@@ -11,8 +11,8 @@ from ..isa import MatmulKernel
 from ..machine import Machine
 
 _LOADS_PER_CYCLE = 2
-_CACHE_BYTES_PER_CYCLE = 28  # The second-level cache sustains this.
-_EPILOGUE_CYCLES = 3  # Each vector of accumulators takes these.
+CACHE_BYTES_PER_CYCLE = 28  # The second-level cache sustains this.
+EPILOGUE_CYCLES = 3  # Each vector of accumulators takes these.
 _TILE_CYCLES = 30  # It takes these to find a tile's addresses and to leave its loops.
 _MOST_ROWS = 14
 # With AVX-512, weights that stay in the first-level cache are read again for free. More accumulators than these then
@@ -55,31 +55,30 @@ def _count(problem: Problem, height: int, width: int) -> int:
     return math.prod(outer) * ceil_div(rows, height) * ceil_div(columns, width)
 
 
-def choose_tiling(problem: Problem, micro: MatmulKernel, machine: Machine, most_rows: int = _MOST_ROWS) -> Tiling:
+def cycles(problem: Problem, micro: MatmulKernel, machine: Machine, height: int, width: int, vectors: int) -> float:
+    """Return what the whole product takes with that register tile."""
     are_near = micro.lanes == 16 and problem.channels % 32 == 0 and problem.weight_bytes(micro) <= _NEAR_BYTES
+    rows = ceil_div(height * width, micro.rows)
+    iteration = max(
+        rows * (vectors * micro.cycles + micro.data_cycles),
+        micro.latency,
+        (height * width + vectors) / _LOADS_PER_CYCLE,
+        0 if are_near else vectors * problem.vector_bytes / CACHE_BYTES_PER_CYCLE,
+    )
+    # Loads that fit beside the arithmetic still delay it a little.
+    iteration += 0.1 * (rows + 2 * vectors)
+    epilogue = rows * (vectors * EPILOGUE_CYCLES + 2 * vectors.bit_count())
+    epilogue += are_near * max(rows * vectors - _ENOUGH_ACCUMULATORS, 0) * _SPILL_CYCLES
+    tiles = problem.repeats * _count(problem, height, width) * ceil_div(problem.channels, vectors * micro.columns)
+    count = problem.iterations * (problem.whole_row_fraction if (height, width) == (1, problem.positions[-1]) else 1)
+    return ceil_div(tiles, machine.threads) * (count * iteration + epilogue + _TILE_CYCLES)
 
-    def cycles(height: int, width: int, vectors: int) -> float:
-        rows = ceil_div(height * width, micro.rows)
-        iteration = max(
-            rows * (vectors * micro.cycles + micro.data_cycles),
-            micro.latency,
-            (height * width + vectors) / _LOADS_PER_CYCLE,
-            0 if are_near else vectors * problem.vector_bytes / _CACHE_BYTES_PER_CYCLE,
-        )
-        # Loads that fit beside the arithmetic still delay it a little.
-        iteration += 0.1 * (rows + 2 * vectors)
-        epilogue = rows * (vectors * _EPILOGUE_CYCLES + 2 * vectors.bit_count())
-        epilogue += are_near * max(rows * vectors - _ENOUGH_ACCUMULATORS, 0) * _SPILL_CYCLES
-        tiles = problem.repeats * _count(problem, height, width) * ceil_div(problem.channels, vectors * micro.columns)
-        count = problem.iterations * (
-            problem.whole_row_fraction if (height, width) == (1, problem.positions[-1]) else 1
-        )
-        return ceil_div(tiles, machine.threads) * (count * iteration + epilogue + _TILE_CYCLES)
 
+def choose_tiling(problem: Problem, micro: MatmulKernel, machine: Machine, most_rows: int = _MOST_ROWS) -> Tiling:
     candidates = [
         (*tile, vectors)
         for vectors in range(1, min(micro.most_vectors, ceil_div(problem.channels, micro.columns)) + 1)
         for tile in _tiles(problem, min(micro.most_rows(machine.registers, vectors), most_rows))
     ]
-    height, width, vectors = min(candidates, key=lambda candidate: cycles(*candidate))
+    height, width, vectors = min(candidates, key=lambda candidate: cycles(problem, micro, machine, *candidate))
     return Tiling(height, width, vectors, min(problem.channels, vectors * micro.columns))
