@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import fnmatch
+import functools
 import math
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -26,6 +27,7 @@ CHOICES: dict[str, tuple[str | int, ...]] = {
     "weight_group_size": (16, 32, 64, 128, 256),
     "input_group_size": (0, 16, 32, 64, 128, 256),
 }
+DEFAULT_GROUP = 64
 _BOUNDS = {
     "nbit_input": (2, 16),
     "nbit_weight": (2, 16),
@@ -34,6 +36,7 @@ _BOUNDS = {
     "calibrate_chunk_by": (-1, math.inf),
     "global_scale": (1e-30, 1e30),
     "percentile": (50, 100),
+    "bits_per_weight": (2, 32),
 }
 _NEEDS_OF_GROUPS = (
     "int8 inputs and weights, int32 accumulators, and float scales that follow the data. "
@@ -51,6 +54,7 @@ _INPUT_OPTIONS = (
     "token_ranges",
     "input_group_size",
     "weight_group_size",
+    "rotate_groups",
 )
 PER_LAYER = (
     *_INPUT_OPTIONS,
@@ -59,6 +63,7 @@ PER_LAYER = (
 )
 PRECISION_OPTIONS = frozenset(
     {"nbit_input", "nbit_weight", "nbit_activation", "dtype_weight", "weight_group_size", "store_lowbit_output"}
+    | {"bits_per_weight"}
 )
 # Pairs of a name or a pattern, and the options' names and values.
 LayerOptions = tuple[tuple[str, tuple[tuple[str, object], ...]], ...]
@@ -108,6 +113,13 @@ class QConfig:
 
     weight_group_size: int | None = None
     input_group_size: int | None = None
+    rotate_groups: bool | None = None
+    bits_per_weight: float | None = None
+
+    @functools.cached_property
+    def _of_layers(self) -> dict[str, QConfig | None]:
+        """Remembers `for_layer`, since a budget gives every layer a pattern."""
+        return {}
 
     def __enter__(self) -> QConfig:
         _scopes.set((*_scopes.get(), self))
@@ -189,6 +201,12 @@ def _check_together(config: QConfig) -> None:
             )
     if config.weight_group_size and not allows_groups(config):
         raise QuantizationError(f"weight_group_size needs {_NEEDS_OF_GROUPS}.")
+    if config.bits_per_weight and not allows_groups(config):
+        raise QuantizationError(f"bits_per_weight needs {_NEEDS_OF_GROUPS}.")
+    if config.bits_per_weight and (config.min_sqnr is not None or config.metric or config.do_simulation):
+        raise QuantizationError(
+            "bits_per_weight limits the file's size, which min_sqnr, metric and do_simulation don't heed. Drop one."
+        )
     if (config.metric is None) != (config.min_metric is None):
         raise QuantizationError("Give `metric` and `min_metric` together: a function of a Model, and its threshold.")
     if config.do_simulation and config.partition_conversions != "disabled":
@@ -219,6 +237,11 @@ def _overridden(config: QConfig) -> dict[str, str]:
             "input_group_size",
             config.input_group_size and not allows_groups(config),
             f"groups need {_NEEDS_OF_GROUPS}",
+        ),
+        (
+            "rotate_groups",
+            config.rotate_groups and not (group_size(config) and config.weight_scale == "channel"),
+            "other options leave it no groups with scales of their own. Drop it",
         ),
         (
             "token_ranges",
@@ -254,6 +277,10 @@ def qconfig(**options: object) -> QConfig:
     """Return options for `quantize`, for a `with` block. Those that aren't given take their defaults."""
     config = QConfig(**_all_checked(options))
     _check_together(config)
+    if config.bits_per_weight and config.nbit_weight != QConfig.nbit_weight:
+        raise QuantizationError(
+            "bits_per_weight chooses each layer's nbit_weight. Drop it, or move it to layer_options."
+        )
     # The scope's `percentile` may be meant for the layers that have that mode.
     _refuse_overridden(config, options.keys() - _modes_of_layers(config.layer_options))
     return config
@@ -265,11 +292,19 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 def for_layer(config: QConfig, name: str) -> QConfig:
     """Return `config` with that layer's own options applied. Of several patterns that match, the last wins."""
+    if not config.layer_options:
+        return config
+    if name not in config._of_layers:
+        config._of_layers[name] = _with_own_options(config, name)
+    return config._of_layers[name] or config
+
+
+def _with_own_options(config: QConfig, name: str) -> QConfig | None:
     own: dict[str, Untyped] = {}
     for pattern, options in config.layer_options:
         own.update(options if matches(name, [pattern]) else ())
     if not own:
-        return config
+        return None
     try:
         _check_together(result := replace(config, **own))
         _refuse_overridden(result, own)
@@ -316,7 +351,8 @@ def allows_groups(config: QConfig) -> bool:
 
 def group_size(config: QConfig) -> int:
     """Return the group size of a dense layer's input, or 0 if it has no groups."""
-    return config.weight_group_size or (config.input_group_size or 0) * allows_groups(config)
+    size = DEFAULT_GROUP * bool(config.rotate_groups) if config.input_group_size is None else config.input_group_size
+    return config.weight_group_size or size * allows_groups(config)
 
 
 def uses_fixed_point(config: QConfig) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from relayq.ir import composites, ops
 from relayq.ir.quantization import QuantType, Storage
-from relayq.ir.quantized import GroupedMatmul
+from relayq.ir.quantized import GroupedMatmul, Hadamard
 from tests import nets
 from tests.nets import Net, relu
 
@@ -99,6 +99,13 @@ EVERY_WIDTH = [
 ]
 
 
+def rotated_groups():
+    """Its floats are small integers, so the order of their sums doesn't matter."""
+    net = IntegerNet()
+    factors = [ops.const(np.arange(2 * size).reshape(2, size) % 5 - 2, "float32") for size in (8, 64)]
+    return net.module(*(Hadamard((ops.cast(net.input(3, *x.dims, dtype="int8"), "float32"), x)) for x in factors))
+
+
 def dense_in_groups(*rows, layers=GROUPED_LAYERS):
     """Their scales are small integers, so that the sums of floats are exact too."""
     net, results = IntegerNet(), []
@@ -131,13 +138,14 @@ CASES = {
     "products": products,
     "dense in groups": dense_in_groups,
     "weight widths": functools.partial(dense_in_groups, layers=EVERY_WIDTH),
+    "rotated groups": rotated_groups,
     "movement": movement_and_reductions,
     "whole floats": whole_floats,
     "fused epilogues": _fused,
     "run-time ranges": functools.partial(_fused, calibrated=False),
     "fixed point": functools.partial(_fused, integer_only=True),
 }
-WITHOUT_BYTE_LAYERS = ("movement", "whole floats", "dense in groups", "weight widths")
+WITHOUT_BYTE_LAYERS = ("movement", "whole floats", "dense in groups", "weight widths", "rotated groups")
 
 
 @functools.cache

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ..compat import Module
 from ..config import QConfig, current_qconfig, for_layer, group_size, is_integer_only
@@ -21,6 +23,7 @@ from ..quantizer import conversions, functions, given_groups, result_ranges
 from ..quantizer.accuracy import floor, sensitivity, static_inputs
 from ..quantizer.accuracy.sqnr import NO_SIGNAL, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
+from ..quantizer.budget import widths
 from ..quantizer.calibration.calibrator import Calibrator, needs_histograms, needs_moments, refuse_without_data
 from ..quantizer.calibration.collect import Collector
 from ..quantizer.calibration.dataset import Feed, feeds
@@ -119,7 +122,7 @@ def _statistics(
 
 
 def _warn_if_poor(db: float, config: QConfig) -> None:
-    if db < (_POOR_DB_IN_GROUPS if config.weight_group_size else _POOR_DB):
+    if db < (_POOR_DB_IN_GROUPS if config.weight_group_size or config.bits_per_weight else _POOR_DB):
         message = (
             f"With the precision that the options ask for, the SQNR on the calibration data is only {db:.1f} dB. "
             "`relayq.report` shows each layer's error, and min_sqnr sets a floor."
@@ -135,6 +138,12 @@ def _db_of(quantized: Quantized, reference: Reference, write: Callable[[Quantize
         results = map(runner.run_in_place, reference.feeds)
         return reference.db([values[outputs.index(x)] for x in reference.tensors] for values in results)
     return reference.db_of(quantized.graph, list(map(quantized.counterpart, reference.tensors)))
+
+
+def _saved_size(qmod: Module) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        build(qmod).save(path := Path(folder) / "model.rq")
+        return path.stat().st_size
 
 
 def _same_tensors(tensors: Sequence[Node], original: Graph, exported: Graph) -> list[Node]:
@@ -220,7 +229,9 @@ def quantize_for(export: Callable[[Module], Module] | None, mod: Module, params:
     def built(candidate: Quantized) -> Model:
         return build(export(write(candidate))) if export else build_here(candidate.graph)
 
-    if statistics and floor.applies(config):
+    if config.bits_per_weight:
+        quantized = widths.spend(calibrator, reasons, reference, lambda x: _saved_size(write(x)))
+    elif statistics and floor.applies(config):
         quantized = floor.meet(calibrator, reasons, db_of if reference else None, built)
     else:
         quantized = realize(calibrator, reasons)

@@ -20,7 +20,7 @@ from ..ir.attributes import Decoder, encoded
 from ..ir.quantization import QuantType
 from .legacy.types import migrated_records
 
-_KEY, _TABLES_KEY, _VERSION = "relayq", "relayq_tables", 4
+_KEY, _TABLES_KEY, _VERSION = "relayq", "relayq_tables", 5
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ def attach(mod: Module, records: Sequence[OpRecord]) -> Module:
     return mod.with_attr(_KEY, text).with_attr(_TABLES_KEY, tensor(np.concatenate(tables)))
 
 
+def without_records(mod: Module) -> Module:
+    """A saved model has its report among its notes. Only a module from before version 4 needs its records to build."""
+    return attach(mod, ()) if (version(mod) or 0) >= 4 else mod
+
+
 def is_quantized(mod: Module) -> bool:
     return mod.attrs is not None and _KEY in mod.attrs
 
@@ -75,7 +80,7 @@ def read(mod: Module) -> list[OpRecord]:
     def load(entry: Json) -> Array:
         return tables[entry["start"] :][: math.prod(entry["shape"])].reshape(entry["shape"])
 
-    if number < _VERSION:
+    if number < 4:
         records = migrated_records(json.loads(text, object_hook=lambda x: load(x) if "start" in x else x))
     else:
         records = list(map(Decoder(load).fields, content["ops"]))

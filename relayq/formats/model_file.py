@@ -23,7 +23,7 @@ from ..runtime.device import Device, checked_threads
 from ..runtime.host import SYSTEM, loading_code_for, missing_here
 from ..runtime.program import Program, StepInfo
 from ..runtime.standalone import Standalone, needs_tvm, pool_library
-from . import graph_json, tensor_table
+from . import graph_json, group_types, metadata, tensor_table
 from .archive import Archive, read_archive, write_archive
 from .legacy import index_checks, lowered_ops
 from .legacy.types import migrated_graph
@@ -98,11 +98,15 @@ def _content(saved: Saved) -> Content:
     else:
         from ..dialects import dialect
 
+        graph, types = group_types.set_apart(graph)
+        manifest["weight_types"] = {
+            name: attributes.encoded(x, lambda array: table.store(ops.const(array))) for name, x in types.items()
+        }
         # As parameters, the weights can be those of the program, where TVM would write them out again.
         large = (x for x in graph.nodes if x.is_const and x.size >= _MIN_IN_A_PARAMETER)
         params = {x: ops.var(f"relayq_weight{number}", x.shape, x.dtype) for number, x in enumerate(large)}
         bare = replace(graph.rewrite(ops.rebuild, graph.inputs, params), inputs=(*graph.inputs, *params.values()))
-        members[_MODULE] = save_json(dialect.write(bare)).encode()
+        members[_MODULE] = save_json(metadata.without_records(dialect.write(bare))).encode()
         manifest["params"] = {variable.name: table.store(x) for x, variable in params.items()}
     return Content(manifest, {**members, OWN: np.frombuffer(table.content, "uint8")})
 
@@ -174,7 +178,8 @@ class _Reader:
         from .quantized import read_lowered
 
         params = {name: self._tensor(entry).value for name, entry in self.manifest.get("params", {}).items()}
-        return read_lowered(load_json(self._files[_MODULE].decode()), params)
+        types = attributes.Decoder(lambda x: self._tensor(x).value).fields(self.manifest.get("weight_types", {}))
+        return group_types.with_types(read_lowered(load_json(self._files[_MODULE].decode()), params), types)
 
     @property
     def suits_this_tvm(self) -> bool:

@@ -54,13 +54,17 @@ def _stored_type(bits: int, entry: Json) -> WeightType:
 
 def _narrowing(packing: Packing) -> Json:
     """Returns the keys of an entry that say how a kernel packs its weights, for `_widened` to undo."""
+    if packing.keeps_high_half:
+        return {"high_half": True}
     if not ((kind := packing.weight_type) and (kind.is_sub_byte or packing.bias)):
         return {}
     return {"narrowed": [kind.bits, packing.bias], "layout": kind.layout, "word_bytes": packing.word_bytes}
 
 
 def _widened(arranged: Array, entry: Json) -> Array:
-    """Returns a byte for each of a kernel's weights, with no bias."""
+    """Returns the bytes of a kernel's weights at their full width, with no bias."""
+    if entry.get("high_half"):
+        return _bytes(arranged.view("uint16").astype("uint32") << 16)
     if "narrowed" not in entry:
         return arranged
     bits, bias = entry["narrowed"]

@@ -51,6 +51,7 @@ class QuantType:
     scale: Array | Node | None = None
     zero_point: int | Array | Node | None = None
     smoothing: Array | None = None  # a static factor of a dynamic scale, for each index of the last axis
+    is_rotated: bool = False  # whether each group is rotated after that, as `ir.quantized.rotation` says
 
     @staticmethod
     def of(scale: Array, zero_point: int | Array = 0, storage: Storage = Storage()) -> QuantType:
@@ -99,7 +100,7 @@ class QuantType:
     @property
     def key(self) -> Hashable:
         """It is equal for dynamic types that quantize alike."""
-        return self.storage, self.block_shape, self.zero_point is None, self.static_scale.tobytes()
+        return self.storage, self.block_shape, self.zero_point is None, self.static_scale.tobytes(), self.is_rotated
 
     def fits(self, shape: Sequence[object]) -> bool:
         """Tells whether the static scale broadcasts against a tensor of `shape`."""
@@ -113,7 +114,7 @@ class QuantType:
     def __str__(self) -> str:
         blocks = ", ".join("all" if length is None else str(length) for length in self.block_shape)
         scale, zero_point = ("dynamic" if x is None else summary(x) for x in (self.scale, self.zero_point))
-        blocks = f"blocks [{blocks}]" if blocks else "per tensor"
+        blocks = f"{'rotated ' * self.is_rotated}blocks [{blocks}]" if blocks else "per tensor"
         return f"{self.storage}, {blocks}, scale {scale}, zero point {zero_point}"
 
 

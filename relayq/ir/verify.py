@@ -8,6 +8,7 @@ import numpy as np
 
 from .graph import Graph
 from .node import Node, Op, Var
+from .quantized import has_group_scales
 
 
 def _quantization_faults(node: Node) -> Iterator[str]:
@@ -19,7 +20,10 @@ def _quantization_faults(node: Node) -> Iterator[str]:
         yield f"{node} can't store its zero point"
     if type_.is_static and not type_.fits(node.shape):
         yield f"{node} has scales of shape {type_.static_scale.shape}"
-    elif not (type_.static_scale >= 0).all():
+    # The groups of a layer's weights may have either sign, since their layer applies those scales itself.
+    elif not (
+        (abs(type_.static_scale) if node.is_const and has_group_scales(type_) else type_.static_scale) >= 0
+    ).all():
         yield f"{node} has a scale that is negative or NaN"
 
 

@@ -5,21 +5,20 @@ from __future__ import annotations
 import glob
 from dataclasses import replace
 
-import numpy as np
-
-from ..config import QConfig, allows_groups, for_layer
+from ..config import DEFAULT_GROUP, QConfig, allows_groups, for_layer
 from ..ir import Graph, Node, ops
 from ..rules import embeddings
+from .tied_tables import tied_layers
 
-# One range for a whole token would leave most of its elements at zero, beside an outlier.
-_INPUT_GROUP = 64
+_IN_EIGHT_BITS: dict[str, object] = {"nbit_weight": 8, "weight_group_size": None}
 _AS_A_TABLE = {
-    **{"nbit_weight": 8, "weight_group_size": None, "weight_scale": "channel", "weight_rounding": "nearest"},
+    **_IN_EIGHT_BITS,
+    **{"weight_scale": "channel", "weight_rounding": "nearest"},
     **{"bias_correction": False, "equalize": False},
 }
 
 
-def _tables(graph: Graph) -> list[Node]:
+def tables(graph: Graph) -> list[Node]:
     return [x.inputs[0] for x in graph.nodes if embeddings.is_lookup(x) and x.is_float and x.inputs[0].rank == 2]
 
 
@@ -36,18 +35,27 @@ def _before_layers(graph: Graph) -> set[Node]:
     return found
 
 
-def with_its_defaults(graph: Graph, config: QConfig) -> QConfig:
-    """Unchanged, unless the model has attention, and a last layer with an output for each token of its vocabulary."""
-    if not (allows_groups(config) and any(isinstance(x, ops.BatchMatmul) for x in graph.nodes)):
-        return config
-    tables, hidden = _tables(graph), _before_layers(graph)
+def heads(graph: Graph) -> list[ops.Dense]:
+    """Return the last layers with an output for each token of the vocabulary, if the model has attention."""
+    if not any(isinstance(x, ops.BatchMatmul) for x in graph.nodes):
+        return []
+    hidden, tied = _before_layers(graph), tied_layers(graph).values()
     last = [x for x in _dense_layers(graph) if x not in hidden and x.inputs[1].dims[0] > x.inputs[1].dims[1]]
-    # Rounded just as its table is, a head needs no memory of its own.
-    tied = [x for x in last if any(np.array_equal(x.inputs[1].value, table.value) for table in tables)]
     # A table of positions may have any layer's shape by chance, and is smaller than the vocabulary.
-    vocabulary = max((table.dims for table in tables), default=None)
-    if not tied and all(x.inputs[1].dims != vocabulary for x in last):
+    vocabulary = max((table.dims for table in tables(graph)), default=None)
+    return [x for x in last if x in tied or x.inputs[1].dims == vocabulary]
+
+
+def with_its_defaults(graph: Graph, config: QConfig) -> QConfig:
+    """Give a language model, or any with a budget, rotated groups. Options that say how to scale a layer come first."""
+    if not (allows_groups(config) and ((found := heads(graph)) or config.bits_per_weight)):
         return config
-    own = tuple((glob.escape(x.name), tuple(_AS_A_TABLE.items())) for x in tied if for_layer(config, x.name) == config)
-    size = _INPUT_GROUP * config.token_ranges if config.input_group_size is None else config.input_group_size
-    return replace(config, input_group_size=size, layer_options=(*config.layer_options, *own))
+    size = DEFAULT_GROUP * config.token_ranges if config.input_group_size is None else config.input_group_size
+    rotates = config.rotate_groups
+    if rotates is None:
+        rotates = config.input_group_size is None and config.token_ranges and config.weight_scale == "channel"
+    # Rounded just as its table is, a head needs no memory of its own. Where it is rotated, the table follows it.
+    options = _AS_A_TABLE if not rotates else {} if config.bits_per_weight else _IN_EIGHT_BITS
+    tied = [x for x in tied_layers(graph).values() if x in found and for_layer(config, x.name) == config]
+    own = tuple((glob.escape(x.name), tuple(options.items())) for x in tied if options)
+    return replace(config, input_group_size=size, rotate_groups=rotates, layer_options=(*config.layer_options, *own))

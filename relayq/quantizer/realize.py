@@ -15,7 +15,7 @@ from ..numerics import requantize
 from ..numerics.values import Narrow, Value, Wide
 from ..rules import embeddings, movement
 from ..rules.registry import REALIZE, Kind, Operand
-from . import verify
+from . import tied_tables, verify
 from .annotate import Annotations
 from .calibration.calibrator import Calibrator, Rounding, input_storage
 from .calibration.weights import round_tensor
@@ -48,6 +48,11 @@ class Realizer:
         self._floats: dict[Node, Node] = {}
         self._unrounded: dict[Node, Wide] = {}  # of the tensors whose rounding all their readers share
         self._rounded: dict[Hashable, Narrow] = {}
+        self._heads = {
+            lookup: head
+            for lookup, head in tied_tables.tied_layers(graph).items()
+            if lookup in annotations.of_op and head in annotations.of_op and calibrator.rotates(head)
+        }
 
     def run(self) -> dict[Node, str]:
         """Realizes every op. It stops at one that must stay float after all, and returns that with the reason."""
@@ -64,7 +69,9 @@ class Realizer:
         return graph.with_outputs(map(self.as_float, graph.outputs))
 
     def _realize(self, node: Node) -> str | None:
-        if annotation := self.annotations.of_op.get(node):
+        if node in self._heads:
+            self.values[node] = Wide.of(self._from_its_head(node, self._heads[node]))
+        elif annotation := self.annotations.of_op.get(node):
             self.operands[node] = operands = []
             for position, kind in enumerate(annotation.inputs):
                 operands.append(self._operand(node, position, kind))
@@ -84,6 +91,12 @@ class Realizer:
         ):
             self.values[node] = requantize.materialize(value, self.config)
         return None if self.values[node] is value else self._overflow(node)
+
+    def _from_its_head(self, lookup: Node, head: ops.Dense) -> Node:
+        smoothing = self.calibrator.smoothing_of(head, self.annotations.readers[head.inputs[0]])
+        scale = np.ones(()) if smoothing is None else smoothing
+        weights = self.calibrator.weights(head, scale).data
+        return tied_tables.looked_up(lookup, self.as_float(lookup.inputs[1]), weights, scale)
 
     def _dynamic_result(self, node: Node) -> Narrow:
         readers = self.annotations.readers[node]
@@ -183,11 +196,13 @@ class Realizer:
 
     def _dynamically(self, tensor: Node, axes: tuple[int, ...], reader: Node) -> Narrow:
         config, rounding = for_layer(self.config, reader.name), self.calibrator.rounding_of(reader)
-        group = self.calibrator.group_of(reader)
-        if (key := (tensor, axes, rounding, group)) not in self._rounded:
+        group, rotates = self.calibrator.group_of(reader), self.calibrator.rotates(reader)
+        if (key := (tensor, axes, rounding, group, rotates)) not in self._rounded:
             x, smoothing = self.as_float(tensor), self.calibrator.smoothing(tensor, self._readers(tensor, rounding))
             if group:
-                out_type = QuantType(Storage("int8", config.nbit_input), (*[1] * (x.rank - 1), group), None, 0)
+                out_type = QuantType(
+                    Storage("int8", config.nbit_input), (*[1] * (x.rank - 1), group), None, 0, None, rotates
+                )
                 if smoothing is None and not isinstance(x.shape[-1], int):
                     # Relay may have lost the length of a row, which the smoothing scales then tell.
                     smoothing = np.ones(reader.inputs[1].dims[1])

@@ -38,6 +38,7 @@ class Packing:
     bias: int = 0
     weight_type: WeightType | None = None
     word_bytes: int = 1
+    keeps_high_half: bool = False  # whether a float32 loses its low 16 bits, which are zero
     twin: Packing | None = None  # of other weights that give the same constant
 
     def packed(self) -> Array:

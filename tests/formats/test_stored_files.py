@@ -113,6 +113,21 @@ def test_a_module_with_whole_ops():
     assert exported_db(qmod, stored, {"Conv", "MatMul", "MatMulNBits"}) > 30
 
 
+def rotated_model():
+    """Its table is read from the rotated groups of its head."""
+    net = nets.Net()
+    table = net.const(1024, 32)
+    return net.module(ops.dense(ops.take(table, net.input(3, dtype="int64"), 0), table).named("head"))
+
+
+def test_a_module_with_rotated_groups():
+    stored = np.load(FIXTURES / "rotated_expected.npz")
+    qmod = compat.load_json((FIXTURES / f"rotated_quantized_v5_{DIALECT}.json").read_text())
+    assert {"relayq.hadamard", "relayq.matmul"} <= {x.op for x in dialect.read(qmod).nodes}
+    assert nets.sqnr(stored["output"], relayq.build(qmod).run(stored["input"])[0]) > 60
+    assert relayq.report(qmod, rotated_model(), None, [stored["input"]]).output_db > 15
+
+
 def test_weights_in_groups():
     """The model is the sine of a dense layer, so the saved one holds a module, and its weights as parameters."""
     stored, path = np.load(FIXTURES / "grouped_expected.npz"), FIXTURES / f"grouped_model_v5_{DIALECT}.rq"

@@ -19,7 +19,7 @@ from ..schedule.dispatch import KernelSet
 from ..schedule.placement import CallPrimFunc, KernelCall, Loop, RowGroup
 from ..schedule.row_groups import group_rows, row_space
 from ..views import View
-from . import attention, depthwise, elementwise, reduction  # noqa: F401  They register their kernels.
+from . import attention, depthwise, elementwise, hadamard, reduction  # noqa: F401  They register their kernels.
 from .machine import Machine
 from .matmul import dispatch  # noqa: F401  It registers its kernels.
 from .matmul.groups.tables import share_tables

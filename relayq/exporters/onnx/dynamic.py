@@ -16,20 +16,27 @@ _SMALLEST_PEAK = 1e-30
 _SHORTEST_BLOCK, _INT8_INPUTS = 16, 4
 
 
+def _plain(input_type: QuantType) -> QuantType:
+    return replace(input_type, smoothing=None, is_rotated=False)
+
+
 def _prepared(x: Node, input_type: QuantType, length: int) -> Node:
-    x = x if input_type.smoothing is None else ops.multiply(x, 1 / input_type.smoothing)
-    if input_type.group_size:
+    if input_type.is_rotated:
+        x = ops.Unflatten.of(ops.reshape(quantized.input_groups(x, input_type), (-1, length)), x)
+    elif input_type.smoothing is not None:
+        x = ops.multiply(x, 1 / input_type.smoothing)
+    if input_type.group_size and not input_type.is_rotated:
         spare = length - (x.dims[-1] if input_type.smoothing is None else len(input_type.smoothing))
         x = ops.pad(x, [*[(0, 0)] * (x.rank - 1), (0, spare)])
     if input_type.storage.bits >= 8:
         return x
-    parts = quantized.dynamic_parts(x, replace(input_type, smoothing=None))
+    parts = quantized.dynamic_parts(x, _plain(input_type))
     real = ops.multiply(ops.cast(ops.subtract(ops.cast(parts.data, "int32"), parts.zero_point), "float32"), parts.scale)
     return ops.Unflatten.of(ops.reshape(real, (-1, length)), x) if input_type.group_size else real
 
 
 def with_plain_inputs(graph: Graph) -> Graph:
-    """Does before each dynamic layer what no runtime's does: smoothing, padding, and rounding to under 8 bits."""
+    """Does before each dynamic layer what no runtime's does: smoothing, rotation, padding, rounding to under 8 bits."""
     inputs_of: dict[object, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
@@ -39,7 +46,7 @@ def with_plain_inputs(graph: Graph) -> Graph:
         (x, weights), input_type = inputs, new.input_type
         if (key := (x, input_type.key)) not in inputs_of:
             inputs_of[key] = _prepared(x, input_type, weights.size // weights.dims[-1])
-        return replace(new, inputs=(inputs_of[key], weights), input_type=replace(input_type, smoothing=None))
+        return replace(new, inputs=(inputs_of[key], weights), input_type=_plain(input_type))
 
     return graph.rewrite(visit)
 

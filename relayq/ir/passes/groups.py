@@ -31,6 +31,7 @@ class GroupedDense(ops.Op):
     zero_points: Node | None
     bits: int  # of each weight and zero point
     table: Node | None = None  # the same weights as (output, element), if they are an embedding table too
+    scale_table: Node | None = None  # and then their scales, as (output, group)
 
     own_names = ("grouped_dense",)
 

@@ -4,15 +4,17 @@ Every op rounds in one way, so that each kernel can match the reference bit for 
 time with no fused multiply-add; add the zero point and a half; clip; truncate. So ties round up.
 """
 
-from .dynamic import DynamicQuantize, dynamic_parts
+from .dynamic import DynamicQuantize, dynamic_parts, input_groups
 from .layers import GroupedMatmul, QuantizedConv, QuantizedLayer, QuantizedMatmul, has_group_scales, quantized_layer
 from .lowering import Lowerer, lower
 from .rescale import Dequantize, Quantize, Requantize, Rescale
+from .rotation import Hadamard
 
 __all__ = [
     "Dequantize",
     "DynamicQuantize",
     "GroupedMatmul",
+    "Hadamard",
     "Lowerer",
     "Quantize",
     "QuantizedConv",
@@ -22,6 +24,7 @@ __all__ = [
     "Rescale",
     "dynamic_parts",
     "has_group_scales",
+    "input_groups",
     "lower",
     "quantized_layer",
 ]

@@ -10,6 +10,7 @@ from .. import ops
 from ..node import Node, QuantizedOp
 from ..quantization import QuantType
 from ..types import Type
+from .rotation import Hadamard, signs
 
 # This keeps the reciprocal of a scale finite when a block is all zeros.
 _SMALLEST_RANGE = 1e-30
@@ -34,19 +35,26 @@ def rounded(x: Node, scale: Node, zero_point: int | Node, out_type: QuantType, l
     return ops.StorageCast((levels,), out_type=out_type, lowest=low).folded()
 
 
-def _in_groups(x: Node, out_type: QuantType) -> DynamicParts:
-    """Groups are symmetric, and leave the lowest integer unused, since some instruction sets negate them."""
+def input_groups(x: Node, out_type: QuantType) -> Node:
+    """Returns the floats that are rounded, as (row, group, element)."""
     size, length = out_type.group_size, x.dims[-1] if out_type.smoothing is None else len(out_type.smoothing)
     spare = -length % size
     padded = ops.pad(x, [*[(0, 0)] * (x.rank - 1), (0, spare)])
     # The op's body must read `x` itself, and `ops.reshape` would read through a reshape before it.
     shape = (padded.size // (length + spare) if x.is_static else -1, (length + spare) // size, size)
     groups = ops.Reshape((padded,), newshape=shape).folded()
-    if out_type.smoothing is not None:
-        groups = ops.multiply(groups, np.pad(1 / out_type.smoothing, (0, spare)).reshape(-1, size))
+    factors = np.pad(np.ones(length) / out_type.static_scale, (0, spare)).reshape(-1, size)
+    if out_type.is_rotated:
+        return Hadamard((groups, ops.const(factors * signs(size), "float32"))).folded()
+    return groups if out_type.smoothing is None else ops.multiply(groups, factors)
+
+
+def _in_groups(x: Node, out_type: QuantType) -> DynamicParts:
+    """Groups are symmetric, and leave the lowest integer unused, since some instruction sets negate them."""
+    groups = input_groups(x, out_type)
     peak = ops.binary(ops.Maximum, ops.reduce(ops.Max, ops.Abs.of(groups), [2]), _SMALLEST_RANGE)
     scale = ops.multiply(peak, 1 / (out_type.storage.span // 2))
-    stored = replace(out_type, block_shape=(1, 1, None), smoothing=None)
+    stored = replace(out_type, block_shape=(1, 1, None), smoothing=None, is_rotated=False)
     return DynamicParts(rounded(groups, scale, 0, stored, lowest_level=1), scale, 0)
 
 

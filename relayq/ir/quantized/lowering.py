@@ -10,6 +10,7 @@ from ..node import Node, QuantizedOp
 from ..quantization import QuantType
 from .dynamic import DynamicParts, DynamicQuantize, dynamic_parts
 from .layers import GroupedMatmul, QuantizedLayer
+from .rotation import Hadamard
 
 
 class Lowerer:
@@ -25,13 +26,13 @@ class Lowerer:
         return self._parts[key]
 
     def lowered(self, node: Node) -> Node:
-        """Returns `node` in the ops that the compiler takes: ordinary ones, `StorageCast` and `GroupedMatmul`."""
+        """Returns `node` in the ops that the compiler takes: ordinary ones, and those with kernels of their own."""
         match node:
             case DynamicQuantize():
                 return self._dynamic(node.inputs[0], node.out_type).data
             case QuantizedLayer() if not node.input_type.is_static:
                 return node.on_parts(self._dynamic(node.inputs[0], node.input_type))
-            case QuantizedOp() if not isinstance(node, ops.StorageCast | GroupedMatmul):
+            case QuantizedOp() if not isinstance(node, ops.StorageCast | GroupedMatmul | Hadamard):
                 return node.decomposed()
         return node
 

@@ -28,7 +28,7 @@ from .ranges import Range, choose_range, clipped
 from .sites import ObservedTensor, Sites, stored_name
 from .smoothing import smoothing_scales
 from .statistics import Statistics
-from .weights import round_layer
+from .weights import round_layer, round_rotated
 
 # Outside these, a range says that the tensor was dead or had diverged, and nothing about new data.
 _USABLE_SPAN = (1e-25, 1e25)
@@ -81,6 +81,7 @@ class Calibrator:
         self._clipped: Mapping[Node, float] = {}
         self._types: dict[Hashable, QuantType | None] = {}
         self._smoothing: dict[Hashable, Array | None] = {}
+        self._are_exact: dict[Hashable, bool] = {}
         self._groups: dict[Hashable, list[ops.Layer]] = {}
         self._weights: dict[Hashable, LayerWeights] = {}
 
@@ -114,6 +115,12 @@ class Calibrator:
             group_size(for_layer(self.config, reader.name)), 1 << (reader.inputs[1].dims[1] - 1).bit_length() >> 1
         )
         return size if size >= SHORTEST_GROUP else 0
+
+    def rotates(self, reader: Node) -> bool:
+        """Return whether the groups of the reader's input and weights are rotated."""
+        config = for_layer(self.config, reader.name)
+        is_wanted = config.rotate_groups and config.weight_scale == "channel" and self.group_of(reader)
+        return bool(is_wanted) and isinstance(reader, ops.Layer) and not self._is_rounded_already(reader)
 
     def _is_calibrated(self, site: ObservedTensor) -> bool:
         if self.statistics is None:
@@ -185,10 +192,16 @@ class Calibrator:
             self._smoothing[key] = smoothing_scales(ranges, layers, config) if is_free else None
         return self._smoothing[key]
 
+    def smoothing_of(self, layer: Node, readers: Sequence[Node]) -> Array | None:
+        """Return the smoothing scales of the layer's input, given all ops that read that quantized."""
+        return self.smoothing(layer.inputs[0], [x for x in readers if self.rounding_of(x) == self.rounding_of(layer)])
+
     def _is_rounded_already(self, layer: ops.Layer) -> bool:
         config = for_layer(self.config, layer.name)
         size = self.group_of(layer) if config.weight_group_size else 0
-        return bool(size) and exact_scales(layer.inputs[1].value, size, config.nbit_weight) is not None
+        if (key := (layer.inputs[1], size, config.nbit_weight)) not in self._are_exact:
+            self._are_exact[key] = bool(size and exact_scales(layer.inputs[1].value, size, config.nbit_weight))
+        return self._are_exact[key]
 
     def _tied(self, layer: ops.Layer) -> list[ops.Layer]:
         """Return the dense layers that share its weights and its options, such as a recurrent one's time steps."""
@@ -216,7 +229,8 @@ class Calibrator:
         if key not in self._weights:
             config = for_layer(self.config, layers[0].name)
             moments = self._moments(layers) if needs_moments(config) and layers[0].has_matrices else None
-            self._weights[key] = round_layer(layers[0], input_scale, moments, config, self.group_of(layers[0]))
+            rounding = round_rotated if self.rotates(layers[0]) else round_layer
+            self._weights[key] = rounding(layers[0], input_scale, moments, config, self.group_of(layers[0]))
         return self._weights[key]
 
     def weights(self, layer: ops.Layer, input_scale: Array) -> LayerWeights:

@@ -33,14 +33,16 @@ class WeightRounder:
         return np.multiply(quantized, self.scales, out=quantized)
 
     def arranged(self, arrange: Callable[[Array], Array]) -> WeightRounder:
-        return WeightRounder(*map(arrange, (self.scales, self.lowest, self.highest))) if self.scales.ndim else self
+        return WeightRounder(*(arrange(x) if x.ndim else x for x in (self.scales, self.lowest, self.highest)))
 
 
 def _diagonal(blocks: Array) -> Array:
     return np.einsum("bii->bi", blocks)
 
 
-def _covariance(moments: Moments, factors: Array, is_centered: bool) -> tuple[Array, Array]:
+def _covariance(
+    moments: Moments, factors: Array, is_centered: bool, shrinkage: float = _SHRINKAGE
+) -> tuple[Array, Array]:
     """Return the elements by rising variance, and their damped covariance in that order, scaled to fit float32.
 
     Each element is first multiplied by its one of `factors`.
@@ -60,7 +62,7 @@ def _covariance(moments: Moments, factors: Array, is_centered: bool) -> tuple[Ar
     covariance -= mean[:, :, None] * mean[:, None, :]
     typical = variance.mean(1, keepdims=True)
     _diagonal(covariance)[:] += (
-        _DAMPING * np.where(typical > 0, typical, 1) + _SHRINKAGE * len(order[0]) / rows * variance
+        _DAMPING * np.where(typical > 0, typical, 1) + shrinkage * len(order[0]) / rows * variance
     )
     return order, covariance
 
@@ -75,9 +77,16 @@ def _factorize(blocks: Array) -> None:
         blocks[:, panel, start:] = lower.swapaxes(1, 2) if is_last else np.linalg.inv(lower) @ rest
 
 
-def compensated(weights: Array, rounder: WeightRounder, moments: Moments, factors: Array, is_centered: bool) -> Array:
+def compensated(
+    weights: Array,
+    rounder: WeightRounder,
+    moments: Moments,
+    factors: Array,
+    is_centered: bool,
+    shrinkage: float = _SHRINKAGE,
+) -> Array:
     """Round `weights`, which are (block, element, output), one element at a time."""
-    order, factor = _covariance(moments, factors, is_centered)
+    order, factor = _covariance(moments, factors, is_centered, shrinkage)
     try:
         _factorize(factor)
     except np.linalg.LinAlgError:

@@ -12,6 +12,8 @@ from ...ir import Array
 # Of a group's lowest and highest weight. Clipping one costs it less than a finer scale gains the rest.
 _REACHES = (1.02, 0.93, 0.84)
 _MAX_BITS_WITH_ZERO_POINTS = 4
+# Where a group's largest weight may land, beyond the lowest integer. The best of several has less error by chance too.
+_OVERSHOOTS = (-0.6, -0.2, 0.2, 0.6, 1.0)
 _ROWS_IN_CACHE = 1 << 16  # weights
 
 
@@ -95,6 +97,23 @@ def _searched(groups: Array, importance: Array, bits: int) -> GroupScales:
         np.choose(best, arrays) for arrays in zip(*((x.scales, x.zero_points) for x in tried), strict=True)
     )
     return GroupScales(scales, zero_points, tried[0].low, tried[0].high)
+
+
+def _signed(groups: Array, bits: int) -> Array:
+    half, (least, most) = 1 << bits - 1, (groups.min(2, keepdims=True), groups.max(2, keepdims=True))
+    peaks, signs = np.maximum(most, -least), np.where(most > -least, np.float32(-1), np.float32(1))
+    tried = [signs * _to_bfloat16(peaks / (half + overshoot)) for overshoot in _OVERSHOOTS]
+    errors = (np.rint(groups / scales).clip(-half, half - 1) * scales - groups for scales in tried)
+    # Relative to the peak, so that float32 holds their squares.
+    relative = (x / np.abs(tried[0]) for x in errors)
+    return np.choose(np.argmin([np.einsum("oge,oge->og", x, x) for x in relative], 0)[..., None], tried)
+
+
+def signed_scales(groups: Array, bits: int) -> GroupScales:
+    """Return scales whose signs put each group's largest weight on the side that has one more integer."""
+    rows, half = max(_ROWS_IN_CACHE // groups[0].size, 1), 1 << bits - 1
+    scales = np.concatenate([_signed(groups[start : start + rows], bits) for start in range(0, len(groups), rows)])
+    return GroupScales(scales, np.zeros_like(scales), -half, half - 1)
 
 
 def choose_scales(groups: Array, importance: Array, bits: int) -> GroupScales:

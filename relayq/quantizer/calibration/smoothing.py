@@ -31,6 +31,6 @@ def smoothing_scales(ranges: Ranges, layers: Sequence[ops.Layer], config: QConfi
         return None
     data, weights = (_at_least_median(np.sqrt(x)) for x in (ranges.squares, importance(layers, len(ranges.squares))))
     scales = data**_STRENGTH / weights ** (1 - _STRENGTH)
-    if config.weight_group_size and config.nbit_weight < config.nbit_input:
+    if config.weight_group_size and config.nbit_weight < config.nbit_input and not config.rotate_groups:
         scales = data**_STRENGTH_FOR_WEIGHTS
     return scales / scales.max() if scales.max() > _MIN_SPREAD * scales.min() else None

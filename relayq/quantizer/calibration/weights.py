@@ -13,6 +13,10 @@ from ...numerics.values import LayerWeights, Narrow
 from . import geometry, group_scales
 from .compensation import WeightRounder, compensated
 from .observers import Moments
+from .rotation import rotated_moments, rotated_weights
+
+# The tokens of a text are far from independent, and other texts have other correlations, so these count for less.
+_TEXT_SHRINKAGE = 2.0
 
 
 def _max_quantized(config: QConfig) -> int:
@@ -95,6 +99,29 @@ def _round_groups(
     scale, zero_point = (np.ascontiguousarray(x.transpose(1, 2, 0)) for x in (chosen.scales, chosen.zero_points))
     type_ = _weight_type(scale.astype("float32"), config, zero_point.astype("int8") if zero_point.any() else 0)
     return LayerWeights(ops.const(quantized, quantization=type_), np.ones(()), lacking[0])
+
+
+def round_rotated(
+    layer: ops.Layer, input_scale: Array, moments: Moments | None, config: QConfig, group: int
+) -> LayerWeights:
+    """Quantize a dense layer's weights in rotated groups. Those have no zero points, and no bias is corrected."""
+    smoothing = np.broadcast_to(input_scale.ravel(), layer.inputs[1].dims[1])
+    weights = rotated_weights(layer.inputs[1].value, smoothing, group)
+    chosen = group_scales.signed_scales(group_scales.in_groups(weights, group), config.nbit_weight)
+    scales = chosen.scales.repeat(group, 2).reshape(weights.shape)
+    low, high = (np.array(end, "float32") for end in (chosen.low, chosen.high))
+    if moments is not None and config.weight_rounding == "compensated" and np.isfinite(moments.products).all():
+        moments, rounder = (
+            rotated_moments(moments, smoothing, group),
+            WeightRounder(_as_blocks(scales[None], 1), low, high),
+        )
+        blocks = compensated(
+            _as_blocks(weights[None]), rounder, moments, np.ones_like(moments.sums), False, _TEXT_SHRINKAGE
+        )
+        weights = blocks.reshape(-1, len(weights))[: weights.shape[1]].T
+    quantized = _by_groups(np.rint(weights / scales).clip(low, high).astype("int8"), group)
+    type_ = _weight_type(np.ascontiguousarray(chosen.scales.transpose(1, 2, 0)), config)
+    return LayerWeights(ops.const(quantized, quantization=type_), np.ones(()), np.zeros(()))
 
 
 def round_layer(

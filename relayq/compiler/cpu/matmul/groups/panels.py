@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .....ir import Array
+from .....ir import Array, ops
 from .....ir.dims import ceil_div
 from .....ir.passes.groups import GroupedDense
 from .....ir.weight_types import WeightType, weight_type
@@ -102,6 +102,20 @@ class Panels:
         assert self.node.scales
         scales = np.ascontiguousarray(self.form.in_panels(self.node.scales.value))
         return (scales.view("uint32") >> 16).astype("uint16") if self.form.scale_dtype == "uint16" else scales
+
+    @property
+    def scale_packing(self) -> Packing:
+        assert self.node.scales
+        form, table = self.form, self.node.scale_table
+        packing = functools.partial(Packing, keeps_high_half=form.scale_dtype == "uint16")
+        twin = packing(table, lambda rows: form.in_panels(rows.T)) if table else None
+        return packing(self.node.scales, form.in_panels, twin=twin)
+
+    @property
+    def zero_point_packing(self) -> Packing:
+        assert self.node.zero_points
+        source, offset = ops.const(self.node.zero_points.value, "int8"), self.form.weight_type.offset
+        return Packing(source, self.form.in_panels, bias=offset, weight_type=weight_type(8))
 
     @property
     def zero_points(self) -> Array:

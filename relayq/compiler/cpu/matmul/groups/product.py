@@ -28,8 +28,9 @@ class GroupedMatmul(Matmul):
         self.rows, self.groups_per_row = dims.product(node.shape[:-1]), node.weights.dims[0]
         self.operands = [writer.buffer(writer.views[x]) for x in node.inputs]
         weights = writer.constant((panels := Panels(node, form)).weights, panels.packing)
-        scales = writer.constant(panels.scales) if node.scales else weights
-        self.tables = weights, scales, writer.constant(panels.zero_points) if node.zero_points else weights
+        scales = writer.constant(panels.scales, panels.scale_packing) if node.scales else weights
+        points = writer.constant(panels.zero_points, panels.zero_point_packing) if node.zero_points else weights
+        self.tables = weights, scales, points
         most = 8 if self.machine.registers > 16 else 4 if self.machine.registers > 8 else 1
         self.heights = [x for x in (8, 4, 2, 1) if x <= most and not (isinstance(self.rows, int) and x > self.rows)]
         depth = self.groups_per_row * form.group

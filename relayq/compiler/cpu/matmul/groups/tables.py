@@ -12,7 +12,6 @@ from .....ir import Array, Graph, Node, ops
 from .....ir.passes.groups import GroupedDense
 from .....ir.weight_types import Field
 from ...machine import Machine
-from ..driver import channels_of_blocks
 from .panels import DOT, PAIR, VECTORS, Form, Panels
 
 
@@ -34,15 +33,55 @@ def _bits_of(x: Node, start: Node, width: Node, scale: Node) -> Node:
     return ops.subtract(shifted, ops.multiply(ops.RightShift.of(shifted, width), scale))
 
 
+def _has_scales_of(layer: GroupedDense, table: Node) -> bool:
+    return (
+        layer.scales is not None
+        and table.dtype == "float32"
+        and np.array_equal(layer.scales.value[:, 0].T, table.value)
+    )
+
+
+def _quotient(x: Node, power_of_two: int) -> Node:
+    return ops.binary(ops.RightShift, x, power_of_two.bit_length() - 1)
+
+
+def _panel_and_column(node: ops.Take, form: Form, dtype: str) -> tuple[Node, Node]:
+    """Return where the rows that it looks up lie. The last panel has moved back to fit."""
+    (table, indices), width = node.inputs, form.width
+    wide = ops.cast(indices, "int64")
+    rows = ops.cast(ops.binary(ops.Minimum, ops.binary(ops.Maximum, wide, 0), table.dims[0] - 1), dtype)
+    panel = _quotient(rows, width)
+    return panel, ops.subtract(rows, ops.binary(ops.Minimum, ops.multiply(panel, width), max(table.dims[0] - width, 0)))
+
+
+def _looked_up_scales(node: ops.Take, panels: Panels) -> Node:
+    (table, indices), width = node.inputs, panels.form.width
+    (panel, column), groups = _panel_and_column(node, panels.form, "int32"), table.dims[1]
+    starts = ops.add(ops.multiply(panel, groups * width), column)
+    places = ops.add(ops.reshape(starts, (*indices.shape, 1)), np.arange(groups) * width)
+    found = ops.take(ops.const(panels.scales.ravel()), places, 0).named(node.name)
+    if found.is_float:
+        return found
+    # No op reinterprets bits, so tables give a bfloat16's sign and exponent, and then its significand.
+    bits, fields = ops.cast(found, "int32"), np.arange(1 << 9)
+    powers = np.ldexp((-1.0) ** (fields >> 8), np.clip(fields & 255, 1, 254) - 127)
+    leading_bits = np.where(fields & 255, 1, 0)
+    field = _quotient(bits, 128)
+    fraction = ops.multiply(ops.cast(ops.subtract(bits, ops.multiply(field, 128)), "float32"), 1 / 128)
+    significand = ops.add(fraction, ops.take(ops.const(leading_bits, "float32"), field, 0))
+    return ops.multiply(significand, ops.take(ops.const(powers, "float32"), field, 0))
+
+
 def _looked_up(node: ops.Take, panels: Panels) -> Node:
     """Gather each field of the rows' weights from the packed panels, and join the fields."""
     (table, indices), form, stored = node.inputs, panels.form, panels.weights
     kind, elements = form.weight_type, np.arange(table.dims[1])
-    _, slots = np.unique(channels_of_blocks(max(table.dims[0], form.width), form.width), return_index=True)
-    panel, vector, lane = np.unravel_index(slots[: table.dims[0]], (panels.count, VECTORS, form.micro.lanes))
     index_dtype = "int32" if stored.size < 2**31 else "int64"
-    starts = ops.take(ops.const(panel * (stored.size // panels.count) + lane * DOT, index_dtype), indices, 0)
-    starts, vectors = ops.reshape(starts, (*indices.shape, 1)), ops.take(ops.const(vector, "int32"), indices, 0)
+    panel, column = _panel_and_column(node, form, index_dtype)
+    vectors = _quotient(column, form.micro.lanes)
+    lane = ops.subtract(column, ops.multiply(vectors, form.micro.lanes))
+    starts = ops.add(ops.multiply(panel, stored.size // panels.count), ops.multiply(lane, DOT))
+    starts = ops.reshape(starts, (*indices.shape, 1))
 
     def for_rows(by_vector: Array, dtype: str = "int32") -> Node:
         """The two vectors of a panel may keep their weights in different parts of a block."""
@@ -68,10 +107,13 @@ def share_tables(graph: Graph, machine: Machine) -> Graph:
     layers = [node for node in graph.nodes if isinstance(node, GroupedDense)]
     lookups = (x for x in graph.nodes if isinstance(x, ops.Take) and x.axis == 0 and x.inputs[0].is_const)
     replacements: dict[Node, Node] = {}
+    shared: dict[Node, GroupedDense] = {}
     for lookup, layer in itertools.product(lookups, layers):
-        if _is_table_of(layer, lookup.inputs[0]):
-            replacements |= {
-                lookup: _looked_up(lookup, Panels(layer, Form.of(layer, machine))),
-                layer: replace(layer, table=lookup.inputs[0]),
-            }
-    return graph.with_replacements(replacements) if replacements else graph
+        table, marked = lookup.inputs[0], shared.get(layer, layer)
+        if _is_table_of(layer, table):
+            replacements[lookup] = _looked_up(lookup, Panels(layer, Form.of(layer, machine)))
+            shared[layer] = replace(marked, table=table)
+        elif _has_scales_of(layer, table):
+            replacements[lookup] = _looked_up_scales(lookup, Panels(layer, Form.of(layer, machine)))
+            shared[layer] = replace(marked, scale_table=table)
+    return graph.with_replacements(replacements | shared) if replacements else graph
