@@ -115,8 +115,7 @@ def in_tvm(mod):
 def built(mod, *args, tvm_ops=False, **options):
     """`relayq.build`, sure to run relayq's kernels. With `tvm_ops`, TVM may supply those of single ops."""
     model = relayq.build(mod, *args, **options)
-    assert (build := model._whole), "it is compiled for each shape"
-    assert build.program, f"it runs on TVM's virtual machine, for {build.cause}"
+    assert (build := model._whole).program, f"it runs on TVM's virtual machine, for {build.cause}"
     assert tvm_ops or "tvm" not in {step.op for step in build.program.steps}, "TVM supplies a kernel"
     return model
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from relayq.compiler.schedule import placement
+from relayq.compiler.schedule import calls
 from relayq.compiler.schedule.memory import plan_arena
 from relayq.ir import Graph, ops
 
@@ -64,9 +64,9 @@ def random_graph(seed):
 
 def _touched(step, views):
     match step:
-        case placement.Compute(kernel):
+        case calls.Compute(kernel):
             return [views[node] for node in (kernel.result, *kernel.reads)]
-        case placement.Copy(source, target):
+        case calls.Copy(source, target):
             return [source, target]
     return step.targets
 
@@ -94,11 +94,11 @@ def run(plan, feed):
         at(plan.views[x])[...] = feed[x.name]
     for step in plan.calls:
         match step:
-            case placement.Compute(kernel):
+            case calls.Compute(kernel):
                 at(plan.views[kernel.result])[...] = computed(kernel.result, kernel)
-            case placement.Copy(source, target):
+            case calls.Copy(source, target):
                 at(target)[...] = at(source)
-            case placement.Fill(value, targets):
+            case calls.Fill(value, targets):
                 for target in targets:
                     at(target)[...] = value
     return [at(plan.views[x]) for x in plan.outputs]

@@ -25,7 +25,7 @@ def test_an_output_that_is_not_finite_has_no_score(bad, position):
 @pytest.mark.parametrize("batch", [1, Symbol("n")], ids=str)
 def test_built_refuses_the_virtual_machine(batch, monkeypatch):
     monkeypatch.setattr(pipeline.decompose, "lower_opaque", lambda *_: Mismatch("a planted gap"))
-    with pytest.raises(AssertionError, match="virtual machine, for a planted gap" if batch == 1 else "for each shape"):
+    with pytest.raises(AssertionError, match="virtual machine, for a planted gap"):
         nets.built(nets.classifier(batch))
 
 

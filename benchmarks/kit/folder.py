@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from relayq.compat import gpu
-from relayq.compiler.codegen.entry import describe
+from relayq.compiler.codegen.steps import describe
 from relayq.compiler.cuda.compiler import Kernels, Launch, plan_on
 from relayq.compiler.cuda.machine import Gpu
 from relayq.compiler.cuda.matmul import matvec
@@ -22,7 +22,7 @@ from relayq.compiler.cuda.matmul.gemm import Gemm
 from relayq.compiler.cuda.matmul.product import Operands
 from relayq.compiler.fusion import Kernel
 from relayq.compiler.schedule import memory
-from relayq.compiler.schedule.placement import Compute, KernelCall, Plan
+from relayq.compiler.schedule.calls import Compute, KernelCall, Plan
 from relayq.compiler.views import Storage, View
 from relayq.ir import Array, Dim, dims, ops
 from relayq.runtime.sizing import bind
@@ -44,7 +44,7 @@ class _JobWriter:
         self.plan, self.sweeps = self.kernels.plan, set[str]()
         self.feed = [job.feed[x.name] for x in self.plan.declared]
         self.symbols = bind(self.plan.declared, tuple(map(self._shape, self.feed)))
-        launches = (self.kernels.launches[step] for step in self.plan.calls)
+        launches = (self.kernels.launches[step] for step in self.plan.kernel_calls)
         uses = [[x.storage for launch in own for x in launch.arguments if isinstance(x, View)] for own in launches]
         size, offsets = memory.plan_arena(uses)
         self.sizes = {"arena": self._number(size), "counters": 0, "partial sums": 0}
@@ -119,7 +119,7 @@ class _JobWriter:
         return described
 
     def described(self) -> Json:
-        job, steps = self.job, list(map(self._step, self.plan.calls))
+        job, steps = self.job, list(map(self._step, self.plan.kernel_calls))
         inputs, outputs = (list(map(self._tensor, side)) for side in (self.feed, job.expected))
         for output, tolerance in zip(outputs, job.tolerances, strict=False):
             output["tolerance"] = tolerance

@@ -11,7 +11,6 @@ from ..compiler.jit import Runner
 from ..formats.quantized import read_lowered
 from ..ir import Graph
 from ..ir.checks.status import with_status
-from ..runtime.build import Build
 from ..runtime.program import Program
 
 
@@ -35,7 +34,7 @@ def runner_for(mod: Module) -> Runner:
     # A graph holds the module that it was read from.
     graph, backend = read_lowered(mod.clone()), backend_for("llvm")
     runner = Runner(with_status(graph), backend)
-    if isinstance(runner.whole, Build) and (program := runner.whole.program):
+    if program := runner.build.program:
         weakref.finalize(mod, _latest.pop, id(mod), None)
         _latest[id(mod)] = _Checked(list(mod.functions.values()), structural_hash(mod), backend, graph, program)
     return runner

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..compat import Module, Target
 from ..compiler.lowering.installed import lowering_for
-from ..compiler.lowering.modules import lowered_graphs, with_graphs
+from ..compiler.lowering.modules import lowered_graphs, with_graphs, without_lowered_loops
 from ..compiler.lowering.targets import backend_as_tvm_reads
 from ..dialects import dialect
 from ..quantizer import qdq
@@ -19,7 +19,8 @@ def lower(mod: Module, target: Target = "llvm", params: object = None) -> Module
     mod, lowering = dialect.as_module(mod), lowering_for(backend_as_tvm_reads(target))
     if (adopted := qdq.adopt_if_quantized(mod, params)) is not None:
         mod, params = adopted, None
-    return with_graphs(mod, lowered_graphs(mod, dialect.function_names(mod), lowering, params), lowering)
+    graphs = lowered_graphs(mod, dialect.function_names(mod), lowering, params)
+    return without_lowered_loops(with_graphs(mod, graphs, lowering), graphs)
 
 
 def narrow_operands(qmod: Module) -> Module:

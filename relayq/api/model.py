@@ -25,7 +25,6 @@ from .session import KVCache, Session, caches_of
 
 if TYPE_CHECKING:
     from ..compiler.backend import Backend
-    from ..compiler.jit import PerShape
 
 
 class Model:
@@ -37,7 +36,6 @@ class Model:
         self._in_place: dict[tuple[KVCache, ...], Build | None] = {}
         if backend:
             self._backend = backend
-        # The build that serves every request, if there is one.
         graph = functools.partial(_with_shape_ops, saved)
         self._whole = Build(graph, saved.device, saved.program) if saved.program else self._compile()
 
@@ -45,24 +43,23 @@ class Model:
     def _graph(self) -> Graph:
         return self._source.read_graph()
 
-    def _compile(self) -> Build | None:
-        from ..compiler.jit import compile_once
+    def _compile(self) -> Build:
+        from ..compiler.jit import compile_build
 
-        if isinstance(build := compile_once(with_status(self._graph), self._backend), Mismatch):
-            self._warn(f"The model has {build.reason}, so it is compiled anew for each shape that it meets.", 5)
-            return None
-        self._warn_if_slow(build, 6)
+        if (build := compile_build(with_status(self._graph), self._backend)).is_slow:
+            self._warn(
+                f"The model has {build.cause}, so it runs on TVM's virtual machine, and some layers on TVM's kernels.",
+                5,
+            )
         return build
+
+    @functools.cached_property
+    def _recompiled(self) -> Build:
+        return self._compile()
 
     @functools.cached_property
     def _backend(self) -> Backend:
         return _backend_for(self._device.options, self._device.fixed_threads)
-
-    @functools.cached_property
-    def _per_shape(self) -> PerShape:
-        from ..compiler.jit import PerShape
-
-        return PerShape(with_status(self._graph), self._backend)
 
     @property
     def inputs(self) -> dict[str, tuple[tuple[int | None, ...], str]]:
@@ -89,23 +86,15 @@ class Model:
     def _saved(self) -> model_file.Saved:
         if self._source.content:
             return self._source
-        build = self._whole
-        if not (build and graph_json.can_describe(graph := without_status(build.graph))):
+        if not graph_json.can_describe(graph := without_status(self._whole.graph)):
             graph = self._graph
-        return model_file.Saved(graph, self._device, build.program if build else None, self._notes)
+        return model_file.Saved(graph, self._device, self._whole.program, self._notes)
 
     def _warn(self, message: str, depth: int) -> None:
         """Warn once for each consequence, which is the part of a message after ", so"."""
         if (kind := message.rpartition(", so ")[2]) not in self._warnings:
             self._warnings.add(kind)
             warnings.warn(message, RelayqWarning, stacklevel=depth)
-
-    def _warn_if_slow(self, build: Build, depth: int) -> None:
-        if build.is_slow:
-            self._warn(
-                f"The model has {build.cause}, so it runs on TVM's virtual machine, and some layers on TVM's kernels.",
-                depth,
-            )
 
     def _given_or_made_up(self, feed: object) -> list[Tensor]:
         if feed is not None:
@@ -136,19 +125,11 @@ class Model:
             arrays.append(array)
         return arrays
 
-    def _build(self, arrays: list[Tensor], depth: int = 4) -> Build:
-        """Return the build that serves these inputs. `depth` is the stack level of the user's call."""
-        build = self._whole
-        if build and (mismatch := build.mismatch(shapes_of(arrays))):
-            build = None
-            self._warn(
-                f"The model's code can't serve {mismatch.reason}, so it is compiled anew for each such shape. "
-                "Give inputs that broadcast against each other the same sizes.",
-                depth,
-            )
-        build = build or self._per_shape.build_for(shapes_of(arrays))
-        self._warn_if_slow(build, depth + 1)
-        return build
+    def _build(self, arrays: list[Tensor]) -> Build:
+        """Return the build that serves these inputs. The code in an earlier version's file may take too few shapes."""
+        program = self._source.program
+        is_outgrown = self._source.has_assumptions and program and program.sizes_for.refusal(shapes_of(arrays))
+        return self._recompiled if is_outgrown else self._whole
 
     def _results(self, build: Build, arrays: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         if build is self._whole and self._source.check_inputs:
@@ -156,7 +137,7 @@ class Model:
         return build.results(outputs)
 
     def _run(self, arrays: list[Tensor], remote: object = None) -> list[Array]:
-        build = self._build(arrays, 5)
+        build = self._build(arrays)
         return self._results(build, arrays, build.executable(remote).run(arrays))
 
     def run(self, feed: object, remote: object = None) -> list[Array]:
@@ -185,7 +166,7 @@ class Model:
     def _compile_in_place(self, caches: Sequence[KVCache]) -> Build | None:
         from ..compiler.jit import compile_in_place
 
-        if not (self._whole and self._whole.program and self._device.kind == "cpu"):
+        if not (self._whole.program and self._device.kind == "cpu"):
             self._warn("The model is not one program for a CPU, so each run of a session copies the KV cache.", 4)
             return None
         build = compile_in_place(self._whole, {x.output: (x.input, x.axis) for x in caches}, self._backend)
@@ -209,17 +190,18 @@ class Model:
         _check_runs(runs)
         arrays = self._given_or_made_up(feed)
         build = self._build(arrays)
-        macs = build.compiled("be profiled").sizes_for(shapes_of(arrays)).macs
+        build.compiled("be profiled")
         executable = build.executable(remote)
         assert isinstance(executable, Compiled)
         outputs = executable.run_in_place(arrays)
         if feed is not None:
             self._results(build, arrays, outputs)
+        macs = executable.last_sizes().macs
         return timing.profile(executable, macs, self._backend.peak_macs_per_second if remote is None else None, runs)
 
     def source(self, feed: object = None) -> str:
-        """Return the generated assembly or CUDA C. A model that is compiled for each shape needs a `feed`."""
-        build = self._whole if self._whole and feed is None else self._build(self._given_or_made_up(feed))
+        """Return the generated assembly or CUDA C, of the code that serves `feed` if that is given."""
+        build = self._whole if feed is None else self._build(self._arrays(feed))
         return self._backend.source(with_status(build.graph), build.compiled("show its source"))
 
     def save(self, path: PathLike) -> None:

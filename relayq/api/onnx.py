@@ -42,8 +42,7 @@ def from_onnx(
 
 def _not_in_onnx(cause: str) -> QuantizationError:
     return QuantizationError(
-        f"The model has {cause}, which relayq can't write as ONNX. Cut that part off before you quantize; "
-        "for a loop, fix the inputs' shapes, so that it is unrolled."
+        f"The model has {cause}, which relayq can't write as ONNX. Cut that part off before you quantize."
     )
 
 

@@ -128,7 +128,7 @@ class Session:
         pasts = self._pasts or [self._empty(cache, fed) for cache in self._caches]
         every = fed | {cache.input: past for cache, past in zip(self._caches, pasts, strict=True)}
         arrays = [every[n] for n in range(len(self._inputs))]
-        if self._in_place and not self._in_place.mismatch(shapes_of([*arrays, self._capacity])):
+        if self._in_place:
             results = self._run_in_place(self._in_place, arrays)
         else:
             results, self._buffers = self._run(arrays), []

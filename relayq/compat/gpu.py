@@ -74,7 +74,7 @@ def launch(b: Builder, name: str, arguments: Sequence[Expr], blocks: Expr | int,
         b.emit(tir.Evaluate(tir.call_packed(name, *map(narrowed, (*arguments, blocks, threads)))))
 
 
-def _copy(b: Builder, direction: str, tensor: tuple[Expr, Sequence[Expr], str], host: Expr, size: Expr) -> None:
+def copy(b: Builder, direction: str, tensor: tuple[Expr, Sequence[Expr], str], host: Expr, size: Expr) -> None:
     """Waits for the GPU, then copies "To" or "From" the host's bytes."""
     if HAS_RELAY:
         ends = (host, tensor[0]) if direction == "To" else (tensor[0], host)
@@ -97,13 +97,13 @@ def call_on_host(b: Builder, name: str, tensors: Sequence[tuple[Expr, Sequence[E
     copies = [b._bind(_pointer("host", "void"), tir.TVMBackendAllocWorkspace(_CPU, 0, size, 1, 8)) for size in sizes]
     parts = list(zip(tensors, copies, sizes, strict=True))
     for part in parts[:inputs]:
-        _copy(b, "To", *part)
+        copy(b, "To", *part)
     with _tensors_on_the_host(b):
-        b.call_with_tensors(name, [(copy, shape, dtype) for (_, shape, dtype), copy, _ in parts])
+        b.call_with_tensors(name, [(host, shape, dtype) for (_, shape, dtype), host, _ in parts])
     for part in parts[inputs:]:
-        _copy(b, "From", *part)
-    for copy in reversed(copies):
-        b.emit(tir.Evaluate(tir.TVMBackendFreeWorkspace(_CPU, 0, copy)))
+        copy(b, "From", *part)
+    for host in reversed(copies):
+        b.emit(tir.Evaluate(tir.TVMBackendFreeWorkspace(_CPU, 0, host)))
 
 
 def _generate(kernels: Mapping[str, Any], definitions: str, target: Any, compiler: Callable[[str], bytes]) -> Any:

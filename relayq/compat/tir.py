@@ -17,7 +17,7 @@ Buffer: TypeAlias = Any
 
 _PREFIX = "tir" if HAS_RELAY else "tirx"
 _UNBOUNDED = 2**31 - 1
-_CPU = 1
+_CPU = _DATA_FIELD = 1
 BUILD_LLVM = "target.build.llvm"
 SCHEDULED = "relayq.scheduled"  # the attribute of a function on tensors that needs none of TVM's optimizing passes
 
@@ -223,18 +223,35 @@ class Builder:
         self.emit(tir.AllocBuffer(buffer, notes))
         return buffer
 
+    def array_at(self, address: Expr, dtype: str) -> Buffer:
+        if HAS_RELAY:
+            return _declare([_UNBOUNDED], dtype, "array", data=self._bind(_pointer("array", dtype), address))
+        self.emit(tir.DeclBuffer(buffer := _declare([_UNBOUNDED], dtype, "array"), data=address))
+        return buffer
+
+    def store_pointer(self, array: Buffer, pointer: Expr) -> None:
+        """Store it in the first of some int64s. TVM 0.19 can't cast a pointer, but can set a DLTensor's `data`."""
+        if HAS_RELAY:
+            self.emit(tir.Evaluate(tir.tvm_struct_set(address(array, 0), 0, _DATA_FIELD, pointer)))
+        else:
+            self.store(array, 0, cast(reinterpret(pointer, "uint64"), "int64"))
+
+    def load_pointer(self, array: Buffer) -> Expr:
+        if HAS_RELAY:
+            return tir.tvm_struct_get(address(array, 0), 0, _DATA_FIELD, "handle")
+        return tir.reinterpret("handle", cast(load(array, 0), "uint64"))
+
+    def allocate(self, size: Expr) -> Expr:
+        """Take so many bytes from TVM's pool for the running thread, which hands out the same memory each time."""
+        return self._bind(_pointer("address", "void"), tir.TVMBackendAllocWorkspace(_CPU, 0, size, 1, 8))
+
+    def free(self, address: Expr) -> None:
+        self.emit(tir.Evaluate(tir.TVMBackendFreeWorkspace(_CPU, 0, address)))
+
     @contextlib.contextmanager
     def workspace(self, dtype: str, size: Expr | int) -> Iterator[Buffer]:
-        """Take an array from TVM's pool for the running thread, which hands out the same memory each time."""
-        address = self._bind(
-            _pointer("address", "void"), tir.TVMBackendAllocWorkspace(_CPU, 0, bytes_of(size, dtype), 1, 8)
-        )
-        if HAS_RELAY:
-            yield _declare([_UNBOUNDED], dtype, "workspace", data=self._bind(_pointer("workspace", dtype), address))
-        else:
-            self.emit(tir.DeclBuffer(buffer := _declare([_UNBOUNDED], dtype, "workspace"), data=address))
-            yield buffer
-        self.emit(tir.Evaluate(tir.TVMBackendFreeWorkspace(_CPU, 0, address)))
+        yield self.array_at(address := self.allocate(bytes_of(size, dtype)), dtype)
+        self.free(address)
 
     def on_device(self, dtype: str, size: Expr) -> Buffer:
         """In an entry function, take an array from TVM's pool for the device that its tensors are on."""
@@ -261,6 +278,13 @@ class Builder:
         body = self._close_scope()
         start, end = (tir.IntImm(self.index_dtype, x) if isinstance(x, int) else x for x in (0, extent))
         self.emit(tir.For(counter, start, end, getattr(tir.ForKind, kind.upper()), body))
+
+    @contextlib.contextmanager
+    def while_loop(self, condition: Expr) -> Iterator[None]:
+        self._scopes.append([])
+        yield
+        body = self._close_scope()
+        self.emit(tir.While(condition, body))
 
     @contextlib.contextmanager
     def each_thread(self, parts: int) -> Iterator[tuple[Expr, Expr]]:

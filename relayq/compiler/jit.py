@@ -1,24 +1,23 @@
-"""Compiles a graph once or, if its dynamic dimensions don't allow that, once for each set of input shapes."""
+"""Compiles a graph into one build, which serves every shape of its inputs."""
 
 from __future__ import annotations
 
 import functools
-import threading
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from ..compat import Tensor
 from ..dialects import dialect
 from ..dialects.dynamic_ops import with_shape_ops
-from ..dialects.specialize import specialize
 from ..errors import QuantizationError
 from ..ir import Array, Graph, Mismatch, Node, ops, quantized
 from ..ir.checks.status import with_status, without_status
 from ..runtime.build import Build, Fallback
-from ..runtime.executables import Interpreted
-from ..runtime.sizing import Shapes, shapes_of
+from ..runtime.executables import Compiled, Interpreted
 from ..runtime.threads import start_pool
 from .backend import Backend, Probing
 from .lowering.installed import lowering_for
@@ -27,8 +26,6 @@ from .lowering.regions import layers_left
 from .passes.checks import for_virtual_machine
 from .passes.empty import pad_reductions
 from .schedule.kv_cache import with_kv_caches
-
-_SHAPES_KEPT = 16
 
 
 def interpret(graph: Graph, backend: Backend) -> Interpreted:
@@ -47,23 +44,15 @@ def interpret(graph: Graph, backend: Backend) -> Interpreted:
 
 
 def compile_build(graph: Graph, backend: Backend) -> Build:
-    """Compile a graph whose inputs are static: to a program if possible, and else for TVM's virtual machine."""
-    if not isinstance(program := backend.compile(graph), Mismatch):
-        return Build(graph, backend.device, program)
+    """Compile a graph to a program if possible, and else for TVM's virtual machine."""
+    converted = with_shape_ops(graph)
+    program = converted if isinstance(converted, Mismatch) else backend.compile(converted)
+    if not isinstance(program, Mismatch):
+        return Build(cast(Graph, converted), backend.device, program)
     backend.require_virtual_machine(program)
     checked, checks = for_virtual_machine(graph)
     start = functools.partial(interpret, checked, backend)
     return Build(graph, backend.device, Fallback(program.reason, bool(layers_left(graph)), start, checks))
-
-
-def compile_once(graph: Graph, backend: Backend) -> Build | Mismatch:
-    """Compile one build for all input shapes. A mismatch says why each shape needs its own."""
-    if all(x.is_static for x in graph.inputs):
-        return compile_build(graph, backend)
-    if isinstance(converted := with_shape_ops(graph), Mismatch):
-        return converted
-    program = backend.compile(converted)
-    return program if isinstance(program, Mismatch) else Build(converted, backend.device, program)
 
 
 def compile_in_place(whole: Build, caches: Mapping[int, tuple[int, int]], backend: Backend) -> Build | Mismatch:
@@ -75,39 +64,12 @@ def compile_in_place(whole: Build, caches: Mapping[int, tuple[int, int]], backen
     return Build(graph, backend.device, replace(program, weights=None))
 
 
-class PerShape:
-    def __init__(self, graph: Graph, backend: Backend) -> None:
-        self.graph, self.backend = graph, backend
-        self._builds: dict[Shapes, Build] = {}
-        self._lock = threading.Lock()
-
-    def build_for(self, shapes: Shapes) -> Build:
-        with self._lock:
-            # Most recently used last.
-            known = self._builds.pop(shapes, None)
-            self._builds[shapes] = known or compile_build(self._specialized(shapes), self.backend)
-            if len(self._builds) > _SHAPES_KEPT:
-                del self._builds[next(iter(self._builds))]
-            return self._builds[shapes]
-
-    def _specialized(self, shapes: Shapes) -> Graph:
-        start_pool(self.backend.device.threads)  # folding constants may run code
-        by_name = {variable.name: shape for variable, shape in zip(self.graph.inputs, shapes, strict=True)}
-        return specialize(self.graph, by_name)
-
-
 class Runner:
-    """Runs a graph on this machine, whatever its shapes. With `may_refuse`, it heeds the graph's status."""
+    """Runs a graph on this machine, with the same random numbers each time. With `may_refuse`, it heeds its status."""
 
     def __init__(self, graph: Graph, backend: Backend, may_refuse: bool = False) -> None:
-        graph = quantized.lower(graph)
-        self._per_shape, self._may_refuse = PerShape(graph, backend), may_refuse
-        self.whole = compile_once(graph, backend)
-
-    def build_for(self, inputs: Sequence[Tensor]) -> Build:
-        if isinstance(self.whole, Build) and not self.whole.mismatch(shapes_of(inputs)):
-            return self.whole
-        return self._per_shape.build_for(shapes_of(inputs))
+        self._has_outputs, self._may_refuse = bool(without_status(graph).outputs), may_refuse
+        self.build = compile_build(quantized.lower(graph), backend)
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         return self._run(inputs, is_in_place=False)
@@ -117,10 +79,12 @@ class Runner:
         return self._run(inputs, is_in_place=True)
 
     def _run(self, inputs: Sequence[Tensor], is_in_place: bool) -> list[Array]:
-        if not without_status(self._per_shape.graph).outputs:
+        if not self._has_outputs:
             return []
-        executable = (build := self.build_for(inputs)).local
-        return build.results((executable.run_in_place if is_in_place else executable.run)(inputs), self._may_refuse)
+        if isinstance(executable := self.build.local, Compiled):
+            executable.run_numbers = itertools.repeat(0)
+        outputs = (executable.run_in_place if is_in_place else executable.run)(inputs)
+        return self.build.results(outputs, self._may_refuse)
 
 
 class Probe(Runner):

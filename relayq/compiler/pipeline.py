@@ -17,12 +17,14 @@ from .passes.attention import fuse_attention
 from .passes.borrowed import borrow_weights
 from .passes.depth_first.choice import Cores, tile_depth_first
 from .passes.dynamic_shapes.resolve import resolve
+from .passes.dynamic_shapes.stretches import hoist_stretches
 from .passes.dynamic_shapes.unflatten import unflatten_rows
 from .passes.empty import fold_empty
 from .passes.interpolation import fuse_interpolation
 from .passes.padding import absorb_padding
 from .passes.signedness import set_signedness
 from .schedule import placement
+from .schedule.calls import Plan
 from .schedule.kv_cache import cache_mismatch
 
 
@@ -62,6 +64,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("drop_checking_takes", decompose.drop_checking_takes),
         Pass("takes_to_slices", decompose.takes_to_slices),
         Pass("absorb_reshapes", simplify.absorb_reshapes),
+        Pass("hoist_stretches", hoist_stretches),
         Pass("fold_scales", simplify.fold_scales),
         Pass("fuse_attention", partial(fuse_attention, has_kernel=needs.has_kernel)),
         Pass("fuse_interpolation", partial(fuse_interpolation, has_kernel=needs.has_kernel)),
@@ -83,15 +86,15 @@ def passes_for(needs: Needs) -> list[Pass]:
     ]
 
 
-def plan_for(graph: Graph, needs: Needs) -> placement.Plan | Mismatch:
-    """Plan the graph's kernel calls. A mismatch says why it needs TVM's virtual machine, or static shapes."""
+def plan_for(graph: Graph, needs: Needs) -> Plan | Mismatch:
+    """Plan the graph's calls. A mismatch says why it needs TVM's virtual machine."""
     if isinstance(found := resolve(graph), Mismatch):
         return found
-    resolved, requirements = found
-    resolved, made = checks.for_program(resolved)
+    resolved, made = checks.for_program(found.graph)
     if isinstance(lowered := decompose.lower_opaque(lower_host_ops(fold_empty(resolved)), needs.host), Mismatch):
         return lowered
     ready = run_passes("compile", passes_for(needs), lowered)
     if mismatch := cache_mismatch(ready):
         return mismatch
-    return replace(placement.plan(ready), declared=graph.inputs, requirements=requirements, checks=made)
+    plan = placement.plan(ready, found.definitions)
+    return replace(plan, declared=graph.inputs, requirements=found.requirements, checks=made)

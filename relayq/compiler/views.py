@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir import Array, Dim, Node, Shape, dims, ops
+from ..ir import Array, Dim, Node, Shape, Symbol, dims, ops
 from ..ir.weight_types import sub_byte_type
 from ..runtime.memory import ALIGNMENT
 from ..runtime.program import Packing
+from .passes.dynamic_shapes.nodes import Stretch
 
 _SPARSE = 0.2
 
@@ -27,6 +28,7 @@ class Storage:
     argument: int | None = None
     packing: Packing | None = None
     is_borrowed: bool = False  # whether the constant stays where it is, outside the program's block
+    place: Symbol | None = None  # its offset in the arena, if a loop moves it as it grows
 
     @functools.cached_property
     def is_derived(self) -> bool:
@@ -124,6 +126,10 @@ class View:
                 return self.sliced(node.ranges)
             case ops.BroadcastTo():
                 return self.broadcast(node.shape)
+            case Stretch():
+                axes = zip(self.shape, node.shape, self.strides, strict=True)
+                strides = (step if old == new else step * dims.one_if_less(1, old) for old, new, step in axes)
+                return replace(self, shape=node.shape, strides=tuple(strides))
         return self.reshaped(node.shape)
 
 

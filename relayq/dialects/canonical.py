@@ -184,6 +184,8 @@ def _layer_norm(call: DialectCall) -> Value | None:
 @converts(ops.Reduction.names() | {"variance"})
 def _reduction(call: DialectCall) -> Value | None:
     x, given = call.data, call.attrs["axis"]
+    if call.op == "min" and x.is_const and x.shape == (2,) and np.array_equal(x.value, ops.RUN_NUMBER_MARK):
+        return ops.RunNumber(())
     if given == () or x.rank == 0 or call.attrs.get("unbiased") or (call.op == "mean" and not x.is_float):
         return None
     axes = {axis % x.rank for axis in (range(x.rank) if given is None else given)}

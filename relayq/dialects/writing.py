@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
+
 from ..compat import TvmObject
-from ..ir import Graph, ops
+from ..ir import Graph, Node, ops
+from ..ir.branches import in_scope
+from ..ir.graph import topological
 from ..ir.passes import simplify
 from .host_ops.writing import without_host_ops
 
@@ -17,6 +21,12 @@ def in_ops_of(namespace: TvmObject, graph: Graph) -> Graph:
     """Decompose the composite ops that the dialect lacks, and the host ops."""
     graph = without_host_ops(namespace, graph)
     return simplify.expand(graph, lambda x: not isinstance(x, ops.QuantizedOp) and constructor(namespace, x.op) is None)
+
+
+def scoped(outputs: Sequence[Node], written: Container[Node]) -> list[list[Node]]:
+    """Order the unwritten nodes that `outputs` need outside any branch. The `if`s of one condition are together."""
+    nodes = topological(outputs, stop=written.__contains__)
+    return in_scope(nodes, outputs, lambda node: node.inputs, lambda node: isinstance(node, ops.If))
 
 
 def has_integer_layers(graph: Graph) -> bool:

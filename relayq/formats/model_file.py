@@ -25,11 +25,11 @@ from ..runtime.program import Program, StepInfo
 from ..runtime.standalone import Standalone, needs_tvm, pool_library
 from . import graph_json, group_types, metadata, tensor_table
 from .archive import Archive, read_archive, write_archive
-from .legacy import index_checks, lowered_ops
+from .legacy import assumptions, index_checks, lowered_ops
 from .legacy.types import migrated_graph
 from .tensor_table import IN_PROGRAM, OWN, TableWriter
 
-_FORMAT, _VERSION = "relayq model", 6
+_FORMAT, _VERSION = "relayq model", 7
 _LIBRARY, _POOL, _MODULE, _LONGEST_HEADER = "model.so", "pool.so", "graph/module.json", 4096
 _MIN_IN_A_PARAMETER = 1024  # elements. Shapes and other small operands must stay constants.
 
@@ -48,6 +48,7 @@ class Saved:
     notes: Json  # the report, the outputs' names, and what the command line assumed
     check_inputs: index_checks.CheckInputs | None = None  # for a program from before they had checks of their own
     content: Content | None = None  # of the file that the program came from
+    has_assumptions: bool = False  # whether the program, from before version 7, refuses shapes that the graph takes
 
     def read_graph(self) -> Graph:
         return self.graph() if callable(self.graph) else self.graph
@@ -77,6 +78,8 @@ def _description(program: Program, table: TableWriter) -> Json:
         "arena": encoded(program.arena_size),
         "steps": list(map(fields, program.steps)),
         "requirements": list(map(fields, program.requirements)),
+        "variables": encoded(program.variables),
+        "later_requirements": list(map(fields, program.later_requirements)),
         "checks": list(map(fields, program.checks)),
         "sections": program.sections,
         "derived": table.derived,
@@ -207,13 +210,15 @@ class _Reader:
             for side in ("inputs", "outputs")
         )
         steps = tuple(StepInfo(**described.fields(step)) for step in fields["steps"])
-        requirements = tuple(Requirement(**described.fields(x)) for x in fields.get("requirements", ()))
+        requirements, later = (
+            tuple(Requirement(**described.fields(assumptions.migrated(x))) for x in fields.get(key, ()))
+            for key in ("requirements", "later_requirements")
+        )
         arena, sections = described(fields["arena"]), described(fields.get("sections", []))
         constants, library = self._members[IN_PROGRAM], self._files[_LIBRARY]
         checks = tuple(Check(**x) for x in fields.get("checks", ()))
-        return Program(
-            self._module(), inputs, outputs, constants, arena, steps, sections, requirements, checks, library
-        )
+        parts = inputs, outputs, constants, arena, steps, sections, requirements, checks, library
+        return Program(self._module(), *parts, None, described(fields.get("variables", [])), later)
 
     def _content(self) -> Content:
         constants = self._members[IN_PROGRAM]
@@ -232,9 +237,10 @@ class _Reader:
             check = index_checks.in_numpy(graph()) if version == 5 else None
             if check is None:
                 return Saved(graph(), device, None, notes)
+        has_assumptions = any(map(assumptions.is_one, self.manifest["program"].get("requirements", ())))
         if version < 5:
-            return Saved(graph(), device, program, notes)
-        return Saved(graph, device, program, notes, check, self._content())
+            return Saved(graph(), device, None if has_assumptions else program, notes)
+        return Saved(graph, device, program, notes, check, self._content(), has_assumptions)
 
 
 def _device(manifest: Json, threads: int | None = None) -> Device:

@@ -131,7 +131,7 @@ def _ordered(op: str, left: Dim, right: Dim) -> Dim:
     if op not in _COMMUTATIVE:
         return Binary(op, left, right)
     operands = sorted([*chain(left), *chain(right)], key=lambda dim: (isinstance(dim, int), str(dim)))
-    return functools.reduce(functools.partial(Binary, op), operands)
+    return chained(op, operands)
 
 
 def _bounded(dim: Dim) -> tuple[arith.Expr, arith.Bounds]:
@@ -145,6 +145,11 @@ def combine(op: str, left: Dim, right: Dim) -> Dim:
         return arith.OPERATORS[op].on_numbers(left, right)
     expr, bounds = _bounded(dim := Binary(op, left, right))
     return from_tvm(arith.simplify(expr, bounds), dict(zip(bounds, symbols(dim), strict=True)))
+
+
+def chained(op: str, dims: Iterable[Dim]) -> Dim:
+    """Join dimensions without simplifying, for a result that is only ever evaluated."""
+    return functools.reduce(functools.partial(Binary, op), dims)
 
 
 def product(dims: Iterable[Dim]) -> Dim:

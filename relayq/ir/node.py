@@ -13,11 +13,14 @@ from typing import ClassVar, TypeAlias, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .dims import Shape
+from .dims import Dim, Shape
 from .quantization import QuantType
 from .types import Array, TensorType, Type, is_static
 
 Interval: TypeAlias = tuple[float, float]
+# The value that each enclosing condition must have. The compiler turns conditions from nodes into dimensions.
+Branch: TypeAlias = "frozenset[tuple[Node | Dim, bool]]"
+OUTSIDE: Branch = frozenset()
 N = TypeVar("N", bound="Node")
 # As `attrs` and stored graphs spell the fields whose names a node's own properties take.
 ATTRIBUTE_NAMES = {"out_dtype": "dtype", "out_shape": "shape"}
@@ -55,6 +58,10 @@ class Node:
     def folded(self) -> Node:
         """A constant in its place, if it is one."""
         return self
+
+    def branch_of_operand(self, position: int) -> Branch:
+        """The conditions under which it needs that operand."""
+        return OUTSIDE
 
     def named(self: N, name: str) -> N:
         object.__setattr__(twin := copy.copy(self), "name", name)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ..config import QConfig, for_layer, input_options, is_integer_only
 from ..ir import Graph, Node
+from ..ir.branches import branches_of
 from ..rules.registry import ANNOTATE, Annotation, Kind
 from . import verify
-from .branches import branches_of
 from .partition import computes_floats
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..config import QConfig, for_layer, matches
+from ..config import QConfig, for_layer, is_integer_only, matches
 from ..errors import QuantizationError, suggestion
 from ..ir import Graph, Node, ops
 from ..rules import embeddings
 from ..rules.registry import ANNOTATE, PARTITION, REALIZE
+from .decisions import deciding_ops
 
 SKIPPED = "skipped by "
 # Relay's and Relax's names for what the graph reads as each canonical op.
@@ -107,9 +108,11 @@ def partition(graph: Graph, config: QConfig) -> dict[Node, str]:
     """The reason for each float op that stays so. Every other op that `computes_floats` is quantized."""
     convs = [node for node in graph.nodes if isinstance(node, ops.Conv) and not node.transposed]
     numbers: dict[Node, int] = {node: number for number, node in enumerate(convs)}
-    reasons = {}
+    reasons, deciding = {}, set() if is_integer_only(config) else deciding_ops(graph)
     for node in filter(computes_floats, graph.nodes):
         option = _option_that_skips(node, numbers.get(node), config)
         if reason := (SKIPPED + option if option else _reason(node, for_layer(config, node.name))):
             reasons[node] = reason
+        elif node in deciding and not matches(node.name, [pattern for pattern, _ in config.layer_options]):
+            reasons[node] = "it decides a length or a branch"
     return reasons

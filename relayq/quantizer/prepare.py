@@ -41,7 +41,10 @@ def _fold_opaque_constants(graph: Graph) -> Graph:
             isinstance(node, ops.Opaque) and (node.is_impure or node.is_symbolic or node.op_name in _NOT_FOLDED)
         )
         if node.is_const or (
-            not isinstance(node, ops.Var) and is_pure and node.is_static and constant.issuperset(node.inputs)
+            not isinstance(node, ops.Var | ops.RunNumber)
+            and is_pure
+            and node.is_static
+            and constant.issuperset(node.inputs)
         ):
             constant.add(node)
     results = [

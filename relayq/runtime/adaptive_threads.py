@@ -136,14 +136,14 @@ class AdaptiveThreads:
         available = max(1, min(self._threads, self._cores // _callers.count(now)))
         return self._tuners.get(available) or self._tuners.setdefault(available, ThreadTuner(available))
 
-    def run(self, function: Callable[[], T], work: int = 1) -> T:
-        """`function` is a whole run, which takes about as long each time for the same `work`."""
+    def run(self, function: Callable[[], T], work: Callable[[T], int] = lambda result: 1) -> T:
+        """`function` is a whole run, which takes about as long each time that `work` gives the same for its result."""
 
         def timed() -> T:
             start, cpu_start = time.perf_counter(), time.thread_time()
             result = function()
             end = time.perf_counter()
-            tuner.record(count, end - start, time.thread_time() - cpu_start, end, work)
+            tuner.record(count, end - start, time.thread_time() - cpu_start, end, work(result))
             return result
 
         _callers.running.add(timed)

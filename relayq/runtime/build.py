@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from ..compat import Tensor
 from ..data.arrays import on_host
 from ..errors import QuantizationError
-from ..ir import Graph, Mismatch
+from ..ir import Graph
 from ..ir.checks.codes import Check, raise_for
 from .device import Device
 from .executables import Executable
 from .host import missing_here
 from .program import Program
 from .remote import Remote, session_for
-from .sizing import Shapes
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,6 @@ class Build:
                 "save it for another, or run it there with `remote=`."
             )
         return self.device.start(self._code) if isinstance(self._code, Program) else self._code.start()
-
-    def mismatch(self, shapes: Shapes) -> Mismatch | None:
-        """Say why these input shapes need a build of their own, if they do. Raise if the model can't take them."""
-        sizes = self.program and self.program.sizes_for.match(shapes)
-        return sizes if isinstance(sizes, Mismatch) else None
 
     def results(self, outputs: list[Tensor], may_refuse: bool = True) -> list[Tensor]:
         """Return an executable's `outputs` without the status. Raise if that says that they are wrong."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from .adaptive_threads import AdaptiveThreads
 from .memory import aligned_empty, aligned_zeros, as_kernels_read
 from .program import ENTRY, Program
 from .sizing import RunSizes, shapes_of
+from .whole_runs import Call, run_whole
 
 _MAX_COPIED = 1 << 15  # elements of outputs. More repay describing new tensors to the code.
 
@@ -45,17 +48,6 @@ class Executable(ABC):
         return _seconds_of(self.run, inputs)
 
 
-class Compiled(Executable):
-    """Runs a program of relayq's kernels."""
-
-    def __init__(self, program: Program) -> None:
-        self.program = program
-
-    @abstractmethod
-    def time_steps(self, first: int, last: int) -> float:
-        """Time some kernel calls, on what the last `run` on this thread left in memory."""
-
-
 class Memory:
     """Holds a program's inputs, outputs and arena. Each block grows to the largest request, and no further."""
 
@@ -64,6 +56,8 @@ class Memory:
         self._dtypes = [*(x.dtype for x in (*program.inputs, *program.outputs)), "uint8"]
         self._blocks: list[Tensor] = [None] * len(self._dtypes)
         self._sizes: RunSizes | None = None
+        self.arena: Tensor = None
+        self._least_arena = 0
 
     def _tensor(self, number: int, shape: Sequence[int]) -> Tensor:
         if self._blocks[number] is None or self._blocks[number].shape[0] < math.prod(shape):
@@ -73,19 +67,39 @@ class Memory:
 
     def arena_of(self, size: int) -> Tensor:
         """Return an arena for a run that has its inputs and outputs elsewhere."""
-        return self._tensor(-1, (size,))
+        return self._tensor(-1, (max(size, self._least_arena),))
+
+    def grow_arena(self, size: int) -> None:
+        """Give this run and all later ones at least so many bytes."""
+        self.arena = self._sizes = None
+        self._tensor(-1, (size,))
+        self._least_arena = size
 
     def fit(self, sizes: RunSizes) -> bool:
         """Resize the tensors for a request, and return whether they changed."""
         if sizes is self._sizes:
             return False
-        self.arena: Tensor = None
-        self._sizes, self.inputs, self.outputs, tensors = None, [], [], []
-        for number, shape in enumerate((*sizes.inputs, *sizes.outputs, (sizes.arena,))):
-            tensors.append(self._tensor(number, shape))
-        self._sizes, self.inputs, (*self.outputs, self.arena) = sizes, tensors[: self._count], tensors[self._count :]
-        self.work = sizes.work
+        self.arena, self._sizes, self.inputs, self.outputs = None, None, [], []
+        tensors = [self._tensor(number, shape) for number, shape in enumerate((*sizes.inputs, *sizes.outputs))]
+        self.arena = self.arena_of(sizes.arena)
+        self._sizes, self.inputs, self.outputs = sizes, tensors[: self._count], tensors[self._count :]
         return True
+
+
+class Compiled(Executable):
+    """Runs a program of relayq's kernels."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.run_numbers: Iterator[int] = itertools.count()  # which seed its random ops
+
+    @abstractmethod
+    def time_steps(self, first: int, last: int) -> float:
+        """Time some kernel calls, on what the last `run` on this thread left in memory."""
+
+    @abstractmethod
+    def last_sizes(self) -> RunSizes:
+        """Return the sizes of the last `run` on this thread."""
 
 
 def _aligned(count: int, dtype: str) -> Array:
@@ -98,6 +112,7 @@ class _Workspace(threading.local):
     def __init__(self, program: Program) -> None:
         self.memory = Memory(program, _aligned, lambda block, shape: block[: math.prod(shape)].reshape(shape))
         self.arguments = list[Tensor]()
+        self.sizes: RunSizes
 
 
 class OnThisCpu(Compiled):
@@ -113,41 +128,55 @@ class OnThisCpu(Compiled):
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
         return list(map(compat.tensor_view, (*inputs, *outputs, self.program.constants, arena)))
 
-    def _filled(self, inputs: Sequence[Tensor]) -> Memory:
-        if (memory := self._workspace.memory).fit(self.program.sizes_for(shapes_of(inputs))):
-            self._workspace.arguments = self._arguments(memory.inputs, memory.outputs, memory.arena)
-        for buffer, array in zip(memory.inputs, inputs, strict=True):
+    def _fitted(self, sizes: RunSizes) -> Call:
+        if (memory := (workspace := self._workspace).memory).fit(sizes):
+            workspace.arguments = self._arguments(memory.inputs, memory.outputs, memory.arena)
+        return functools.partial(self._call, workspace.arguments), memory.arena
+
+    def _filled(self, inputs: Sequence[Tensor]) -> RunSizes:
+        self._fitted(sizes := self.program.sizes_for(shapes_of(inputs)))
+        for buffer, array in zip(self._workspace.memory.inputs, inputs, strict=True):
             np.copyto(buffer, array)
-        return memory
+        return sizes
+
+    def _run_whole(self, sizes: RunSizes, prepared: Callable[[RunSizes], Call]) -> None:
+        run = functools.partial(run_whole, self.program, sizes, prepared, self._workspace.memory.grow_arena)
+        self._workspace.sizes = self._adaptive.run(functools.partial(run, next(self.run_numbers)), attrgetter("work"))
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         outputs = self.program.sizes_for(shapes_of(inputs)).outputs
-        if sum(map(math.prod, outputs)) > _MAX_COPIED:
+        if self.program.delivered or sum(map(math.prod, outputs)) > _MAX_COPIED:
             return self.run_on(inputs, {})
         return [buffer.copy() for buffer in self.run_in_place(inputs)]
 
     def run_on(self, inputs: Sequence[Array], places: Mapping[int, Array]) -> list[Array]:
         """Reads aligned inputs where they lie, and writes each output to its place, or else to a new array."""
-        sizes, inputs = self.program.sizes_for(shapes_of(inputs)), list(map(as_kernels_read, inputs))
-        wanted = enumerate(zip(sizes.outputs, self._dtypes, strict=True))
-        outputs = [places[number] if number in places else aligned_empty(*kind) for number, kind in wanted]
-        arguments = self._arguments(inputs, outputs, self._workspace.memory.arena_of(sizes.arena))
-        self._adaptive.run(self._call(arguments, 0, len(self.program.steps)), sizes.work)
-        return outputs
+        inputs, outputs = list(map(as_kernels_read, inputs)), dict(places)
+
+        def prepared(sizes: RunSizes) -> Call:
+            for number, kind in enumerate(zip(sizes.outputs, self._dtypes, strict=True)):
+                if number not in outputs or outputs[number].shape != kind[0]:
+                    outputs[number] = aligned_empty(*kind)
+            arena = self._workspace.memory.arena_of(sizes.arena)
+            arguments = self._arguments(inputs, [outputs[number] for number in sorted(outputs)], arena)
+            return functools.partial(self._call, arguments), arena
+
+        self._run_whole(self.program.sizes_for(shapes_of(inputs)), prepared)
+        return [outputs[number] for number in sorted(outputs)]
 
     def run_in_place(self, inputs: Sequence[Tensor]) -> list[Array]:
-        memory = self._filled(inputs)
-        self._adaptive.run(self._steps(0, len(self.program.steps)), memory.work)
-        return memory.outputs
+        self._run_whole(self._filled(inputs), self._fitted)
+        return self._workspace.memory.outputs
+
+    def last_sizes(self) -> RunSizes:
+        return self._workspace.sizes
 
     def time_steps(self, first: int, last: int) -> float:
-        return self._adaptive.run_part(functools.partial(_seconds_of, self._steps(first, last)))
+        call = functools.partial(_seconds_of, self._call, self._workspace.arguments, first, last)
+        return self._adaptive.run_part(call)
 
-    def _steps(self, first: int, last: int) -> Callable[[], None]:
-        return self._call(self._workspace.arguments, first, last)
-
-    def _call(self, arguments: Sequence[Tensor], first: int, last: int) -> Callable[[], None]:
-        return functools.partial(self._entry, *arguments, first, last)
+    def _call(self, arguments: Sequence[Tensor], first: int, last: int) -> None:
+        self._entry(*arguments, first, last)
 
 
 class OffHost(Compiled):
@@ -172,15 +201,24 @@ class OnDevice(OffHost):
         return compat.empty_tensor(shape, dtype, self._device)
 
     def _launch(self, inputs: Sequence[Tensor], to_new_tensors: bool) -> list[Tensor]:
-        (memory := self._memory).fit(self.program.sizes_for(shapes_of(inputs)))
+        (memory := self._memory).fit(sizes := self.program.sizes_for(shapes_of(inputs)))
         pairs = zip(memory.inputs, inputs, strict=True)
         tensors = [own.copyfrom(np.asarray(x, order="C")) if isinstance(x, np.ndarray) else x for own, x in pairs]
-        outputs = [self._empty(x.shape, x.dtype) for x in memory.outputs] if to_new_tensors else memory.outputs
-        self._run_whole([*tensors, *outputs, self._constants, memory.arena])
-        return outputs
+        outputs: dict[int, Tensor] = {}
 
-    def _run_whole(self, tensors: Sequence[Tensor]) -> None:
-        self._entry(*tensors, 0, len(self.program.steps))
+        def prepared(sizes: RunSizes) -> Call:
+            memory.fit(sizes)
+            for number, x in enumerate(memory.outputs):
+                if number not in outputs or number in self.program.delivered:
+                    outputs[number] = self._empty(x.shape, x.dtype) if to_new_tensors else x
+            arguments = [*tensors, *outputs.values(), self._constants, memory.arena]
+            return functools.partial(self._call, arguments), memory.arena
+
+        self._sizes = run_whole(self.program, sizes, prepared, memory.grow_arena, next(self.run_numbers))
+        return list(outputs.values())
+
+    def _call(self, tensors: Sequence[Tensor], first: int, last: int) -> None:
+        self._entry(*tensors, first, last)
         self._device.sync()
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
@@ -191,6 +229,9 @@ class OnDevice(OffHost):
         with self._lock:
             return self._launch(inputs, to_new_tensors=True)
 
+    def last_sizes(self) -> RunSizes:
+        return self._sizes
+
     def time_steps(self, first: int, last: int) -> float:
         with self._lock:
             memory = self._memory
@@ -198,7 +239,7 @@ class OnDevice(OffHost):
 
 
 class Interpreted(Executable):
-    """Runs TVM's virtual machine, for recursion, side effects, and shapes that depend on data."""
+    """Runs TVM's virtual machine, for recursion, side effects, and ops whose shapes only TVM can find."""
 
     def __init__(self, run: Callable[[Sequence[Array]], list[Array]], threads: int) -> None:
         self._run, self._adaptive = run, AdaptiveThreads(threads)

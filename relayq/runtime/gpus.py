@@ -11,14 +11,15 @@ import numpy as np
 
 from ..compat import Tensor, cuda_driver, tvm
 from ..errors import QuantizationError
-from ..ir import Array
+from ..ir import Array, ops
 from .executables import OffHost, OnDevice
 from .host import missing_gpu
 from .program import Program
+from .sizing import RunSizes
 
 _MAX_GRAPHS = 16
 # Kernel calls that may wait for the GPU, and copy to the host on the default stream.
-_WITH_THE_HOST = ("tvm", "loop")
+_WITH_THE_HOST = {"tvm", "loop", "shape", *(name.removeprefix("relayq.") for name in ops.HostOp.names())}
 
 
 class _OnGpu(OnDevice):
@@ -35,8 +36,8 @@ class _OnGpu(OnDevice):
             launch()
         cuda_driver.wait_for(c_void_p())
 
-    def _launcher(self, tensors: Sequence[Tensor]) -> Callable[[], object]:
-        launch = functools.partial(self._entry, *tensors, 0, len(self.program.steps))
+    def _launcher(self, tensors: Sequence[Tensor], first: int, last: int) -> Callable[[], object]:
+        launch = functools.partial(self._entry, *tensors, first, last)
         if self._involves_host:
             return functools.partial(self._on_default_stream, launch)
         if (key := tuple((cuda_driver.address_of(x), *x.shape) for x in tensors)) in self._graphs:
@@ -47,9 +48,9 @@ class _OnGpu(OnDevice):
             del self._graphs[next(iter(self._graphs))]
         return launch
 
-    def _run_whole(self, tensors: Sequence[Tensor]) -> None:
+    def _call(self, tensors: Sequence[Tensor], first: int, last: int) -> None:
         try:
-            self._launcher(tensors)()
+            self._launcher(tensors, first, last)()
         except RuntimeError as error:
             if "UNSUPPORTED_PTX_VERSION" not in str(error):
                 raise
@@ -62,9 +63,8 @@ class _OnGpu(OnDevice):
     def time_run(self, inputs: Sequence[Tensor]) -> float:
         with self._lock:
             memory = self._memory
-            return cuda_driver.seconds_of(
-                self._launcher([*memory.inputs, *memory.outputs, self._constants, memory.arena])
-            )
+            tensors = [*memory.inputs, *memory.outputs, self._constants, memory.arena]
+            return cuda_driver.seconds_of(self._launcher(tensors, 0, len(self.program.steps)))
 
 
 class OnThisGpu(OffHost):
@@ -98,6 +98,10 @@ class OnThisGpu(OffHost):
     def time_run(self, inputs: Sequence[Tensor]) -> float:
         with self._gpu_for(inputs) as gpu:
             return gpu.time_run(inputs)
+
+    def last_sizes(self) -> RunSizes:
+        with self._gpu_for(()) as gpu:
+            return gpu.last_sizes()
 
     def time_steps(self, first: int, last: int) -> float:
         with self._gpu_for(()) as gpu:

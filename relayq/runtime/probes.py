@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +15,8 @@ from ..ir import Array, Dim, Shape
 from ..ir.shapes.formulas import Formulas
 from .executables import OnThisCpu
 from .program import Program
-from .sizing import bind, shapes_of
+from .sizing import RunSizes, bind, shapes_of
+from .whole_runs import Call, is_running, run_whole, variables_in
 
 # Changes a layer's data, which has its channels last, until it is left.
 Edit = Callable[[Array], contextlib.AbstractContextManager[None]]
@@ -31,6 +33,7 @@ class LayerData:
     shape: Shape
     strides: Shape  # in elements
     is_residual: bool  # whether the ops that are fused into the layer may read it too
+    is_taken: Dim = 1  # 0 in a branch that isn't
 
 
 @dataclass(frozen=True)
@@ -52,17 +55,30 @@ class ProbeOnThisCpu(OnThisCpu):
         *views, constants, base = map(compat.tensor_view, (*inputs, self.program.constants, arena))
         return [*views, compat.tensor(distances), constants, base]
 
+    def _edited(self, edits: Mapping[str, Edit], call: Callable[[int, int], None], first: int, last: int) -> None:
+        memory, layers = self._workspace.memory, self.program.layers
+        symbols = bind(self.program.inputs, shapes_of(memory.inputs))
+        for name in sorted((x for x in edits if first <= layers[x].step < last), key=lambda x: layers[x].step):
+            data = layers[name]
+            call(first, first := data.step)
+            values = variables_in(self.program, memory.arena)
+            symbols.update(zip(self.program.variables, values.tolist(), strict=True))
+            is_taken, offset, *sizes = Formulas([data.is_taken, data.byte_offset, *data.shape, *data.strides])(symbols)
+            if is_taken and (not values.size or is_running(values)):
+                block = memory.arena if data.tensor is None else [*memory.inputs, *memory.outputs][data.tensor]
+                strides = [stride * np.dtype(data.dtype).itemsize for stride in sizes[len(data.shape) :]]
+                with edits[name](np.ndarray(sizes[: len(data.shape)], data.dtype, block, offset, strides)):
+                    call(first, first := first + 1)
+        call(first, last)
+
     def run_edited(self, inputs: Sequence[Tensor], edits: Mapping[str, Edit]) -> list[Array]:
         """Run as `run_in_place` does, with the data of some layers, by name, changed for those layers alone."""
-        memory, done = self._filled(inputs), 0
-        symbols = bind(self.program.inputs, shapes_of(inputs))
-        for name in sorted(edits, key=lambda name: self.program.layers[name].step):
-            data = self.program.layers[name]
-            block = memory.arena if data.tensor is None else [*memory.inputs, *memory.outputs][data.tensor]
-            offset, *sizes = Formulas([data.byte_offset, *data.shape, *data.strides])(symbols)
-            strides = [stride * np.dtype(data.dtype).itemsize for stride in sizes[len(data.shape) :]]
-            self._adaptive.run_part(self._steps(done, data.step))
-            with edits[name](np.ndarray(sizes[: len(data.shape)], data.dtype, block, offset, strides)):
-                self._adaptive.run_part(self._steps(data.step, done := data.step + 1))
-        self._adaptive.run_part(self._steps(done, len(self.program.steps)))
+
+        def prepared(sizes: RunSizes) -> Call:
+            # An edit may have changed an input before the arena turned out to be too small.
+            call, arena = self._fitted(self._filled(inputs) if sizes is first else sizes)
+            return functools.partial(self._edited, edits, call), arena
+
+        first, memory = self.program.sizes_for(shapes_of(inputs)), self._workspace.memory
+        self._adaptive.run_part(functools.partial(run_whole, self.program, first, prepared, memory.grow_arena, 0))
         return memory.outputs

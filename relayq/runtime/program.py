@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..compat import Library
-from ..ir import Array, Dim, Node
+from ..ir import Array, Dim, Node, Symbol
 from ..ir.checks.codes import Check
 from ..ir.shapes.requirements import Requirement
+from ..ir.types import symbols_of
 from ..ir.weight_types import WeightType
 from .sizing import Sizer
 
@@ -71,6 +72,8 @@ class Program:
     checks: tuple[Check, ...]  # of the data. If there are any, the last output is their status.
     library: bytes = b""  # the shared library that `module` was loaded from, if it was
     weights: tuple[PackedWeights, ...] | None = None  # None if it comes from a file
+    variables: tuple[Symbol, ...] = ()  # if its shapes or branches depend on data
+    later_requirements: tuple[Requirement, ...] = ()  # that its code checks
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -79,4 +82,11 @@ class Program:
 
     @functools.cached_property
     def sizes_for(self) -> Sizer:
-        return Sizer(self.inputs, self.outputs, self.requirements, self.arena_size, (x.macs for x in self.steps))
+        macs = (x.macs for x in self.steps)
+        return Sizer(self.inputs, self.outputs, self.requirements, self.arena_size, macs, self.variables)
+
+    @functools.cached_property
+    def delivered(self) -> list[int]:
+        """Return the numbers of the outputs whose shapes depend on data. The last step fills those, and no other."""
+        own = set(self.variables)
+        return [number for number, x in enumerate(self.outputs) if not own.isdisjoint(symbols_of(x.type))]

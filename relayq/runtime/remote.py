@@ -17,6 +17,7 @@ from ..ir import Array
 from .device import Device
 from .executables import OffHost, OnDevice
 from .program import Program
+from .sizing import RunSizes
 
 T = TypeVar("T")
 _BIG_CORES, _SERVERS_DEFAULT = 1, 0
@@ -79,6 +80,9 @@ class Remote(OffHost):
             return self._there.run(inputs)
 
         return _answer(run_there, self._session())
+
+    def last_sizes(self) -> RunSizes:
+        return self._there.last_sizes()
 
     def time_steps(self, first: int, last: int) -> float:
         return _answer(lambda: self._there.time_steps(first, last), self._session())

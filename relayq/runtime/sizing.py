@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import TypeAlias
 
 from ..compat import Tensor
 from ..errors import QuantizationError
-from ..ir import Dim, Mismatch, Node, Symbol, dims
+from ..ir import Dim, Node, Symbol, dims
 from ..ir.shapes.formulas import Formulas
 from ..ir.shapes.requirements import Requirement
 
@@ -57,13 +58,15 @@ class RunSizes:
     arena: int
     macs: tuple[int, ...]  # of each kernel call
 
-    @property
+    @functools.cached_property
     def work(self) -> int:
         """Return a measure of work, which a run's time grows no faster than."""
         return sum(self.macs) + self.arena + sum(map(math.prod, self.inputs))
 
 
 class Sizer:
+    """`shapes` must have the ranks and the static dimensions of the program's inputs."""
+
     def __init__(
         self,
         inputs: Sequence[Node],
@@ -71,41 +74,43 @@ class Sizer:
         requirements: Sequence[Requirement],
         arena: Dim,
         macs: Iterable[Dim],
+        variables: Sequence[Symbol],
     ) -> None:
-        self._inputs, self._outputs, self._requirements = inputs, outputs, requirements
-        self._last: RunSizes | None = None
+        self._inputs, self._outputs, self._requirements, self._variables = inputs, outputs, requirements, variables
+        self._before: RunSizes | None = None
+        self._after: tuple[list[int], RunSizes] | None = None
         self._checked = Formulas(dim for x in requirements for dim in (x.left, x.right))
         self._sizes = Formulas([*(dim for x in outputs for dim in x.shape), arena, *macs])
+        self._read = [number for number, x in enumerate(variables) if x in self._sizes.symbols]
 
-    def _unmet(self, unmet: Requirement, shapes: Shapes, left: int, right: int) -> Mismatch:
-        symbols = {*dims.symbols(unmet.left), *dims.symbols(unmet.right)}
-        cause = _described(self._inputs, shapes, map(symbol_places(self._inputs).__getitem__, symbols))
-        if unmet.may_be_met_otherwise(left, right):
-            return Mismatch(f"a request in which {cause}")
-        need = f"a size of {left} where there is {right}" if unmet.is_order else f"{left} and {right} to be one size"
-        raise QuantizationError(
-            f"The model can't take this request: {cause}, so at {unmet.node!r} it needs {need}. "
-            "Resize or pad the input."
-        )
+    def refusal(self, shapes: Shapes) -> str:
+        """Say why the program can't take these shapes. If it can, the text is empty."""
+        sides = self._checked(bind(self._inputs, shapes))
+        for wanted, left, right in zip(self._requirements, sides[::2], sides[1::2], strict=True):
+            if not wanted.holds(left, right):
+                symbols = {*dims.symbols(wanted.left), *dims.symbols(wanted.right)}
+                cause = _described(self._inputs, shapes, map(symbol_places(self._inputs).__getitem__, symbols))
+                return f"The model can't take this request: {cause}, so {wanted.need(left, right)}."
+        return ""
+
+    def _evaluated(self, shapes: Shapes, variables: Sequence[int]) -> RunSizes:
+        symbols = bind(self._inputs, shapes) | dict(zip(self._variables, variables, strict=True))
+        values = iter(self._sizes(symbols))
+        outputs = tuple(tuple(max(next(values), 0) for _ in x.shape) for x in self._outputs)
+        return RunSizes(shapes, outputs, next(values), tuple(values))
 
     def __call__(self, shapes: Shapes) -> RunSizes:
-        """Return the sizes for shapes that the caller knows the program to take."""
-        if isinstance(sizes := self.match(shapes), Mismatch):
-            raise QuantizationError(f"The model's code can't serve {sizes.reason}. Build it for those shapes.")
-        return sizes
-
-    def match(self, shapes: Shapes) -> RunSizes | Mismatch:
-        """Return the sizes, or a mismatch if only code compiled for these shapes can take them. Raise if none can.
-
-        `shapes` must have the ranks and the static dimensions of the program's inputs.
-        """
-        if (last := self._last) and last.inputs == shapes:
+        """Return the sizes before a run, with 0 for whatever depends on data. Raise if the shapes don't fit."""
+        if (last := self._before) and last.inputs == shapes:
             return last
-        sides = self._checked(symbols := bind(self._inputs, shapes))
-        for requirement, left, right in zip(self._requirements, sides[::2], sides[1::2], strict=True):
-            if not requirement.holds(left, right):
-                return self._unmet(requirement, shapes, left, right)
-        values = iter(self._sizes(symbols))
-        outputs = tuple(tuple(next(values) for _ in x.shape) for x in self._outputs)
-        self._last = sizes = RunSizes(shapes, outputs, next(values), tuple(values))
+        if refusal := self.refusal(shapes):
+            raise QuantizationError(f"{refusal} Resize or pad the input.")
+        self._before = sizes = self._evaluated(shapes, [0] * len(self._variables))
         return sizes
+
+    def after(self, shapes: Shapes, variables: Sequence[int]) -> RunSizes:
+        """Return the sizes of a run that has left these values in the program's variables."""
+        key = [variables[number] for number in self._read]
+        if not ((last := self._after) and last[0] == key and last[1].inputs == shapes):
+            self._after = last = key, self._evaluated(shapes, variables)
+        return last[1]

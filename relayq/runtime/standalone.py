@@ -124,17 +124,13 @@ class OnOwnThreads(OnThisCpu):
         tensors["shape"] += address_of(shapes)
         return [tensors, shapes]
 
-    def _call(self, arguments: Sequence[Tensor], first: int, last: int) -> Callable[[], None]:
+    def _call(self, arguments: Sequence[Tensor], first: int, last: int) -> None:
         pools = self._code.pools
-
-        def run() -> None:
-            pool, call = pools.own, (self._code.entry, address_of(arguments[0]), len(arguments[0]), first, last)
-            if (status := pools.library.relayq_pool_run(pool.handle, pool.threads, *call)) == _NO_MEMORY:
-                raise MemoryError("There is not enough memory for this request.")
-            if status:
-                raise RuntimeError("A kernel that TVM supplied refused its operands.")
-
-        return run
+        pool, call = pools.own, (self._code.entry, address_of(arguments[0]), len(arguments[0]), first, last)
+        if (status := pools.library.relayq_pool_run(pool.handle, pool.threads, *call)) == _NO_MEMORY:
+            raise MemoryError("There is not enough memory for this request.")
+        if status:
+            raise RuntimeError("A kernel that TVM supplied refused its operands.")
 
 
 def _with_threads(pools: _Pools, count: int, function: Callable[[], T]) -> T:

@@ -117,8 +117,9 @@ def test_dynamic_dimensions_that_broadcast(tmp_path):
     nets.assert_same([2 * ones(3, 2)], model.run({"x": ones(3, 2), "y": ones(3, 2)}))
     with pytest.raises(relayq.QuantizationError, match="0 of input 'x' is 3 and dimension 0 of input 'y' is 2"):
         model.run({"x": ones(3, 2), "y": ones(2, 2)})
-    with pytest.warns(relayq.RelayqWarning, match="compiled anew"):
-        nets.assert_same([2 * ones(3, 2)], model.run({"x": ones(3, 2), "y": ones(1, 2)}))
+    for x, y in ((3, 1), (1, 3), (0, 1), (1, 1)):
+        feed = {name: np.arange(2 * rows, dtype="float32").reshape(rows, 2) for name, rows in (("x", x), ("y", y))}
+        nets.assert_same([feed["x"] + feed["y"]], model.run(feed))
 
 
 def test_shapes_that_an_exporter_computes():

@@ -11,7 +11,7 @@ from tests.onnx_models import OnnxNet, in_onnxruntime
 
 
 def plant(monkeypatch, error):
-    def fail(graph):
+    def fail(*_):
         raise error
 
     monkeypatch.setattr(placement, "plan", fail)
@@ -27,11 +27,10 @@ def test_a_fault_in_the_compiler_propagates(batch, monkeypatch):
         nets.quantized(mod)
 
 
-def test_a_layer_on_rows_that_data_selects_is_named_and_the_result_is_right():
+def test_a_layer_on_rows_that_data_selects_needs_no_virtual_machine():
     net = OnnxNet(6, 8)
     is_kept = net.op("Greater", net.op("Gather", "x", np.array(0), axis=1), 0.0)
     model = net.model(net.op("MatMul", net.op("Compress", "x", is_kept, axis=0), net.weights(8, 4)))
     mod, _ = relayq.from_onnx(model)
-    with pytest.warns(relayq.RelayqWarning, match="known only at run time, so it runs on TVM's virtual machine"):
-        built = relayq.build(mod)
+    built = nets.built(mod)
     assert nets.worst_db(in_onnxruntime(model), built.run, nets.samples(mod, 1)) > 100

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from relayq.compiler.schedule import placement
+from relayq.compiler.schedule import calls, placement
 from relayq.compiler.views import View, coalesce
 from relayq.dialects import dialect
 from relayq.ir import Graph, ops
@@ -54,7 +54,7 @@ def test_plans_compute_their_graphs():
         plan = placement.plan(graph)
         for expected, actual in zip(evaluate(graph, feed), plans.run(plan, feed), strict=True):
             np.testing.assert_array_equal(actual, expected, f"seed {seed}", strict=True)
-        for kernel in (step.kernel for step in plan.calls if isinstance(step, placement.Compute)):
+        for kernel in (step.kernel for step in plan.calls if isinstance(step, calls.Compute)):
             if kernel.anchor:
                 operands = kernel.anchor.inputs if isinstance(kernel.anchor, ops.Layer) else ()
                 assert all(plan.views[x].has_contiguous_rows for x in (kernel.result, *operands)), seed

@@ -12,7 +12,7 @@ import relayq
 from relayq.dialects import dialect
 from relayq.formats import output_names
 from relayq.ir import Symbol, ops
-from tests import nets, onnx_models
+from tests import control_cases, nets, onnx_models
 
 STRICT = "-Wall", "-Wextra", "-Werror", "-pedantic"
 
@@ -169,6 +169,27 @@ def test_for_aarch64_from_a_file_for_this_machine():
     assert "lacks dotprod" in example("in0", "out0", emulator=(*on, "cortex-a53")).stderr
 
 
+@pytest.mark.parametrize(
+    "case", ["a predicted length", "branches of different shapes", "a loop that ends on data", "a state that grows"]
+)
+@pytest.mark.slow
+def test_shapes_that_depend_on_data(case):
+    onnx_model, feeds = control_cases.CASES[case]
+    relayq.export(model := relayq.build(relayq.from_onnx(onnx_model)[0]), ".")
+    compile_example("-std=c99")
+    for feed in feeds:
+        assert f"float32 {list(model.run(feed)[0].shape)}" in check(model, feed)
+
+
+def test_data_that_gives_no_shape_is_an_error():
+    onnx_model, [feed, *_] = control_cases.CASES["a shape that is an input"]
+    relayq.export(model := relayq.build(relayq.from_onnx(onnx_model)[0]), ".")
+    compile_example()
+    check(model, feed)
+    np.array([5, 5]).tofile("in1")
+    assert "it needs 24 to be equal to 25" in example("in0", "in1", "out0").stderr
+
+
 def test_what_is_refused_leaves_nothing(monkeypatch):
     def built(op, *operands, **attrs):
         net = onnx_models.OnnxNet(8)
@@ -177,7 +198,6 @@ def test_what_is_refused_leaves_nothing(monkeypatch):
     plain = built("Relu")
     for model, options, problem in [
         (relayq.build(nets.needing_tvms_runtime()), {}, "calls TVM's runtime for argsort"),
-        (built("NonZero"), {}, "needs TVM as it runs"),
         (plain, {"name": "my-net"}, "letters, digits"),
         (plain, {"target": "llvm -mtriple=x86_64-apple-darwin"}, "under Linux"),
     ]:

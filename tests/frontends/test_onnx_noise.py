@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import relayq
-from relayq.dialects.tensor import tensor
-from relayq.frontends.onnx.converters import noise
 from tests import nets
 from tests.frontends.test_onnx_graphs import parsed
 
@@ -48,13 +46,16 @@ def fixed(node, output="float[?, ?]"):
     return nets.in_numpy(relayq.from_onnx(parsed(f"g () => ({output} y) {{ {node} }}"))[0])({})[0]
 
 
-def test_seed_and_run_decide_the_numbers(monkeypatch):
+def test_seed_and_run_decide_the_numbers():
     node = "{} = RandomUniform <shape = [256, 256], seed = {}> ()"
     first = fixed(node.format("y", 1.0))
     assert np.array_equal(first, fixed(node.format("z", 1.0) + " y = Identity(z)"))
     assert_uniform(first.ravel(), fixed(node.format("y", 2.0)).ravel())
-    monkeypatch.setattr(noise, "run_number", lambda: tensor(1))
-    assert_uniform(first.ravel(), fixed(node.format("y", 1.0)).ravel())
+    mod, _ = relayq.from_onnx(parsed(f"g () => (float[?, ?] y) {{ {node.format('y', 1.0)} }}"))
+    model = nets.built(mod)
+    [[once], [twice]] = model.run({}), model.run({})
+    assert np.array_equal(first, once)
+    assert_uniform(once.ravel(), twice.ravel())
 
 
 def test_bernoulli_and_multinomial_follow_their_chances():

@@ -10,13 +10,14 @@ from ...compat.code import Code
 from ...ir import Graph, Mismatch, dims, ops
 from ...ir.dims import ceil_div
 from ...ir.passes.manager import Pass
-from ..codegen.entry import CallSite, Entry, Functions, Listener, tvm_call_site
+from ..codegen.control import CallSite, tvm_call_site
+from ..codegen.entry import Entry, Functions, Listener
 from ..codegen.loops import Rows
 from ..passes.batch_split import one_sample
 from ..passes.depth_first.choice import Cores
 from ..pipeline import Needs, plan_for
+from ..schedule.calls import CallPrimFunc, KernelCall, Loop, RowGroup, nested
 from ..schedule.dispatch import KernelSet
-from ..schedule.placement import CallPrimFunc, KernelCall, Loop, RowGroup
 from ..schedule.row_groups import group_rows, row_space
 from ..views import View
 from . import attention, depthwise, elementwise, hadamard, reduction  # noqa: F401  They register their kernels.
@@ -108,7 +109,7 @@ def write_graph(
     if isinstance(planned := plan_for(graph, replace(needs, borrows_weights=machine.compiles_quickly)), Mismatch):
         return planned
     plan = group_rows(planned)
-    in_tiles = {id(inner) for x in plan.calls if isinstance(x, Loop) and x.is_tiled for inner in x.calls}
+    in_tiles = {id(inner) for x in nested(plan.calls) if isinstance(x, Loop) and x.is_tiled for inner in x.calls}
     alone = replace(machine, threads=1, is_elastic=False)
     kernels, unlowered = Functions(f"{prefix}_kernel", on_kernel), Functions(f"{prefix}_op")
 

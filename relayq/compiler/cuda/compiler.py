@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...compat import gpu, tir
@@ -11,10 +10,11 @@ from ...compat.code import Code
 from ...errors import QuantizationError
 from ...ir import Dim, Graph, Mismatch, dims, ops
 from ...ir.shapes.requirements import Requirement
-from ..codegen.entry import CallSite, Entry, Functions, tvm_call_site
+from ..codegen.control import CallSite, tvm_call_site
+from ..codegen.entry import Entry, Functions
 from ..pipeline import Needs, plan_for
+from ..schedule.calls import CallPrimFunc, Compute, Fill, KernelCall, Plan, RowGroup
 from ..schedule.dispatch import KernelSet
-from ..schedule.placement import CallPrimFunc, Compute, Fill, KernelCall, Loop, Plan, RowGroup
 from ..schedule.row_groups import group_rows
 from ..views import View
 from . import attention, depthwise, elementwise, reduction, rows  # noqa: F401  They add kernels.
@@ -53,10 +53,6 @@ def _within_limits(plan: Plan) -> Plan:
     return replace(plan, requirements=(*plan.requirements, *limits))
 
 
-def _single_calls(plan: Plan) -> Iterator[KernelCall]:
-    return itertools.chain.from_iterable(call.calls if isinstance(call, Loop) else [call] for call in plan.calls)
-
-
 def plan_on(graph: Graph, device: Gpu) -> Plan | Mismatch:
     return plan_for(graph, Needs(device.host, WARP_CHANNELS, "int8", ANCHORED.has, Dp4a.depth, tests_borders=True))
 
@@ -68,7 +64,7 @@ class Kernels:
         self.plan, self.device = _within_limits(group_rows(plan, _LONGEST_ROW)), device
         self._functions, self._definitions = Functions(f"{prefix}_kernel"), set[str]()
         self._counters = View.whole(ops.var("", (COUNTERS,), "int32"))
-        on_gpu: list[KernelCall] = [call for call in _single_calls(self.plan) if not isinstance(call, CallPrimFunc)]
+        on_gpu: list[KernelCall] = [call for call in self.plan.kernel_calls if not isinstance(call, CallPrimFunc)]
         self.launches = {call: self._write(call) for call in on_gpu}
         if any(self._counters in launch.arguments for launches in self.launches.values() for launch in launches):
             self._clear_counters_first()
@@ -126,4 +122,4 @@ def write_graph(graph: Graph, device: Gpu, prefix: str) -> tuple[Entry, Code] | 
         name, inputs = unlowered.add(call.node.function), len(call.node.inputs)
         return tvm_call_site(call, lambda b, tensors: gpu.call_on_host(b, name, tensors, inputs))
 
-    return Entry(kernels.plan, call_site), kernels.code(unlowered)
+    return Entry(kernels.plan, call_site, on_gpu=True), kernels.code(unlowered)

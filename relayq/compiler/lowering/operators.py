@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...compat import Module, PrimFunc
@@ -14,9 +14,10 @@ from ...dialects.dynamic_ops import with_shape_ops
 from ...errors import warn_once
 from ...formats import graph_json
 from ...formats.quantized import for_compiler
-from ...ir import Graph, Mismatch, Node, TensorType, TupleType, ops
+from ...ir import Graph, Mismatch, Node, Symbol, TensorType, TupleType, ops
 from ...ir.passes.manager import explain
 from ..backend import Backend
+from ..codegen import operators
 from .regions import replace_regions
 
 
@@ -27,9 +28,9 @@ class Operator:
     symbol: str
     function: PrimFunc
     code: Code
-    constants: Node
+    constants: Node | None
     results: tuple[TensorType, ...]  # in the symbols of the region's inputs
-    is_general: bool  # whether it takes all the shapes that the region does
+    kept: Mapping[int, Node]  # the outputs whose shapes depend on data, which a second operator delivers
 
     @property
     def type(self) -> TupleType:
@@ -69,26 +70,24 @@ class Lowering(ABC):
     def with_operators(self, graph: Graph) -> Graph:
         return replace_regions(for_compiler(graph), self._results)
 
-    def _as_one_operator(self, graph: Graph, may_refuse_shapes: bool) -> Graph | Mismatch:
-        """Lower a graph with dynamic inputs whole, which needs all its shapes to follow from theirs."""
+    def _as_one_operator(self, graph: Graph) -> Graph | Mismatch:
         if isinstance(region := with_shape_ops(graph), Mismatch):
             return region
-        results = self._results(region, graph.inputs, may_refuse_shapes)
+        results = self._results(region, graph.inputs)
         return results if isinstance(results, Mismatch) else graph.with_outputs(results)
 
-    def of_graph(self, graph: Graph, may_refuse_shapes: bool = True) -> Graph:
-        """Lower a graph for TVM's build. With `may_refuse_shapes`, dynamic dimensions that broadcast must be equal."""
+    def of_graph(self, graph: Graph) -> Graph:
+        """Lower a graph for TVM's build: whole if it has dynamic shapes or loops, and else between TVM's own ops."""
         graph = for_compiler(graph)
-        if any(isinstance(x, ops.Layer) for x in graph.nodes) and not all(x.is_static for x in graph.inputs):
-            if not isinstance(whole := self._as_one_operator(graph, may_refuse_shapes), Mismatch):
+        if any(isinstance(x, ops.LoopCall) or not x.is_static for x in graph.nodes):
+            if not isinstance(whole := self._as_one_operator(graph), Mismatch):
                 return whole
             explain("The function is not lowered as one operator", whole)
         lowered = replace_regions(graph, self._results)
         if left := [node for node in lowered.nodes if isinstance(node, ops.Layer) and not node.is_float]:
             warn_once(
                 f"Layers such as {left[0].name or left[0].op!r} have shapes that are known only at run time, so they "
-                "get TVM's kernels, which are exact but slow. Fix the input shapes, or try `relayq.lower` or "
-                "`relayq.build`."
+                "get TVM's kernels, which are exact but slow. Fix the input shapes, or try `relayq.build`."
             )
         return lowered
 
@@ -96,21 +95,38 @@ class Lowering(ABC):
         if isinstance(written := self.backend.write(region, symbol), Mismatch):
             return written
         entry, code = written
-        outputs = (TensorType(x.shape, x.dtype) for x in (region.outputs if entry.batch > 1 else entry.plan.outputs))
-        arena = [TensorType((entry.arena_size,), "uint8")] if isinstance(entry.arena_size, int) else []
-        function = entry.as_operator(code.device is not None)
-        is_general = all(x.is_certain and x.relation in ("equal", "at most") for x in entry.plan.requirements)
-        return Operator(symbol, function, code, ops.const(entry.constants), (*outputs, *arena), is_general)
+        if entry.on_gpu and entry.plan.deliveries:
+            return Mismatch("an output on a GPU whose shape depends on data")
+        results = tuple(TensorType(x.shape, x.dtype) for x in operators.results_of(entry))
+        kept = {number: entry.outputs[number] for number in operators.delivered(entry)}
+        return Operator(symbol, operators.operator(entry), code, ops.const(entry.constants), results, kept)
 
-    def _results(
-        self, region: Graph, operands: Sequence[Node], may_refuse_shapes: bool = True
-    ) -> list[Node] | Mismatch:
+    def _delivered(self, operator: Operator, results: Sequence[Node]) -> dict[int, Node] | Mismatch:
+        """Return the outputs whose shapes depend on data. An executor allocates them once it has those shapes."""
+        rulers, outputs = list[Node](), list[Node]()
+        for number, x in operator.kept.items():
+            shape = [dim if isinstance(dim, int) else Symbol() for dim in x.shape]
+            for axis, dim in enumerate(shape):
+                length = ops.slice_axis(results[number], 0, range(2 + axis, 3 + axis))
+                rulers += [ops.Arange((length,), out_shape=(dim,), defines_its_length=True)] * isinstance(dim, Symbol)
+            outputs.append(ops.var("", tuple(shape), x.dtype))
+        operands = [*(results[number] for number in operator.kept), *rulers]
+        types, code = tuple(TensorType(x.shape, x.dtype) for x in outputs), Code({}, {}, operator.code.host)
+        second = Operator(f"{operator.symbol}_outputs", operators.delivery(operands, outputs), code, None, types, {})
+        if isinstance(call := self.call(second, operands), Mismatch):
+            return call
+        self.operators[second.symbol] = second
+        return {number: ops.get_item(call, index) for index, number in enumerate(operator.kept)}
+
+    def _results(self, region: Graph, operands: Sequence[Node]) -> list[Node] | Mismatch:
         symbol = _symbol(region, self.backend)
         if isinstance(operator := self.operators.get(symbol) or self._write(region, symbol), Mismatch):
             return operator
-        if not (operator.is_general or may_refuse_shapes):
-            return Mismatch("dynamic dimensions that may broadcast")
+        assert operator.constants
         if isinstance(call := self.call(operator, [*operands, operator.constants]), Mismatch):
             return call
+        results = [ops.get_item(call, index) for index in range(len(region.outputs))]
+        if isinstance(later := self._delivered(operator, results) if operator.kept else {}, Mismatch):
+            return later
         self.operators[symbol] = operator
-        return [ops.get_item(call, index) for index in range(len(region.outputs))]
+        return [later.get(number, x) for number, x in enumerate(results)]

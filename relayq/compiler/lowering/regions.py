@@ -49,7 +49,7 @@ def _regions(graph: Graph) -> list[_Region]:
         if node.is_leaf:
             continue
         is_known = isinstance(node, ops.Op) and (not isinstance(node, ops.If) or waits[node] == waits[node.inputs[0]])
-        if is_known and not any(map(lacks_kernels, (node, *node.inputs))):
+        if is_known and all(x.is_static and not lacks_kernels(x) for x in (node, *node.inputs)):
             members.setdefault(waits[node], []).append(node)
         else:
             waits[node] |= 1 << unsupported

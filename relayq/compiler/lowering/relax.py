@@ -14,25 +14,27 @@ from ...dialects.interface import LOWERED_FOR
 from ...dialects.relax.reader import dimensions
 from ...dialects.relax.writer import MARK
 from ...formats import metadata
-from ...ir import Mismatch, Node, Symbol, dims, ops
+from ...ir import Mismatch, Node, dims, ops
 from ...ir.types import symbols_of
-from .modules import lowered_graphs, with_graphs
+from .modules import lowered_graphs, with_graphs, without_lowered_loops
 from .operators import Lowering, Operator
 from .targets import backend_as_tvm_reads, check_platform, is_lowered_unasked
 
 
 class DialectLowering(Lowering):
     def call(self, operator: Operator, operands: Sequence[Node]) -> Node | Mismatch:
-        stated = (zip(x.shape, dimensions(x.dialect_type), strict=False) for x in operands if isinstance(x, ops.Var))
-        symbols = {dim: variable for pairs in stated for dim, variable in pairs if isinstance(dim, Symbol)}
-        if not symbols_of(operator.type) <= symbols.keys():
+        stated = {dim: (n, axis) for n, x in enumerate(operands) for axis, dim in enumerate(x.shape)}
+        unnamed = (x for x in operands if isinstance(x, ops.Var) and not x.is_static and not dimensions(x.dialect_type))
+        if any(unnamed) or not symbols_of(operator.type) <= stated.keys():
             return Mismatch("an input that doesn't name its dynamic dimensions")
-        results = [relax.TensorType([dims.to_tvm(dim, symbols) for dim in x.shape], x.dtype) for x in operator.results]
 
         # With exec_mode="compiled", only a function that is a value is looked for in the external modules.
         callee = ops.Opaque((), callee="extern", write=lambda _: relax.ExternFunc(operator.symbol), declared=None)
 
         def write(args: Sequence[Expr]) -> Expr:
+            symbols = {x: dimensions(args[1 + stated[x][0]].ty)[stated[x][1]] for x in symbols_of(operator.type)}
+            shapes = ([dims.to_tvm(dim, symbols) for dim in x.shape] for x in operator.results)
+            results = [relax.TensorType(next(shapes), x.dtype) for x in operator.results]
             call = relax.call_dps_packed(args[0], list(args[1:]), results)
             return call if len(results) > 1 else relax.Tuple([call])
 
@@ -86,5 +88,5 @@ def lower_if_quantized(mod: Module, context: TvmObject) -> Module:
     elif is_lowered_unasked(target) and (names := _quantized_functions(quantized := _before_legalizing(mod))):
         lowering = DialectLowering(backend_as_tvm_reads(target))
         graphs = lowered_graphs(quantized, names, lowering)
-        return with_graphs(quantized, graphs, lowering) if lowering.operators else mod
+        return without_lowered_loops(with_graphs(quantized, graphs, lowering), graphs) if lowering.operators else mod
     return mod

@@ -2,29 +2,57 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from ...dialects import dialect
-from ...ir import Graph, Node, ops, quantized
+from ...ir import Dim, Graph, Node, ops, quantized
 from ...ir.checks.codes import Check, Codes
-from ...ir.checks.status import PASSED, Expansion, with_status
-from .dynamic_shapes.loops import Repeat
+from ...ir.checks.status import PASSED, Expansion, Status, with_status
+from ...ir.node import Branch
+from .dynamic_shapes.nodes import Carried, Measure, Merge, Repeat, is_taken
 from .empty import pad_reductions
 
 _HAS_TUPLES_LAST = dialect.name == "Relax"
 
 
-class _ForProgram(Expansion):
-    """A loop stacks the status of each iteration."""
+def _merge(condition: Dim, then: Node, otherwise: Node) -> Node:
+    return Merge((then, otherwise), condition=condition, out_shape=())
 
-    def rebuilt(self, node: Node, inputs: list[Node]) -> tuple[Node, int]:
-        if not isinstance(node, Repeat):
-            return super().rebuilt(node, inputs)
-        before = self.bits_of(node.inputs[: node.kept])
+
+class _ForProgram(Expansion):
+    """A loop carries the worst status of its iterations. A check counts, too, if only a length depends on it."""
+
+    def _in_branch(self, branch: Branch, bits: int) -> int:
+        return self.either(functools.partial(_merge, is_taken(branch)), bits, 0) if branch else bits
+
+    def _loop(self, node: Repeat, inputs: list[Node]) -> tuple[Node, int]:
+        before = self.bits_of(node.carried)
         if not (within := self.bits_of(node.inputs) & ~before):
             return node.with_inputs(inputs), before
-        loop = replace(node, inputs=(*inputs, self.joined(within)))
-        return loop, before | self.term(ops.get_item(loop, len(inputs) - node.kept))
+        status = Carried((PASSED,), iteration=node.iteration, position=0, out_shape=(), last_shape=())
+        inputs.insert(len(inputs) - len(node.items), ops.Maximum.of(status, self.joined(within)))
+        inputs.insert(node.kept, status)
+        loop = replace(node, inputs=tuple(inputs), kept=node.kept + 1)
+        return loop, before | self.term(ops.get_item(loop, node.kept))
+
+    def rebuilt(self, node: Node, inputs: list[Node]) -> tuple[Node, int]:
+        match node:
+            case Repeat():
+                return self._loop(node, inputs)
+            case ops.TupleGetItem() if isinstance(old := node.inputs[0], Repeat) and node.index >= old.kept:
+                # The stacks come after the state, which may have one more part now.
+                index = node.index + (len(inputs[0].inputs) - len(old.inputs)) // 2
+                return ops.get_item(inputs[0], index), self.bits_of([old])
+            case Merge():
+                choose = functools.partial(_merge, node.condition)
+                return node.with_inputs(inputs), self.either(choose, *(self.bits_of([x]) for x in node.inputs))
+            case Measure():
+                return node.with_inputs(inputs), self._in_branch(node.branch, self.bits_of(node.inputs))
+            case Status():
+                bits = self.bits_of([*node.inputs, *(x for x in self.graph.outputs if isinstance(x, Measure))])
+                return ops.reshape(self.joined(bits), (1,)), bits
+        return super().rebuilt(node, inputs)
 
 
 class _ForVirtualMachine(Expansion):

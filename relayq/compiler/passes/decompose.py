@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from ...compat import Target
 from ...dialects import dialect
-from ...ir import Graph, Mismatch, Node, Symbol, dims, ops
+from ...ir import Graph, Mismatch, Node, dims, ops
 from ...ir.ops import lowest
-from ...ir.types import symbols_of
+from .dynamic_shapes.nodes import Carried, Merge, Repeat
 from .empty import is_always_empty, pad_products
 from .padding import Bordered, SpareChannels
 
@@ -20,22 +20,21 @@ from .padding import Bordered, SpareChannels
 _LONG_REDUCTION = 1 << 15
 
 
-def lacks_kernels(node: Node, known: Set[Symbol] = frozenset()) -> Mismatch | None:
-    """Say why no kernel can take `node`'s type, if none can. The graph's inputs define the `known` symbols."""
-    if not symbols_of(node.type) <= known:
-        return Mismatch(f"{node.op_name}, whose shape is known only at run time")
+def lacks_kernels(node: Node) -> Mismatch | None:
+    """Say why no kernel can take `node`'s type, if none can."""
     if node.is_tensor and node.dtype == "bfloat16":
         return Mismatch("a tensor of bfloat16")
     is_filler = isinstance(node, ops.BroadcastTo) and node.inputs[0].is_const
-    if not (node.is_leaf or is_filler) and any(map(is_always_empty, (node, *node.inputs))):
+    if not (node.is_leaf or is_filler or isinstance(node, Merge | Carried | Repeat)) and any(
+        map(is_always_empty, (node, *node.inputs))
+    ):
         return Mismatch(f"{node.op_name} of an empty tensor")
     return Mismatch("an input that is a tuple") if isinstance(node, ops.Var) and not node.is_tensor else None
 
 
 def lower_opaque(graph: Graph, target: Target) -> Graph | Mismatch:
     """Have TVM supply the kernels of the ops that the graph doesn't know, if every node can have a kernel."""
-    known = symbols_of(ops.Tuple(graph.inputs).type)
-    if mismatch := next(filter(None, (lacks_kernels(node, known) for node in graph.nodes)), None):
+    if mismatch := next(filter(None, map(lacks_kernels, graph.nodes)), None):
         return mismatch
 
     def visit(node: Node, inputs: list[Node]) -> Node | Mismatch:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 
 from ...ir import Graph, Node, dims, ops
+from .dynamic_shapes.nodes import Carried
 
 
 def is_always_empty(node: Node) -> bool:
@@ -28,7 +29,7 @@ def fold_empty(graph: Graph) -> Graph:
     """Replace each empty tensor by a broadcast constant, which only an output or an op of TVM's may then read."""
 
     def visit(node: Node, inputs: list[Node]) -> Node:
-        if is_always_empty(node):
+        if is_always_empty(node) and not isinstance(node, Carried):
             return _filled(node, 0)
         if not any(map(is_always_empty, inputs)):
             return node.with_inputs(inputs)

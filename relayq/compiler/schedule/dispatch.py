@@ -9,7 +9,7 @@ from typing import Generic, TypeVar, cast
 from ...ir import Node
 from ..fusion import Kernel
 from ..views import View
-from . import placement
+from . import calls
 
 W = TypeVar("W")
 N = TypeVar("N", bound=Node)
@@ -60,11 +60,11 @@ class KernelSet(Generic[W]):
         else:
             self.elementwise(writer, kernel)
 
-    def write(self, writer: W, call: placement.KernelCall) -> None:
+    def write(self, writer: W, call: calls.KernelCall) -> None:
         match call:
-            case placement.Compute(kernel):
+            case calls.Compute(kernel):
                 self.compute(writer, kernel)
-            case placement.Copy(source, target):
+            case calls.Copy(source, target):
                 self.copy(writer, source, target)
-            case placement.Fill(value, targets):
+            case calls.Fill(value, targets):
                 self.fill(writer, value, targets)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...ir import Array, Dim, dims
@@ -70,21 +69,36 @@ def _slot_size(slot: Iterable[Storage]) -> Dim:
     # Of several multiples of one expression, only the largest counts.
     sizes = sorted((x.size for x in slot), key=dims.known_factor)
     by_unit = {dims.quotient(size, dims.known_factor(size)): size for size in sizes}
-    largest = functools.reduce(functools.partial(dims.Binary, "max"), by_unit.values())
-    return dims.Binary("*", dims.Binary("//", dims.Binary("+", largest, ALIGNMENT - 1), ALIGNMENT), ALIGNMENT)
+    # In a branch that isn't taken, a size may be negative.
+    return aligned_dim(dims.chained("max", [0, *by_unit.values()]))
+
+
+def aligned_dim(size: Dim) -> Dim:
+    return dims.Binary("*", dims.Binary("//", dims.Binary("+", size, ALIGNMENT - 1), ALIGNMENT), ALIGNMENT)
+
+
+def lives_of(uses: Sequence[Sequence[Storage]]) -> Lives:
+    """Return the life of each tensor that needs a place in the arena, given what each call touches."""
+    lives: dict[Storage, tuple[int, int]] = {}
+    for call, storages in enumerate(uses):
+        for storage in storages:
+            if storage.constant is None and storage.argument is None and storage.place is None:
+                lives[storage] = (lives.get(storage, (call,))[0], call)
+    return lives
+
+
+def dynamic_slots(lives: Lives) -> list[tuple[Dim, list[Storage]]]:
+    """Return the size and the tensors of each slot."""
+    return [(_slot_size(slot), slot) for slot in _slots(lives, lives)]
 
 
 def plan_arena(uses: Sequence[Sequence[Storage]]) -> tuple[Dim, dict[Storage, Dim]]:
     """Return the arena's size and each tensor's offset, given what each kernel call touches."""
-    lives: dict[Storage, tuple[int, int]] = {}
-    for call, storages in enumerate(uses):
-        for storage in storages:
-            if storage.constant is None and storage.argument is None:
-                lives[storage] = (lives.get(storage, (call,))[0], call)
+    lives = lives_of(uses)
     fixed_size, fixed = _pack_fixed({x: x.size for x in lives if isinstance(x.size, int)}, lives)
     offsets: dict[Storage, Dim] = dict(fixed)
     end: Dim = aligned_size(fixed_size)
-    for slot in _slots((x for x in lives if x not in fixed), lives):
+    for size, slot in dynamic_slots({x: life for x, life in lives.items() if x not in fixed}):
         offsets.update(dict.fromkeys(slot, end))
-        end = dims.Binary("+", end, _slot_size(slot))
+        end = dims.Binary("+", end, size)
     return fixed_size + SLACK if isinstance(end, int) else dims.Binary("+", end, SLACK), offsets

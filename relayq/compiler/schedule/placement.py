@@ -7,28 +7,29 @@ whenever its other readers can follow those strides. Only what can't be placed t
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from ...compat import tir
 from ...ir import Dim, Graph, Node, Symbol, TupleType, ops
-from ...ir.checks.codes import Check
+from ...ir.branches import branches_of
 from ...ir.dims import is_multiple
+from ...ir.node import Branch
 from ...ir.ops import is_depthwise
 from ...ir.passes.groups import GroupedDense
-from ...ir.shapes.requirements import Requirement
+from ...ir.shapes.definitions import Definitions
 from ...ir.types import Type
-from ..fusion import Kernel, fuse
+from ..fusion import fuse
 from ..passes.borrowed import Borrowed
 from ..passes.depth_first.nodes import StoreTile, Tile, TileLoop
-from ..passes.dynamic_shapes.loops import Carried, Repeat
+from ..passes.dynamic_shapes.nodes import Carried, Measure, Merge, Repeat, Stretch, is_taken
 from ..passes.empty import is_always_empty
 from ..passes.padding import SpareChannels
 from ..views import Storage, View, coalesce
+from . import loop_state
+from .calls import Call, CallPrimFunc, Compute, Copy, Define, Fill, Guarded, KernelCall, Loop, Plan
 from .kv_cache import InPlaceKVCache
 
 
@@ -39,81 +40,9 @@ class _Copied(Node, op="copy"):
         return self.inputs[0].type
 
 
-_ASSEMBLIES = (ops.Pad, ops.Concatenate, _Copied, StoreTile, InPlaceKVCache)
+_ASSEMBLIES = (ops.Pad, ops.Concatenate, _Copied, StoreTile, InPlaceKVCache, Merge)
 _SHARED = 1 << 12  # a constant of more elements may be a layer's weights too
 _LONGEST_STEP = 8  # the most bytes of data that a micro-kernel takes at once
-
-
-@dataclass(frozen=True)
-class Compute:
-    kernel: Kernel
-
-
-@dataclass(frozen=True)
-class Copy:
-    source: View
-    target: View
-
-
-@dataclass(frozen=True)
-class Fill:
-    value: float
-    targets: tuple[View, ...]
-
-
-@dataclass(frozen=True)
-class CallPrimFunc:
-    node: ops.PrimFuncCall
-    tensors: tuple[View, ...]
-
-    @property
-    def arguments(self) -> list[View | Dim]:
-        """Return each tensor, followed by its shape."""
-        return [part for view in self.tensors for part in (view, *view.shape)]
-
-    def tensors_at(self, values: Sequence[tir.Expr]) -> list[tuple[tir.Expr, Sequence[tir.Expr], str]]:
-        """Group the values of its `arguments` into a pointer, a shape and a dtype for each tensor."""
-        left = iter(values)
-        return [(next(left), [next(left) for _ in view.shape], view.dtype) for view in self.tensors]
-
-    def has_work(self, values: Sequence[tir.Expr]) -> tir.Expr | bool:
-        """Return whether any result has an element. TVM's kernels may divide by an empty axis, or write to it."""
-        if self.node.is_static:
-            return True
-        shapes = (shape for _, shape, _ in self.tensors_at(values)[len(self.node.inputs) :])
-        sizes = (functools.reduce(tir.tir.Min, map(tir.as_index, shape), tir.index(1)) for shape in shapes)
-        return functools.reduce(tir.tir.Max, sizes) > tir.index(0)
-
-
-@dataclass(frozen=True)
-class RowGroup:
-    """Runs its kernels together on a few rows at a time, which stay in the cache. No row depends on another."""
-
-    kernels: tuple[Kernel, ...]
-
-
-@dataclass(frozen=True)
-class Loop:
-    """Makes its calls `count` times. Their offsets may depend on the symbol `iteration`."""
-
-    calls: tuple[KernelCall, ...]
-    iteration: Symbol
-    count: Dim
-    is_tiled: bool = False
-
-
-KernelCall = Compute | Loop | RowGroup | Copy | Fill | CallPrimFunc
-
-
-@dataclass(frozen=True)
-class Plan:
-    inputs: tuple[Node, ...]
-    outputs: tuple[Node, ...]
-    calls: list[KernelCall]
-    views: dict[Node, View]
-    declared: tuple[Node, ...]  # the inputs, before any dynamic dimensions were taken to be equal
-    requirements: tuple[Requirement, ...] = ()
-    checks: tuple[Check, ...] = ()  # if there are any, the last output is their status
 
 
 def _reads_past_the_end(user: Node) -> bool:
@@ -143,21 +72,32 @@ def _view_if_contiguous(node: Node) -> View:
     return View.whole(node, argument=0 if isinstance(node, ops.Var) else None)
 
 
+def _changes_with_the_state(node: Node, inputs: list[Node], position: int) -> bool:
+    """Return whether a loop's next state may be part of its old one, which changes while the next is copied in."""
+    if not isinstance(node, Repeat) or (number := position - node.kept - node.measures) < 0:
+        return False
+    source = inputs[position]
+    return isinstance(source, ops.View) or (isinstance(source, Carried) and source is not inputs[number])
+
+
 def _insert_copies(graph: Graph) -> Graph:
     """Copy the views that their readers can't follow, assuming that all computed tensors are contiguous."""
     copies: dict[Node, Node] = {}
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         for position, source in enumerate(inputs):
-            # A view of a loop's state would change while the next state is copied into that.
-            if isinstance(source, ops.View | ops.Var) and (
-                isinstance(node, Repeat) or not _can_read(node, _view_if_contiguous(source))
+            is_view = isinstance(source, ops.View | ops.Var)
+            if _changes_with_the_state(node, inputs, position) or (
+                is_view and not _can_read(node, _view_if_contiguous(source))
             ):
                 inputs[position] = copies.setdefault(source, _Copied((source,)))
-        return node.with_inputs(inputs)
+        new = node.with_inputs(inputs)
+        # Kernels would load its elements one by one.
+        is_scattered = isinstance(new, Stretch) and new.shape[-1] != new.inputs[0].shape[-1]
+        return _Copied((new,)) if is_scattered else new
 
     graph = graph.rewrite(visit)
-    return graph.with_outputs(x if isinstance(x, InPlaceKVCache) else _Copied((x,)) for x in graph.outputs)
+    return graph.with_outputs(x if isinstance(x, InPlaceKVCache | Measure) else _Copied((x,)) for x in graph.outputs)
 
 
 def _parts(node: Node, view: View) -> Iterator[tuple[Node, View]]:
@@ -172,7 +112,8 @@ def _parts(node: Node, view: View) -> Iterator[tuple[Node, View]]:
             start += source.shape[node.axis]
         elif isinstance(node, StoreTile):
             ranges[node.axis] = ops.Span(node.start, source.shape[node.axis])
-        yield source, view.sliced(ranges)
+        # A branch's result fills all of a merge, whose shape is that result's whenever the branch is taken.
+        yield source, replace(view, shape=source.shape) if isinstance(node, Merge) else view.sliced(ranges)
 
 
 def _borders(node: ops.Pad, view: View) -> Iterator[View]:
@@ -184,14 +125,37 @@ def _borders(node: ops.Pad, view: View) -> Iterator[View]:
         view = view.sliced([*whole[:axis], ops.Span(before, size - (before + after)), *whole[axis + 1 :]])
 
 
+def _dimensions(node: Node) -> list[Dim]:
+    """Return the dimensions that a node needs, beside those of its operands."""
+    own = list(node.shape if node.is_tensor else ())
+    match node:
+        case ops.Count():
+            own.append(node.start)
+        case ops.StridedSlice():
+            own += (part.start for part in node.ranges if isinstance(part, ops.Span))
+        case Merge():
+            own.append(node.condition)
+        case Repeat():
+            own += node.starts, node.count or 0
+    return own
+
+
 class _Placer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.kernels = fuse(graph)
-        tensors = (*graph.inputs, *graph.outputs)
-        self.views = {node: View.whole(node, argument) for argument, node in enumerate(tensors)}
-        for node in graph.outputs:
-            self.views |= node.views(graph) if isinstance(node, InPlaceKVCache) else {}
+    def __init__(self, graph: Graph, definitions: Definitions) -> None:
+        self.graph, self.definitions = graph, definitions
+        self.kernels, self.branches = fuse(graph), branches_of(graph)
+        self.from_data = {x.symbol for x in graph.nodes if isinstance(x, Measure)}
+        for x in (x for x in graph.nodes if isinstance(x, Carried)):
+            self.from_data.update(*(loop_state.symbols_of(x, shape) for shape in (x.shape, x.last_shape)))
+        self.results = graph.with_outputs(x for x in graph.outputs if not isinstance(x, Measure))
+        self.arguments = {x: View.whole(x, number) for number, x in enumerate((*graph.inputs, *self.results.outputs))}
+        self.views = {node: view for node, view in self.arguments.items() if not self.measured_in(*node.shape)}
+        for node in self.results.outputs:
+            self.views |= node.views(self.results) if isinstance(node, InPlaceKVCache) else {}
+
+    def measured_in(self, *given: Dim) -> set[Symbol]:
+        """Return their symbols that depend on data."""
+        return self.definitions.symbols(*given) & self.from_data if self.from_data else set()
 
     def readers_accept(self, node: Node, view: View) -> bool:
         return all(
@@ -200,7 +164,8 @@ class _Placer:
             for user in self.graph.users[node]
         )
 
-    def try_to_place(self, node: Node, view: View | None) -> None:
+    def try_to_place(self, node: Node, view: View | None, branch: Branch) -> None:
+        """`view` exists only in `branch`, and only once its symbols are known."""
         while view and isinstance(node, ops.Transpose | ops.Reshape):
             undo = np.argsort(node.axes).tolist() if isinstance(node, ops.Transpose) else None
             node, view = node.inputs[0], view.transposed(undo) if undo else view.reshaped(node.inputs[0].shape)
@@ -208,11 +173,14 @@ class _Placer:
             node, view = tiles.inputs[node.index], view if self.readers_accept(node, view) else None
         if view is None or node in self.views or not (node in self.kernels or isinstance(node, _ASSEMBLIES)):
             return
+        needed = self.measured_in(view.storage.size, view.offset, *view.strides)
+        if not (branch <= self.branches[node] and needed <= self.measured_in(*node.shape)):
+            return
         stores_rows = node in self.kernels and self.kernels[node].anchor is not None
         if (view.has_contiguous_rows or not stores_rows) and self.readers_accept(node, view):
             self.views[node] = view
 
-    def calls_for(self, node: Node) -> Iterator[KernelCall]:
+    def calls_for(self, node: Node) -> Iterator[KernelCall | Guarded]:
         """Yield the kernel calls that compute `node`. Its inputs have their views by now."""
         views = self.views
         if isinstance(node, ops.View):
@@ -235,56 +203,66 @@ class _Placer:
         elif isinstance(node, Borrowed):
             views[node] = replace(View.whole(node), storage=Storage(node.array.nbytes, node.array, is_borrowed=True))
         elif isinstance(node, Carried):
-            views[node] = View.whole(node)
-            yield Copy(views[node.inputs[0]], views[node])
+            views[node] = loop_state.view_of(node)
         elif isinstance(node, _ASSEMBLIES):
-            for source, part in _parts(node, views[node]):
+            for position, (source, part) in enumerate(_parts(node, views[node])):
                 if not is_always_empty(source) and not _same_elements(views[source], part):
-                    yield Copy(views[source], part)
+                    copy, branch = Copy(views[source], part), node.branch_of_operand(position)
+                    yield Guarded((copy,), is_taken(branch)) if branch else copy
             if isinstance(node, ops.Pad) and not isinstance(node, SpareChannels):
                 yield Fill(node.pad_value, tuple(_borders(node, views[node])))
 
-    def end_of_iteration(self, node: Repeat) -> Iterator[KernelCall]:
-        """Yield the copies that end an iteration. Items are stored before the state changes, as one may be that."""
-        views, carried, following = self.views, node.inputs[: node.kept], node.inputs[node.kept : 2 * node.kept]
-        for result in (user for user in self.graph.users[node] if isinstance(user, ops.TupleGetItem)):
-            if result.index < node.kept:
-                views[result] = views[carried[result.index]]
-                continue
-            item, views[result] = node.inputs[node.kept + result.index], View.whole(result)
-            place = views[result].sliced([ops.Span(node.iteration, 1), *[None] * item.rank])
-            yield Copy(views[item].broadcast(place.shape), place)
-        yield from (Copy(views[new], views[old]) for old, new in zip(carried, following, strict=True) if new is not old)
+    def all_calls(self) -> list[Call]:
+        """List all calls. Those that depend on a loop's state, or on what an iteration measures, are its body."""
+        repeats = {x.iteration: x for x in self.graph.nodes if isinstance(x, Repeat)}
+        bodies: dict[Symbol | None, list[Call]] = collections.defaultdict(list)
+        loops: dict[Node | Symbol, set[Symbol]] = collections.defaultdict(set)  # those that each changes with
 
-    def all_calls(self) -> list[KernelCall]:
-        """List all kernel calls. Those that depend on a loop's state become that loop's body."""
-        calls: dict[Symbol | None, list[KernelCall]] = collections.defaultdict(list)
-        loops: dict[Node, Symbol | None] = {}
+        def depth(loop: Symbol) -> int:
+            return repeats[loop].depth if loop in repeats else len(repeats)
+
         for node in self.graph.nodes:
-            loops[node] = next(filter(None, map(loops.get, node.inputs)), None)
-            calls[loops[node]] += self.calls_for(node)
+            branch = node.branch if isinstance(node, Measure) else self.branches[node]
+            named = self.measured_in(*_dimensions(node), is_taken(branch)) if repeats else set()
+            own = loops[node] = set[Symbol]().union(*(loops[x] for x in node.inputs), *(loops[x] for x in named))
+            calls: list[Call] = list(self.calls_for(node))
             if isinstance(node, Carried | Tile):
-                loops[node] = node.iteration
+                own.add(node.iteration)
+                loops.update(dict.fromkeys(loop_state.symbols_of(node, node.shape), own))
             elif isinstance(node, TileLoop):
-                loops[node] = None
-                calls[None].append(Loop(tuple(calls.pop(node.iteration)), node.iteration, node.count, is_tiled=True))
+                own.discard(node.iteration)
+                calls = [Loop(tuple(bodies.pop(node.iteration)), node.iteration, node.count, is_tiled=True)]
             elif isinstance(node, Repeat):
-                loops[node] = None
-                calls[None].append(
-                    Loop((*calls.pop(node.iteration), *self.end_of_iteration(node)), node.iteration, node.count)
-                )
-        return calls[None]
+                own.discard(node.iteration)
+                loops.update({y: own for x in node.carried for y in loop_state.symbols_of(x, x.last_shape)})
+                results = [x for x in self.graph.users[node] if isinstance(x, ops.TupleGetItem)]
+                calls = [Guarded(loop_state.calls_of(node, bodies.pop(node.iteration), results, self.views), 1)]
+            loop = max(own, key=depth, default=None)
+            if loop in repeats:
+                branch -= self.branches[repeats[loop]] | {(repeats[loop].starts, True)}
+            if isinstance(node, Measure):
+                loops[node.symbol] = own
+                bodies[loop].append(Define({node.symbol: self.views[node.inputs[0]]}, is_taken(branch)))
+            else:
+                is_guarded = branch and (loop is None or loop in repeats)
+                bodies[loop] += (Guarded((call,), is_taken(branch)) if is_guarded else call for call in calls)
+            if isinstance(node, Repeat):
+                bodies[loop] += loop_state.last_shapes(node, is_taken(branch))
+        return bodies[None]
 
 
 def _same_elements(a: View, b: View) -> bool:
     return (a.storage, a.offset) == (b.storage, b.offset) and a.broadcast(a.shape) == b.broadcast(b.shape)
 
 
-def plan(graph: Graph) -> Plan:
-    graph = _insert_copies(graph)
-    placer = _Placer(graph)
+def plan(graph: Graph, definitions: Definitions | None = None) -> Plan:
+    placer = _Placer(graph := _insert_copies(graph), definitions or Definitions())
     for node in reversed(graph.nodes):
         if isinstance(node, _ASSEMBLIES):
-            for source, part in _parts(node, placer.views.setdefault(node, View.whole(node))):
-                placer.try_to_place(source, part)
-    return Plan(graph.inputs, graph.outputs, placer.all_calls(), placer.views, graph.inputs)
+            parts = _parts(node, placer.views.setdefault(node, View.whole(node)))
+            for position, (source, part) in enumerate(parts):
+                if source.shape == node.shape or not isinstance(node, Merge):
+                    placer.try_to_place(source, part, placer.branches[node] | node.branch_of_operand(position))
+    calls, views, outputs = placer.all_calls(), placer.views, placer.results.outputs
+    deliveries = tuple(Copy(views[x], placer.arguments[x]) for x in outputs if placer.measured_in(*x.shape))
+    return Plan(graph.inputs, outputs, calls, views, graph.inputs, placer.definitions, deliveries)

@@ -14,7 +14,7 @@ from ...ir import Graph, Node, Symbol, dims, ops, quantized
 from ...ir.graph import topological, unflatten
 from ..interface import LOOP_BODY
 from ..quantized_ops import OpWriter
-from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
+from ..writing import constructor, has_integer_layers, in_ops_of, scoped, slice_bounds, window_arguments
 from .reader import MatchCast, parts
 
 BRANCH = "_relayq_branch"
@@ -35,6 +35,8 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
             return relax.TupleGetItem(*args, node.index)
         case ops.ShapeOf():
             return relax.op.shape_to_tensor(relax.op.shape_of(*args))
+        case ops.RunNumber():
+            return relax.op.min(expression(ops.const(ops.RUN_NUMBER_MARK), []))
         case ops.Dense():
             return relax.op.matmul(args[0], relax.op.permute_dims(args[1]), node.dtype)
         case ops.BatchMatmul():
@@ -120,8 +122,10 @@ class Writer:
     def _scope(self, outputs: Sequence[Node], written: dict[Node, Any], structure: Any = 0) -> Any:
         builder = self.builder
         (builder._begin_dataflow_block if self.dataflow else builder._begin_binding_block)()
-        for node in self._unconditional(outputs, written):
-            if not self._is_only_transposed(node):
+        for group in scoped(outputs, written):
+            if isinstance(node := group[0], ops.If):
+                self._if(group, written)
+            elif not self._is_only_transposed(node):
                 written[node] = self._with_its_shape(node, self._emit(node, written))
         result = unflatten(structure, [written[node] for node in outputs], relax.Tuple)
         result = builder.emit_output(result) if self.dataflow else builder.emit(result)
@@ -132,31 +136,31 @@ class Writer:
         are_weights = (_is_dense(x) and x.inputs[0] is not node for x in self.graph.users[node])
         return node.is_const and node not in self.graph.outputs and all(are_weights)
 
-    @staticmethod
-    def _unconditional(outputs: Sequence[Node], written: dict[Node, Any]) -> list[Node]:
-        """The unwritten nodes that `outputs` need whichever way their `if`s go."""
-        nodes = topological(outputs, stop=written.__contains__)
-        needed = set(outputs)
-        for node in reversed(nodes):
-            if node in needed and isinstance(node, ops.If):
-                then, otherwise = (set(topological([branch])) for branch in node.inputs[1:])
-                needed |= {node.inputs[0], *(then & otherwise)}
-            elif node in needed:
-                needed.update(node.inputs)
-        return [node for node in nodes if node in needed]
+    def _if(self, group: Sequence[Node], written: dict[Node, Any]) -> None:
+        """Write the `if`s of one condition as one."""
+        condition, *sides = zip(*(node.inputs for node in group), strict=True)
+        results = self.builder.emit(relax.If(written[condition[0]], *(self._branch(x, written) for x in sides)))
+        for number, node in enumerate(group):
+            value = self._bound(node, results if len(group) == 1 else results[number])
+            written[node] = self._with_its_shape(node, value)
 
-    def _branch(self, result: Node, written: dict[Node, Any]) -> Any:
+    def _branch(self, results: Sequence[Node], written: dict[Node, Any]) -> Any:
         """As a call, where it can be: TVM's memory planner lets code reuse a branch's storage, and then crashes."""
-        own = topological([result], stop=lambda node: node in written and not node.is_const)
-        passed = list(dict.fromkeys(x for node in own for x in node.inputs if x in written and not x.is_const))
+        own = topological(results, stop=lambda node: node in written and not node.is_const)
+        read = (*(x for node in own for x in node.inputs), *results)
+        passed = list(dict.fromkeys(x for x in read if x in written and not x.is_const))
         if (
-            len(own) < 2
+            all(node.is_const for node in own)
             or not all(node.is_static for node in own)
             or not all(x.is_tensor and x.is_static for x in passed)
         ):
-            return self._scope([result], dict(written))
+            # What a branch defines is unknown outside it.
+            outside = dict(self.symbols)
+            scope = self._scope(results, dict(written), Graph.of((), results).structure)
+            self.symbols = outside
+            return scope
         params = {x: ops.var(f"value{number}", x.shape, x.dtype) for number, x in enumerate(passed)}
-        body = Graph.of(list(params.values()), [result]).rewrite(ops.rebuild, replacing=params)
+        body = Graph.of(list(params.values()), results).rewrite(ops.rebuild, replacing=params)
         writer = Writer(body, self.builder.get(), f"{self.name}{BRANCH}{len(self.branches)}")
         callee = self.builder.add_func(function := writer.function({}), writer.name)
         self.branches.update({**writer.branches, callee: function})
@@ -231,9 +235,7 @@ class Writer:
     def _emit(self, node: Node, written: dict[Node, Any]) -> Any:
         if isinstance(node, ops.QuantizedOp):
             return self._quantized_op(node, written)
-        if isinstance(node, ops.If):
-            value = relax.If(written[node.inputs[0]], *(self._branch(x, written) for x in node.inputs[1:]))
-        elif isinstance(node, ops.Dense) and node.inputs[1].is_const:
+        if isinstance(node, ops.Dense) and node.inputs[1].is_const:
             if (weight := node.inputs[1]) not in self._transposed:
                 self._transposed[weight] = relax.const(tensor(weight.value.T), weight.dtype)
             value = relax.op.matmul(written[node.inputs[0]], self._transposed[weight], node.dtype)
@@ -252,6 +254,9 @@ class Writer:
             return value
         if isinstance(node, MatchCast):
             return self.builder.match_cast(value, node.pattern)
+        return self._bound(node, value)
+
+    def _bound(self, node: Node, value: Any) -> Any:
         value = self.builder.normalize(value)
         if node.name:
             # The builder would rewrite the name to make it an identifier.

@@ -18,7 +18,7 @@ from ...ir.types import BYTE_DTYPES
 from ..interface import LOOP_BODY
 from ..quantized_ops import OpWriter, head
 from ..reading import plain
-from ..writing import constructor, has_integer_layers, in_ops_of, slice_bounds, window_arguments
+from ..writing import constructor, has_integer_layers, in_ops_of, scoped, slice_bounds, window_arguments
 from . import mark
 
 # What 8-bit operands are cast to. `operands` says why.
@@ -100,6 +100,16 @@ def _batch_matmul(node: Node, a: Any, b: Any) -> Any:
     return product if node.rank == 3 else relay.reshape(product, node.shape)
 
 
+def _fixed_axes(node: Node) -> list[int | None]:
+    return [dim if isinstance(dim, int) else None for dim in node.shape]
+
+
+def _with_fixed_axes(result: Any, node: Node) -> Any:
+    """Every dimension of `result` is Any, and the next layer needs the fixed ones."""
+    codes = [dim or 0 for dim in _fixed_axes(node)]
+    return relay.reshape(result, codes) if any(codes) else result
+
+
 def _sized(node: ops.DynamicShapeOp, args: Sequence[Any]) -> Any:
     if isinstance(node, ops.Arange):
         zero, one = (relay.const(number, node.dtype) for number in (0, 1))
@@ -111,8 +121,7 @@ def _sized(node: ops.DynamicShapeOp, args: Sequence[Any]) -> Any:
         if sum(not x for x in kept) <= 1 and 0 not in node.shape:
             return relay.reshape(args[0], [code if x else -1 for code, x in zip(codes, kept, strict=True)])
     result = relay.reshape(*args, allowzero=True) if isinstance(node, ops.DynamicReshape) else relay.broadcast_to(*args)
-    # Every dimension of that is Any, and the next layer needs the fixed ones.
-    return relay.reshape(result, codes) if any(codes) else result
+    return _with_fixed_axes(result, node)
 
 
 def _call(node: Node, args: Sequence[Any]) -> Any:
@@ -153,8 +162,8 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
             return _sized(node, args)
         case ops.Unflatten():
             return _unflattened(node, *args)
-        case ops.If():
-            return relay.If(*args)
+        case ops.RunNumber():
+            return relay.min(expression(ops.const(ops.RUN_NUMBER_MARK), []))
         case ops.Dense():
             return _dense(node, args[0], args[1])
         case ops.BatchMatmul():
@@ -164,6 +173,25 @@ def expression(node: Node, args: Sequence[Any]) -> Any:
         # Relay can't tell that two Any are equal, and its time to compile a fused run of such ops is exponential.
         return relay.annotation.stop_fusion(call)
     return call
+
+
+def _if(group: Sequence[Node], written: dict[Node, Any]) -> list[Any]:
+    """Relay gives both branches one type, so where their fixed dimensions differ, all must become Any."""
+    differ = [_fixed_axes(node.inputs[1]) != _fixed_axes(node.inputs[2]) for node in group]
+
+    def branch(position: int) -> Any:
+        results = (written[node.inputs[position]] for node in group)
+        fields = [
+            relay.reshape(x, relay.shape_of(x, "int64"), allowzero=True) if is_open else x
+            for x, is_open in zip(results, differ, strict=True)
+        ]
+        return fields[0] if len(fields) == 1 else relay.Tuple(fields)
+
+    whole = relay.If(written[group[0].inputs[0]], branch(1), branch(2))
+    results = [whole] if len(group) == 1 else [relay.TupleGetItem(whole, number) for number in range(len(group))]
+    return [
+        _with_fixed_axes(x, node) if is_open else x for x, node, is_open in zip(results, group, differ, strict=True)
+    ]
 
 
 def _annotation(node: Node) -> Any:
@@ -210,14 +238,25 @@ def write_body(
 ) -> Any:
     """The functions of its loops are added to `functions`, and its quantized ops to `whole`."""
     graph, written, whole = in_ops_of(relay, graph), dict(zip(graph.inputs, inputs, strict=True)), whole or OpWriter()
-    for node in topological(graph.outputs, stop=written.__contains__):
-        args = [written[source] for source in node.inputs]
-        if isinstance(node, ops.Loop) and functions is not None:
-            written[node] = _loop(node, args, functions)
-        elif isinstance(node, ops.QuantizedOp):
-            written[node] = _quantized_op(node, written, whole)
-        elif node not in written:
-            written[node] = expression(node, args)
+
+    def write(outputs: Sequence[Node]) -> None:
+        for group in scoped(outputs, written):
+            if isinstance(node := group[0], ops.If):
+                write_if(group)
+            elif isinstance(node, ops.Loop) and functions is not None:
+                written[node] = _loop(node, [written[source] for source in node.inputs], functions)
+            elif isinstance(node, ops.QuantizedOp):
+                written[node] = _quantized_op(node, written, whole)
+            elif node not in written:
+                written[node] = expression(node, [written[source] for source in node.inputs])
+
+    def write_if(group: Sequence[Node]) -> None:
+        """What two `if`s share would be computed before both, so those of one condition are written as one."""
+        for position in (1, 2):
+            write([node.inputs[position] for node in group])
+        written.update(zip(group, _if(group, written), strict=True))
+
+    write(graph.outputs)
     return unflatten(graph.structure, [written[node] for node in graph.outputs], relay.Tuple)
 
 

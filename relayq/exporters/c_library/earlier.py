@@ -24,4 +24,5 @@ def is_as_exported(file: str, content: bytes, name: str) -> bool:
         return _lines(text) <= _lines(template("model.h", name))
     # It may be the example of another model in the same folder.
     included = re.search(r'#include "(\w+)\.h"', text)
-    return text.splitlines() == template(file, included[1] if included else name).splitlines()
+    lines = template(file, included[1] if included else name).splitlines()
+    return text.splitlines() in (lines, [line for line in lines if "depends_on_data" not in line])

@@ -102,6 +102,7 @@ int main(int count, char** arguments) {
     const model_tensor* tensor = model_output(context, n);
     const char* path = paths[MODEL_INPUTS + n];
     FILE* file = fopen(path, "wb");
+    if (tensor->depends_on_data) outputs[n] = memcpy(grow(outputs[n], tensor->bytes), tensor->data, tensor->bytes);
     require(file && fwrite(outputs[n], 1, tensor->bytes, file) == tensor->bytes && !fclose(file), path, NULL);
     describe(stdout, "output", tensor);
     free(outputs[n]);

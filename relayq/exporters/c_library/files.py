@@ -55,10 +55,9 @@ def _written(graph: Graph, backend: Backend) -> tuple[Entry, Code]:
     converted = with_shape_ops(graph)
     written = converted if isinstance(converted, Mismatch) else backend.write(with_status(converted))
     if isinstance(written, Mismatch):
-        is_dynamic = not all(x.is_static for x in graph.inputs)
         raise QuantizationError(
             f"A C library can't hold this model: it has {written.reason}, and so needs TVM as it runs. "
-            f"{'Fix its input shapes, or cut' if is_dynamic else 'Cut'} that part off, and do it in your own code."
+            "Cut that part off, and do it in your own code."
         )
     return written
 

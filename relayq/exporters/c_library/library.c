@@ -12,9 +12,10 @@
 #include "api.h"
 #include "pool.h"
 
-enum Op { NUMBER, DIMENSION, ADD, SUBTRACT, MULTIPLY, QUOTIENT, REMAINDER, LARGER, SMALLER };
+enum Op { NUMBER, DIMENSION, VARIABLE, ADD, SUBTRACT, MULTIPLY, QUOTIENT, REMAINDER, LARGER, SMALLER };
 
-// A number, axis `right` of input `left`, or an op on two earlier formulas. The other tables name formulas by number.
+// A number, axis `right` of input `left`, variable `left`, or an op on two earlier formulas.
+// The other tables name formulas by number.
 typedef struct {
   enum Op op;
   int64_t left, right;
@@ -23,12 +24,13 @@ typedef struct {
 typedef struct {
   const char *name, *dtype;
   int element_bytes, kind, bits, rank, shape[MAX_AXES];
+  bool depends_on_data;
 } Declared;
 
 typedef struct {
   const char* node;
   int left, right;
-  bool is_order;
+  enum { EQUAL, AT_MOST, BROADCASTS } relation;
 } Requirement;
 
 // Unless `after_index` is empty, the message goes on with the index and then with that.
@@ -51,6 +53,7 @@ struct model_context {
   RelayqPool* pool;
   int threads;
   bool has_sizes;
+  int64_t runs;
   model_tensor described[TENSORS];
   RelayqTensor tensors[TENSORS];
   size_t capacity[TENSORS];
@@ -89,52 +92,74 @@ static bool is_dynamic(int tensor) {
   return false;
 }
 
+static void forget_size(model_context* context, int n) {
+  size_t bytes = is_dynamic(n) ? 0 : declared[n].element_bytes;
+  for (int axis = 0; axis < declared[n].rank; ++axis)
+    bytes *= context->shapes[n][axis] = is_static(n, axis) ? formulas[declared[n].shape[axis]].left : -1;
+  context->described[n].bytes = bytes;
+  context->described[n].data = NULL;
+}
+
 static void forget_sizes(model_context* context) {
   context->has_sizes = false;
-  for (int n = 0; n < TENSORS; ++n) {
-    size_t bytes = is_dynamic(n) ? 0 : declared[n].element_bytes;
-    for (int axis = 0; axis < declared[n].rank; ++axis)
-      bytes *= context->shapes[n][axis] = is_static(n, axis) ? formulas[declared[n].shape[axis]].left : -1;
-    context->described[n].bytes = bytes;
-  }
+  for (int n = 0; n < TENSORS; ++n) forget_size(context, n);
+}
+
+static void forget_results(model_context* context) {
+  for (int n = MODEL_INPUTS; n < PORTS; ++n)
+    if (declared[n].depends_on_data) forget_size(context, n);
 }
 
 static model_status too_large(void) { return fail(MODEL_BAD_SHAPE, "The shapes are too large."); }
 
-static model_status evaluate(int64_t* values, int64_t shapes[][MAX_AXES]) {
+// Before a run there are no `variables`, and each counts as 0.
+static model_status evaluate(int64_t* values, int64_t shapes[][MAX_AXES], const int64_t* variables) {
   for (int n = 0; n < FORMULAS; ++n) {
     Formula x = formulas[n];
     if (x.op == NUMBER || x.op == DIMENSION) values[n] = x.op == NUMBER ? x.left : shapes[x.left][x.right];
+    else if (x.op == VARIABLE) values[n] = variables ? variables[x.left] : 0;
     else if (!apply(x.op, values[x.left], values[x.right], &values[n])) return too_large();
   }
+  return MODEL_OK;
+}
+
+static model_status unmet(const Requirement* x, const char* what, int64_t left, int64_t right, const char* fix) {
+  return fail(MODEL_BAD_SHAPE, "The model can't take %s: at '%s' it needs %" PRId64 " to be %s %" PRId64 ". %s", what,
+              x->node, left, x->relation == AT_MOST ? "at most" : "equal to", right, fix);
+}
+
+static model_status check_shapes(const int64_t* values, int64_t shapes[][MAX_AXES]) {
   for (int n = 0; n < MODEL_INPUTS; ++n)
     for (int axis = 0; axis < declared[n].rank; ++axis)
       if (shapes[n][axis] != values[declared[n].shape[axis]])
         return fail(MODEL_BAD_SHAPE, "Dimension %d of input '%s' is %" PRId64 ", but must be %" PRId64 ".", axis,
                     declared[n].name, shapes[n][axis], values[declared[n].shape[axis]]);
-  for (const Requirement* x = requirements; x->node; ++x)
-    if (x->is_order ? values[x->left] > values[x->right] : values[x->left] != values[x->right])
-      return fail(MODEL_BAD_SHAPE,
-                  "The model can't take these shapes: at '%s' it needs %" PRId64 " to be %s %" PRId64
-                  ". Resize or pad the input.",
-                  x->node, values[x->left], x->is_order ? "at most" : "equal to", values[x->right]);
+  for (const Requirement* x = requirements; x->node; ++x) {
+    const int64_t left = values[x->left], right = values[x->right];
+    if (!(left == right || (x->relation == AT_MOST && left < right) || (x->relation == BROADCASTS && left == 1)))
+      return unmet(x, "these shapes", left, right, "Resize or pad the input.");
+  }
   return MODEL_OK;
 }
 
 // Each block grows to the largest request, and no further.
-static model_status fit(model_context* context, int n) {
-  size_t bytes = declared[n].element_bytes;
+static model_status reserve(model_context* context, int n, size_t bytes) {
   RelayqTensor* tensor = &context->tensors[n];
-  for (int axis = 0; axis < declared[n].rank; ++axis)
-    if (__builtin_mul_overflow(bytes, context->shapes[n][axis] = context->values[declared[n].shape[axis]], &bytes))
-      return too_large();
-  context->described[n].bytes = bytes;
   if (n == CONSTANTS || (tensor->data && bytes <= context->capacity[n])) return MODEL_OK;
   free(tensor->data);
   if (!(tensor->data = relayq_allocate(context->capacity[n] = bytes)))
-    return fail(MODEL_NO_MEMORY, "There is no memory for %zu bytes.", bytes);
+    return context->has_sizes = false, fail(MODEL_NO_MEMORY, "There is no memory for %zu bytes.", bytes);
   memset(tensor->data, 0, bytes);
   return MODEL_OK;
+}
+
+static model_status fit(model_context* context, int n) {
+  size_t bytes = declared[n].element_bytes;
+  for (int axis = 0; axis < declared[n].rank; ++axis) {
+    const int64_t length = context->values[declared[n].shape[axis]];
+    if (__builtin_mul_overflow(bytes, context->shapes[n][axis] = length < 0 ? 0 : length, &bytes)) return too_large();
+  }
+  return reserve(context, n, context->described[n].bytes = bytes);
 }
 
 static model_status set_sizes(model_context* context, const int64_t* const* given) {
@@ -146,8 +171,10 @@ static model_status set_sizes(model_context* context, const int64_t* const* give
       if ((shapes[n][axis] = (shape ? shape : context->shapes[n])[axis]) < 0)
         return fail(MODEL_BAD_SHAPE, "Dimension %d of input '%s' is negative.", axis, declared[n].name);
   }
-  model_status status = evaluate(context->values, shapes);
+  model_status status = evaluate(context->values, shapes, NULL);
+  if (!status) status = check_shapes(context->values, shapes);
   for (int n = 0; n < TENSORS && !status; ++n) status = fit(context, n);
+  forget_results(context);
   context->has_sizes = !status;
   return status;
 }
@@ -172,7 +199,8 @@ model_status model_create(model_context** result, int threads) {
   context->threads = threads && threads < most ? threads : most;
   for (int n = 0; n < TENSORS; ++n) {
     const Declared* x = &declared[n];
-    context->described[n] = (model_tensor){x->name, x->dtype, x->element_bytes, x->rank, context->shapes[n], 0};
+    context->described[n] = (model_tensor){x->name, x->dtype, x->element_bytes, x->rank, context->shapes[n], 0,
+                                           x->depends_on_data, NULL};
     context->tensors[n] = (RelayqTensor){NULL, CPU, 0, x->rank, x->kind, x->bits, 1, context->shapes[n], NULL, 0};
   }
   context->tensors[CONSTANTS].data = (void*)relayq_constants;
@@ -210,22 +238,57 @@ static model_status outcome_of_checks(const model_context* context) {
   return fail(status, "%s%" PRId64 "%s", check->message, worst % unit - (unit / 2 - 1), check->after_index);
 }
 
+static model_status make_steps(model_context* context, int first, int last) {
+  int outcome = relayq_pool_run(context->pool, context->threads, ENTRY, context->tensors, TENSORS, first, last);
+  if (outcome == RELAYQ_NO_MEMORY) return fail(MODEL_NO_MEMORY, "There is no memory for a kernel's scratch.");
+  return outcome ? fail(MODEL_FAILED, "A kernel refused its operands.") : MODEL_OK;
+}
+
+// Code whose shapes depend on data stops if the arena is too small, and then starts again in a larger one.
+static model_status make_steps_until_they_fit(model_context* context) {
+  for (const int64_t run = context->runs++;;) {
+    int64_t* variables = context->tensors[ARENA].data;
+    memset(variables, 0, VARIABLES * sizeof *variables);
+    variables[CAPACITY] = context->capacity[ARENA];
+    variables[RUN_NUMBER] = run;
+    model_status status = make_steps(context, 0, STEPS - DELIVERS);
+    if (status || !variables[OUTCOME]) return status;
+    if (variables[OUTCOME] > 0)
+      return unmet(&later_requirements[variables[OUTCOME] - 1], "this data", variables[LEFT], variables[RIGHT], "Check the input.");
+    if (variables[OUTCOME] == TOO_LARGE || (uint64_t)variables[USED] > SIZE_MAX / 2) return too_large();
+    if ((status = reserve(context, ARENA, variables[USED] + variables[USED] / 2))) return status;
+  }
+}
+
+// The last step copies the outputs whose shapes depend on data, now that those are known.
+static model_status deliver(model_context* context) {
+  model_status status = evaluate(context->values, context->shapes, context->tensors[ARENA].data);
+  for (int n = MODEL_INPUTS; n < PORTS && !status; ++n)
+    if (declared[n].depends_on_data && !(status = fit(context, n))) context->described[n].data = context->tensors[n].data;
+  return status ? status : make_steps(context, STEPS - 1, STEPS);
+}
+
 model_status model_run(model_context* context, const void* const* inputs, void* const* outputs) {
   if (!context || (MODEL_INPUTS > 0 && !inputs) || !outputs) return fail(MODEL_BAD_ARGUMENT, "An argument of model_run is null.");
   for (int n = 0; n < MODEL_INPUTS && !context->has_sizes; ++n)
     if (is_dynamic(n)) return fail(MODEL_BAD_SHAPE, "Input '%s' has dynamic dimensions. Call model_resize first.", declared[n].name);
   model_status status = context->has_sizes ? MODEL_OK : model_resize(context, NULL);
+  forget_results(context);
   for (int n = 0; n < PORTS && !status; ++n)
     if (context->described[n].bytes && !(n < MODEL_INPUTS ? inputs[n] : outputs[n - MODEL_INPUTS]))
       status = fail(MODEL_BAD_ARGUMENT, "The pointer for '%s' is null.", declared[n].name);
   if (status) return status;
   for (int n = 0; n < MODEL_INPUTS; ++n)
     if (context->described[n].bytes) memcpy(context->tensors[n].data, inputs[n], context->described[n].bytes);
-  int outcome = relayq_pool_run(context->pool, context->threads, ENTRY, context->tensors, TENSORS, 0, STEPS);
-  if (outcome == RELAYQ_NO_MEMORY) return fail(MODEL_NO_MEMORY, "There is no memory for a kernel's scratch.");
-  if (outcome) return fail(MODEL_FAILED, "A kernel refused its operands.");
-  if ((status = outcome_of_checks(context))) return status;
+  // The code checks the dimensions that these share with the inputs, even before it fills them.
+  for (int n = MODEL_INPUTS; n < PORTS && !status; ++n)
+    if (declared[n].depends_on_data) status = fit(context, n);
+  if (!status) status = VARIABLES > 0 ? make_steps_until_they_fit(context) : make_steps(context, 0, STEPS);
+  if (!status) status = outcome_of_checks(context);
+  if (!status && DELIVERS) status = deliver(context);
+  if (status) return forget_results(context), status;
   for (int n = MODEL_INPUTS; n < PORTS; ++n)
-    if (context->described[n].bytes) memcpy(outputs[n - MODEL_INPUTS], context->tensors[n].data, context->described[n].bytes);
+    if (context->described[n].bytes && !declared[n].depends_on_data)
+      memcpy(outputs[n - MODEL_INPUTS], context->tensors[n].data, context->described[n].bytes);
   return MODEL_OK;
 }

@@ -32,6 +32,9 @@ typedef struct {
   int rank;
   const int64_t* shape;  // -1 for an open dimension, until model_resize
   size_t bytes;          // 0 while a dimension is open
+  // Such an output's dimensions stay open until a run. The context then holds it at `data`, until it runs or is resized.
+  int depends_on_data;
+  const void* data;
 } model_tensor;
 
 // Its own threads and working memory. Contexts share only the weights. Each serves one caller at a time.
@@ -50,6 +53,7 @@ const model_tensor* model_output(const model_context* context, int number);
 model_status model_resize(model_context* context, const int64_t* const* shapes);
 
 // Each array has a pointer to the `bytes` of each tensor. After a failure the outputs are unchanged.
+// The pointer for an output that `depends_on_data` is ignored: model_output gives its shape and its `data`.
 model_status model_run(model_context* context, const void* const* inputs, void* const* outputs);
 
 // The cause of the calling thread's latest failure.

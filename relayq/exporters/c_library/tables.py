@@ -10,6 +10,7 @@ import numpy as np
 from ...compat import HAS_RELAY, llvm
 from ...ir import Dim, Node, Symbol, dims, ops
 from ...ir.checks import codes
+from ...runtime import variables
 from ...runtime.host import AMX_INT8, SYSTEM
 from ...runtime.program import Program
 from ...runtime.sizing import symbol_places
@@ -24,6 +25,7 @@ _OPS = {
     "max": "LARGER",
     "min": "SMALLER",
 }
+_RELATIONS = {"equal": "EQUAL", "at most": "AT_MOST", "broadcasts to": "BROADCASTS"}
 # Linux's word and bit for each feature of an ARM CPU.
 _CAPABILITIES = {
     "aarch64": {"dotprod": ("", 20), "sve": ("", 22), "sve2": ("2", 1), "i8mm": ("2", 13)},
@@ -49,13 +51,16 @@ def _table(kind: str, name: str, rows: Iterable[str]) -> str:
 
 
 class _Formulas:
-    def __init__(self, inputs: Sequence[Node]) -> None:
-        self.rows, self._numbers, self._places = list[str](), dict[Dim, int](), symbol_places(inputs)
+    def __init__(self, program: Program) -> None:
+        self.rows, self._numbers, self._places = list[str](), dict[Dim, int](), symbol_places(program.inputs)
+        self._variables = program.variables
 
     def __call__(self, dim: Dim) -> int:
         if dim not in self._numbers:
             if isinstance(dim, dims.Binary):
                 row = _row(_OPS[dim.op], self(dim.left), self(dim.right))
+            elif dim in self._variables:
+                row = _row("VARIABLE", self._variables.index(dim), 0)
             else:
                 row = _row("DIMENSION", *self._places[dim]) if isinstance(dim, Symbol) else _row("NUMBER", dim, 0)
             self._numbers[dim] = len(self.rows)
@@ -76,24 +81,31 @@ def _missing_feature(needs: Sequence[str]) -> str:
 
 def write_tables(program: Program, outputs: Sequence[Node], needs: Sequence[str]) -> str:
     """`outputs` are the program's results, with their names."""
-    formula = _Formulas(program.inputs)
+    formula = _Formulas(program)
     blocks = (ops.var("", (size,), "uint8") for size in (len(program.constants), program.arena_size))
 
-    def declared(x: Node) -> str:
+    def declared(number: int, x: Node) -> str:
         sizes = np.dtype(x.dtype).itemsize, *dlpack_type(x.dtype, HAS_RELAY), x.rank
-        return _row(literal(x.name), literal(x.dtype), *sizes, _row(*map(formula, x.shape or [1])))
+        is_delivered = number - len(program.inputs) in program.delivered
+        return _row(literal(x.name), literal(x.dtype), *sizes, _row(*map(formula, x.shape or [1])), int(is_delivered))
 
-    tensors = list(map(declared, (*program.inputs, *outputs, *program.outputs[len(outputs) :], *blocks)))
-    requirements = [
-        _row(literal(x.node), formula(x.left), formula(x.right), int(x.is_order)) for x in program.requirements
-    ]
+    tensors = [declared(*x) for x in enumerate((*program.inputs, *outputs, *program.outputs[len(outputs) :], *blocks))]
+    requirements, later = (
+        [_row(literal(x.node), formula(x.left), formula(x.right), _RELATIONS[x.relation]) for x in own]
+        for own in (program.requirements, program.later_requirements)
+    )
+    slots = (f"{x.name.rpartition('.')[2].upper()} = {number}" for number, x in enumerate(variables.FIXED))
     checks = (_row(literal(x.message), literal(x.after_index), int(x.kind == "index")) for x in program.checks)
     parts = [
         f"enum {{ STEPS = {len(program.steps)}, HAS_STATUS = {int(bool(program.checks))} }};",
         f"enum {{ INDEX_BITS = {codes.INDEX_BITS}, MAX_CHECKS = {codes.MAX_CHECKS} }};",
+        f"enum {{ VARIABLES = {len(program.variables)}, DELIVERS = {int(bool(program.delivered))} }};",
+        f"enum {{ {', '.join(slots)} }};",
+        f"enum {{ NEEDS_MEMORY = {variables.NEEDS_MEMORY}, TOO_LARGE = {variables.TOO_LARGE} }};",
         _table("Formula", "formulas", formula.rows),
         _table("Declared", "declared", tensors),
         _table("Requirement", "requirements", requirements),
+        _table("Requirement", "later_requirements", later),
         _table("Check", "checks", checks),
         _missing_feature(needs),
     ]

@@ -138,7 +138,7 @@ def _of_tvm(node: ops.Opaque) -> Value:
                 Call(f"Arg{node.op_name[3:].capitalize()}", [x], {"axis": np.ravel(attrs["axis"]).item(), **how}),
                 node.dtype,
             )
-    raise Unsupported("a loop" if isinstance(node, ops.LoopCall) else node.op_name)
+    raise Unsupported(node.op_name)
 
 
 def write(node: Node) -> Value:
@@ -171,10 +171,12 @@ def write(node: Node) -> Value:
             return call("Not", call("Equal", *node.inputs))
         case ops.RightShift() if node.inputs[1].is_const:
             return _floor_divide(x, np.asarray(1 << node.inputs[1].value, node.dtype))
-        case ops.Where() | ops.If() if node.dtype == "bool":
+        case ops.If():
+            return call("If", *node.inputs)
+        case ops.RunNumber():
+            return integers(0)
+        case ops.Where() if node.dtype == "bool":
             return cast(ops.Where.of(x, *(ops.cast(y, "int32") for y in node.inputs[1:])), "bool")
-        case ops.If() if node.inputs[1].shape == node.inputs[2].shape:
-            return call("Where", ops.reshape(x, ()), *node.inputs[1:])
         case ops.Softmax():
             return call("Softmax", x, axis=node.axis)
         case ops.LayerNorm():

@@ -16,13 +16,17 @@ from typing import TypeAlias, TypeGuard
 import numpy as np
 from onnx import ModelProto
 
+from ...dialects import dialect
+from ...dialects.dynamic_ops import with_shape_ops
+from ...errors import Unsupported
 from ...formats.metadata import OpRecord
-from ...ir import Array, Graph, Node, ops
+from ...formats.quantized import with_whole_ops
+from ...ir import Array, Graph, Mismatch, Node, ops
 from ...ir.quantization import QuantType
 from ...ir.quantized import Dequantize, QuantizedConv, QuantizedLayer, Requantize, Rescale
 from ...ir.types import BYTE_DTYPES
 from . import activations, dynamic, layers, plain, qdq, residuals
-from .assembly import Call, Later, Value, assemble, call, cast, floats
+from .assembly import Body, Call, Later, Value, assemble, call, cast, floats, last_state
 
 Bounds: TypeAlias = tuple[Array | float, Array | float]
 _ANYTHING = -math.inf, math.inf
@@ -289,11 +293,23 @@ class _Writer:
         limits = map(floats, (np.iinfo(node.dtype).min, np.iinfo(node.dtype).max))
         return cast(call("Clip", call("Add", call("Round", centered), floats(zero_point)), *limits), node.dtype)
 
+    def _body(self, loop: ops.LoopCall) -> Body:
+        assert self.graph.origin
+        if isinstance(read := with_shape_ops(dialect.read(self.graph.origin.module, None, loop.body)), Mismatch):
+            raise Unsupported(read.reason)
+        graph, prefix = dynamic.with_plain_inputs(with_whole_ops(read)), f"{loop.body}/"
+        records = {name.removeprefix(prefix): x for name, x in self.records.items() if name.startswith(prefix)}
+        return Body(graph, _Writer(graph, {**self.records, **records}, self.is_symmetric).write)
+
     def write(self, node: Node) -> Value:
         """Returns the value of any node but an input."""
         match node:
             case _ if node in self.types or node in self.unrounded:
                 return self._integers(node)
+            case ops.LoopCall():
+                return call("Loop", *node.inputs, name=node.name, body=self._body(node))
+            case ops.TupleGetItem() if isinstance(node.inputs[0], ops.LoopCall):
+                return last_state(node.inputs[0], node.index) if node.index else np.array(False)
             case Dequantize():
                 return _clipped(self._sum(node, (node.low, node.high)), (node.low, node.high))
             case QuantizedLayer() if self._is_layer(node) and node.inputs[0].dtype == "int16":

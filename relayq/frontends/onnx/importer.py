@@ -54,7 +54,7 @@ def _outer_dtype(port: ValueInfoProto) -> str:
     return kind if kind == "float16" else files.HELD_AS[kind]
 
 
-def _shape(port: ValueInfoProto, given: Sequence[int] | None) -> tuple[Dim, ...]:
+def _shape(port: ValueInfoProto, given: Sequence[int] | None, suffix: str) -> tuple[Dim, ...]:
     declared = port.type.tensor_type
     if given is not None:
         if declared.HasField("shape") and len(declared.shape.dim) != len(given):
@@ -65,16 +65,18 @@ def _shape(port: ValueInfoProto, given: Sequence[int] | None) -> tuple[Dim, ...]
 
     def symbol(name: str) -> Symbol:
         # Relay can't check that dimensions of one name are equal, so there nothing may rely on that.
-        return Symbol(name) if name not in ("", "?") and dialect.has_symbolic_shapes else Symbol()
+        return Symbol(name + suffix) if name not in ("", "?") and dialect.has_symbolic_shapes else Symbol()
 
     return tuple(dim.dim_value if dim.dim_value > 0 else symbol(dim.dim_param) for dim in declared.shape.dim)
 
 
-def _variable(port: ValueInfoProto, shapes: Shapes) -> Node:
+def _variable(port: ValueInfoProto, shapes: Shapes, is_conditional: bool) -> Node:
+    """Only a branch may read the input. Its dimensions' names may hold only there, as a merged decoder's do."""
+    suffix = f" of {port.name}" * is_conditional
     try:
         if not port.type.HasField("tensor_type"):
             raise ValueError("it is not a tensor. Export the model with tensors for inputs")
-        return ops.var(port.name, _shape(port, shapes.get(port.name)), _outer_dtype(port))
+        return ops.var(port.name, _shape(port, shapes.get(port.name), suffix), _outer_dtype(port))
     except ValueError as error:
         raise QuantizationError(f"Input {port.name!r} can't be read: {error}.") from None
 
@@ -125,7 +127,10 @@ def _read(model: ModelProto, reader: Reader, shapes: Shapes, cuts: Sequence[str]
     names = [port.name for port in wanted]
     needed = [model.graph.node[position] for position in in_order(model.graph.node, names)]
     read = {*names, *(name for node in needed for name in names_read(node))}
-    inputs = [_variable(port, shapes) for name, port in ports.items() if cuts is None or name in read]
+    has_branches = any(node.op_type == "If" for node in needed)
+    conditional = read.difference(*(node.input for node in needed)) if has_branches else set()
+    kept = (port for name, port in ports.items() if cuts is None or name in read)
+    inputs = [_variable(port, shapes, port.name in conditional) for port in kept]
     results = _results(model, reader, inputs, names)
     if any(dim in reader.fixed_dims for x in inputs for dim in x.shape):
         # onnxruntime-genai's builder leaves the head size of the KV cache symbolic.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from .. import ops
@@ -82,13 +82,16 @@ class Expansion:
             terms = [*map(ops.Maximum.of, terms[::2], terms[1::2]), *terms[len(terms) // 2 * 2 :]]
         return terms[0]
 
-    def chosen(self, condition: Node, then: int, otherwise: int) -> int:
+    def either(self, choose: Callable[[Node, Node], Node], then: int, otherwise: int) -> int:
         both = then & otherwise
         if then == otherwise:
             return both
+        return both | self.term(choose(self.joined(then & ~both), self.joined(otherwise & ~both)))
+
+    def chosen(self, condition: Node, then: int, otherwise: int) -> int:
         if condition.is_const:
             return then if condition.value.item() else otherwise
-        return both | self.term(ops.If.of(condition, self.joined(then & ~both), self.joined(otherwise & ~both)))
+        return self.either(functools.partial(ops.If.of, condition), then, otherwise)
 
     def _checked(self, given: indices.Lookup) -> int:
         if (lookup := given.at_its_source()) is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ...compat import Expr, PrimFunc, TvmObject
 from ..dims import Shape, Symbol, are_equal
-from ..node import Interval, Node, Op, interval_union
+from ..node import OUTSIDE, Branch, Interval, Node, Op, interval_union
 from ..types import Array, TensorType, TupleType, Type
 
 # A loop of more iterations takes too long to compile unrolled.
@@ -27,6 +27,9 @@ class If(Op, op="if"):
 
     def bounds(self, args: Sequence[Interval]) -> Interval:
         return interval_union(args[1:])
+
+    def branch_of_operand(self, position: int) -> Branch:
+        return frozenset({(self.inputs[0], position == 1)}) if position else OUTSIDE
 
 
 class Tuple(Node, op="tuple"):

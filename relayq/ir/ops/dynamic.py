@@ -17,6 +17,8 @@ from .elementwise import Cast, cast
 from .movement import Reshape, broadcast_to, reshape, take, wrapped
 
 _LONGEST_AXIS = 2**40
+# A module holds `RunNumber` as the minimum of this, which for TVM alone is always 0.
+RUN_NUMBER_MARK = np.array([0, int.from_bytes(b"relayq#n", "big")])
 
 
 class ShapeOf(Op, op="relayq.shape_of"):
@@ -113,6 +115,19 @@ class Count(Op, op="relayq.count"):
 
     def folded(self) -> Node:
         return const(self.evaluate([])) if isinstance(self.start, int) and self.is_static else self
+
+
+class RunNumber(Op, op="relayq.run_number"):
+    """Gives the number of runs that the model has made so far, so that each draws other random numbers."""
+
+    def infer_type(self) -> Type:
+        return TensorType((), "int64")
+
+    def reference(self, args: Sequence[Array]) -> Array:
+        return np.array(0)
+
+    def folded(self) -> Node:
+        return self
 
 
 def count(start: Dim, length: Dim) -> Node:

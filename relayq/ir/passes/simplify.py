@@ -7,16 +7,22 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from .. import ops
+from ..branches import branches_of
 from ..graph import Graph
-from ..node import Composite, Node
+from ..node import Branch, Composite, Node
 from ..types import Array
 
 _SMALL_CONSTANT = 4096
 
 
+def _are_related(a: Branch, b: Branch) -> bool:
+    """Return whether one branch holds the other, or they are the two sides of one `if`."""
+    return a <= b or b <= a or len({condition for condition, _ in a ^ b}) == 1
+
+
 def merge_duplicates(graph: Graph) -> Graph:
-    """Compute each value once."""
-    known: dict[Hashable, Node] = {}
+    """Compute each value once, unless its twins lie in unrelated branches, outside which it may not be computable."""
+    known, branches = dict[Hashable, list[tuple[Branch, Node]]](), branches_of(graph)
 
     def identity(node: Node) -> Hashable:
         return (node.type, node.value.tobytes()) if node.is_const and node.size <= _SMALL_CONSTANT else node
@@ -25,7 +31,9 @@ def merge_duplicates(graph: Graph) -> Graph:
         new = ops.rebuild(node, inputs)
         if isinstance(new, ops.Opaque | ops.Constant | ops.Layer):
             return new
-        return known.setdefault((new.op, *map(identity, new.inputs), *sorted(new.attrs.items())), new)
+        twins = known.setdefault((new.op, *map(identity, new.inputs), *sorted(new.attrs.items())), [])
+        twins.append((own := branches[node], new))
+        return next(twin for branch, twin in twins if _are_related(branch, own))
 
     return graph.rewrite(visit)
 

@@ -17,6 +17,7 @@ class Formulas:
         self._results = list(map(self._slot, dims))
         self._numbers = [dim if isinstance(dim, int) else 0 for dim in self._slots]
         self._symbols = [(slot, dim) for dim, slot in self._slots.items() if isinstance(dim, Symbol)]
+        self.symbols = {symbol for _, symbol in self._symbols}
 
     def _slot(self, dim: Dim) -> int:
         if isinstance(dim, Binary) and dim not in self._slots:

@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 
 from ..dims import Dim
 
-# "broadcast" is "equal" and "assumed" is "at most", where the compiler asks for more than the graph does.
-Relation: TypeAlias = Literal["equal", "broadcast", "at most", "assumed"]
+# A size "broadcasts to" another if it is that one, or 1.
+Relation: TypeAlias = Literal["equal", "at most", "broadcasts to"]
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,14 @@ class Requirement:
     relation: Relation
     right: Dim
     node: str = field(compare=False)  # the name of the first that asks for it
-    is_certain: bool = True  # whether that node is computed whatever the data
-
-    @property
-    def is_order(self) -> bool:
-        return self.relation in ("at most", "assumed")
 
     def holds(self, left: int, right: int) -> bool:
-        return left <= right if self.is_order else left == right
+        if self.relation == "at most":
+            return left <= right
+        return left == right or (self.relation == "broadcasts to" and left == 1)
 
-    def may_be_met_otherwise(self, left: int, right: int) -> bool:
-        """Return whether code for these very sizes might run, where it doesn't hold."""
-        return (
-            self.relation == "assumed" or not self.is_certain or (self.relation == "broadcast" and 1 in (left, right))
-        )
+    def need(self, left: int, right: int) -> str:
+        """Say what is wrong with these values of its two sides."""
+        if self.relation == "at most":
+            return f"at {self.node!r} it needs a size of {left} where there is {right}"
+        return f"at {self.node!r} it needs {left} and {right} to be one size"

@@ -11,12 +11,13 @@ from ...config import QConfig
 from ...errors import QuantizationError
 from ...formats.metadata import OpRecord
 from ...ir import Array, Graph, Node, ops
+from ...ir.branches import branches_of
 from ...ir.quantization import QuantType
 from ...ir.quantized import QuantizedLayer
 from ...numerics import requantize
 from ...numerics.values import LayerWeights, Narrow, Wide
 from ...rules import layers
-from ..branches import BranchProbe, branches_of
+from ..branches import BranchProbe
 from ..calibration.dataset import Feed
 from ..simulate import result_name
 from .sqnr import Noise

@@ -7,6 +7,7 @@ much noise is split further, so an easy model takes one pass over a few samples.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from ...progress import with_progress
 from ...runtime.probes import ProbeOnThisCpu
 from ...runtime.workers import numpy_workers
 from ..annotate import Annotations, annotate
+from ..branches import Results
 from ..calibration import geometry
 from ..calibration.calibrator import Calibrator
 from ..calibration.collect import Collector
@@ -77,7 +79,8 @@ def _inputs(calibrator: Calibrator, annotations: Annotations, probe: ProbeOnThis
         for layer in geometry.with_matrices(readers):
             data = probe.program.layers.get(layer.name)
             if data and layer.inputs[0] is tensor and data.shape[-1] == geometry.input_channels(layer):
-                static, smoothing = calibrator.static_type(tensor, readers), calibrator.smoothing(tensor, readers)
+                alike = [x for x in readers if calibrator.rounding_of(x) == calibrator.rounding_of(layer)]
+                static, smoothing = calibrator.static_type(tensor, alike), calibrator.smoothing(tensor, alike)
                 smoothing = np.ones((), "float32") if smoothing is None else smoothing.astype("float32")
                 is_shared = static is not None and tensor in annotations.shared
                 if 0 not in data.strides and (is_shared or not data.is_residual):
@@ -95,16 +98,15 @@ def _halves(inputs: Sequence[_Input]) -> list[Sequence[_Input]]:
 def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> Observations:
     """Measures on the feeds that `collector` kept, with ranges that were not fitted to those, so that clipping counts.
 
-    It takes the default options, so that `Statistics` serve for any. A model with branches gets no observations.
+    It takes the default options, so that `Statistics` serve for any.
     """
     graph, taps, reference = collector.graph, collector.taps, Reference.of(collector)
-    if not (taps and reference.feeds and reference.tensors) or taps.probe.has_branches or reference.is_all_nonfinite:
+    if not (taps and reference.feeds and reference.tensors) or reference.is_all_nonfinite:
         return {}
     config = with_its_defaults(graph, QConfig())
     statistics = Statistics("", collector.samples, {**collector.observations, **collector.held_out})
     calibrator, annotations = Calibrator(graph, statistics, config), annotate(graph, reasons, config)
-    probes = [taps.probe.probe_for(feed).build_for(feed).local for feed in reference.feeds]
-    if not isinstance(probe := probes[0], ProbeOnThisCpu) or any(x is not probe for x in probes):
+    if not isinstance(probe := taps.probe.runner.build.local, ProbeOnThisCpu):
         return {}
     if not (inputs := list(_inputs(calibrator, annotations, probe))):
         return {}
@@ -114,8 +116,9 @@ def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> 
         def noise(chosen: Sequence[_Input]) -> float:
             edits = {x.layer.name: functools.partial(x.rounded, chosen is inputs) for x in chosen}
 
-            def outputs(feed: Sequence[Array]) -> list[Array]:
-                return [x.copy() for x in probe.run_edited(feed, edits)[len(taps.sites) :][: len(reference.tensors)]]
+            def outputs(feed: Sequence[Array]) -> Results:
+                results = taps.probe.results(probe.run_edited(feed, edits))
+                return list(map(copy.copy, results[len(taps.sites) :][: len(reference.tensors)]))
 
             return noise_of(reference.db(workers.each(outputs, reference.feeds)))
 
@@ -132,5 +135,6 @@ def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> 
         noisy = [x.layer for x in inputs if not is_harmless and noises[x] > _LAYER_IS_HARMLESS * noise_of(floor)]
         others = alternatives.observe(noisy, calibrator, annotations, probe, reference.feeds, workers)
 
-    own = {("sensitivity", x.layer.name): Sensitivity.of(noises[x], x.own_noise, len(probes)) for x in noises}
+    reached, count = (x for x in noises if x.errors), len(reference.feeds)
+    own = {("sensitivity", x.layer.name): Sensitivity.of(noises[x], x.own_noise, count) for x in reached}
     return {**own, **others}

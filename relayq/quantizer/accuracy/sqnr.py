@@ -14,6 +14,7 @@ from ...ir.ops import is_layer
 from ..branches import BranchProbe
 from ..calibration.collect import Collector
 from ..calibration.dataset import Feed
+from ..decisions import deciding_ops
 
 _IN_CACHE = 1 << 15  # elements
 NO_SIGNAL = (
@@ -32,8 +33,8 @@ class Noise:
     skipped: int = 0  # elements whose expected value isn't finite, as under a mask
 
     def add(self, expected: Array | None, actual: Array | None) -> None:
-        """None stands for a tensor in a branch that its model didn't take."""
-        if expected is None or actual is None:
+        """None stands for a tensor in a branch that its model didn't take. Nor can another length be compared."""
+        if expected is None or actual is None or expected.size != actual.size:
             return
         expected, actual = expected.ravel(), actual.ravel()
         for start in range(0, expected.size, _IN_CACHE):
@@ -104,9 +105,9 @@ def worst_db(noises: Sequence[Noise]) -> float:
 def smooth_outputs(graph: Graph) -> list[Node]:
     """Return the outputs, or what feeds their sorting, NMS or argmax, where a small error would look like noise."""
     learned: set[Node] = set()
-    discrete: set[Node] = set()
+    discrete, exact = set[Node](), deciding_ops(graph)
     for node in graph.nodes:
-        if is_layer(node) or not learned.isdisjoint(node.inputs):
+        if (is_layer(node) and node not in exact) or not learned.isdisjoint(node.inputs):
             learned.add(node)
             is_quantized = node.is_a_layer or node.quantization is not None
             jumps = node.op_name in traits.DISCRETE or (node.is_tensor and not (node.is_float or is_quantized))

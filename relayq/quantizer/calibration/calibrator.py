@@ -13,12 +13,12 @@ import numpy as np
 from ...config import PER_LAYER, QConfig, for_layer, group_size, input_options, is_integer_only
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
+from ...ir.node import Branch
 from ...ir.passes.groups import SHORTEST_GROUP
 from ...ir.quantization import QuantType, Storage
 from ...numerics.values import LayerWeights
 from ...progress import with_progress
 from ...runtime.workers import numpy_workers
-from ..branches import Branch
 from . import geometry
 from .dynamic import dynamic_layers
 from .equalize import channel_scales

@@ -38,7 +38,7 @@ class Taps:
         self.probe = BranchProbe(graph, tensors, threads=1, within=within, may_refuse=True)
 
     def bytes_for(self, feed: Feed) -> int:
-        if not (program := self.probe.probe_for(feed).build_for(feed).program):
+        if not (program := self.probe.runner.build.program):
             return 0
         sizes = program.sizes_for(shapes_of(feed))
         return sizes.arena + 4 * sum(map(math.prod, sizes.outputs))

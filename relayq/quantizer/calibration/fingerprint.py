@@ -217,7 +217,7 @@ class Fingerprint:
         taps, batch = Probe(graph, nodes, threads=1), _OtherBatch.of(graph.inputs, self.shapes)
 
         def run(feed: Feed) -> Array:
-            if not taps.build_for(feed).program:
+            if not taps.build.program:
                 return np.full((len(nodes), 4), np.nan)
             return np.array(list(map(_totals, taps.run(feed), axes)))
 

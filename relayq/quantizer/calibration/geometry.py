@@ -56,7 +56,7 @@ def to_blocks(vectors: Array, fill: float = 0) -> Array:
     size = math.ceil(length / count)
     if count * size > length:
         vectors = np.pad(vectors, [*[(0, 0)] * (vectors.ndim - 1), (0, count * size - length)], constant_values=fill)
-    return vectors.reshape(*vectors.shape[:-2], -1, size)
+    return vectors.reshape(*vectors.shape[:-2], vectors.shape[-2] * count, size)
 
 
 def _some_of(count: int, layer: ops.Layer, rng: np.random.Generator) -> Array:
@@ -95,4 +95,4 @@ def input_vectors(layer: ops.Layer, data: Array, rng: np.random.Generator) -> Ar
     else:
         rows = data.reshape(-1, data.shape[-1])
         picked = rows[_some_of(len(rows), layer, rng)]
-    return to_blocks(picked.reshape(len(picked), _groups(layer), -1))
+    return to_blocks(picked.reshape(len(picked), _groups(layer), math.prod(picked.shape[1:]) // _groups(layer)))

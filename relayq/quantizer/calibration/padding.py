@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 
 from ...ir import Array, Graph, Node, ops
-from ..branches import Branch, branches_of
+from ...ir.branches import branches_of
+from ...ir.node import Branch
 from .scores import Scores, attention_scores
 
 # Masks subtract 10,000 or more. A bias for positions stays well within this.

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...ir import Graph, Node, ops
-from ..branches import Branch, branches_of
+from ...ir.branches import branches_of
+from ...ir.node import Branch
 from . import geometry
 from .scores import tensors_of_scores
 

@@ -12,7 +12,7 @@ from benchmarks.cuda_compile import inspect_source
 from benchmarks.kit import jobs
 from relayq import compat
 from relayq.compat import cuda_compilers, gpu, tvm
-from relayq.compiler.codegen.entry import describe
+from relayq.compiler.codegen.steps import describe
 from relayq.compiler.cuda import machine
 from relayq.compiler.cuda.compiler import Kernels, plan_on
 from relayq.compiler.cuda.matmul import tiling

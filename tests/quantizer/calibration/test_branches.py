@@ -5,7 +5,6 @@ import pytest
 
 import relayq
 from relayq.ir import ops
-from relayq.quantizer import branches
 from tests import nets
 
 pytestmark = pytest.mark.relax_is_enough
@@ -66,12 +65,6 @@ def test_branches_that_few_samples_or_none_took_get_run_time_ranges(nested):
     assert_right_in_every_branch(nested, qmod)
 
 
-def test_one_program_for_all_branches_gives_the_same_ranges(nested, monkeypatch):
-    monkeypatch.setattr(branches, "_MOST_PROGRAMS", 0)
-    qmod = relayq.quantize(nested, None, samples("medium") + samples("small"))
-    assert scales(qmod) == pytest.approx({"medium": 2 / 255, "small": 0.002 / 255}, rel=0.02)
-
-
 def test_the_report_measures_a_layer_on_the_samples_that_reach_it(nested):
     data = samples("large") + samples("small")
     report = relayq.report(relayq.quantize(nested, None, data), nested, None, data)
@@ -95,11 +88,11 @@ def test_a_branch_is_not_run_on_ids_that_only_the_other_takes():
     assert nets.worst_db(relayq.build(mod).run, relayq.build(qmod).run, data) > 30
 
 
-def test_a_learned_condition_does_not_compare_the_branch_that_is_not_taken():
+def test_a_learned_condition_stays_float_and_the_branch_that_is_not_taken_is_not_compared():
     net = nets.Net()
     x = net.input(4, 32)
     gate = exceeds(ops.dense(x, net.weights(8, 32)).named("gate"), 10)
     mod = net.module(ops.If.of(gate, net.dense(x, name="large"), net.dense(x, name="medium")))
     data = [x for pair in zip(samples("large"), samples("medium"), strict=True) for x in pair]
     with relayq.qconfig(min_sqnr=30):
-        assert not nets.float_layers(relayq.quantize(mod, None, data))
+        assert nets.float_layers(relayq.quantize(mod, None, data)) == ["gate"]

@@ -40,7 +40,7 @@ def _for_the_target(expr: Expr, target: Target) -> Expr:
     if _keeps_tvms_kernels(expr, target):
         return _for_tvms_kernels(expr, target)
     graph, variables = read_expression(expr, context.module_in_progress())
-    graph = DialectLowering(backend_as_tvm_reads(target)).of_graph(graph, may_refuse_shapes=False)
+    graph = DialectLowering(backend_as_tvm_reads(target)).of_graph(graph)
     return writer.write_body(graph, variables)
 
 

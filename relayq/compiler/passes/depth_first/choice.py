@@ -12,7 +12,7 @@ from ....ir.dims import ceil_div
 from ....ir.graph import topological
 from ....ir.passes.manager import explain
 from ...fusion import fuse
-from ..dynamic_shapes.loops import Repeat
+from ..dynamic_shapes.nodes import Repeat
 from .loop import TiledRegion, as_tile_loop
 from .rows import row_count
 

@@ -66,10 +66,10 @@ def _exact(x: float | _Ratio) -> _Ratio | None:
 
 
 class Values:
-    """Tracks the values of small tensors. `assume_natural` hears of each dimension that is assumed not negative."""
+    """Tracks the values of small tensors."""
 
-    def __init__(self, assume_natural: Callable[[Dim, Node], None]) -> None:
-        self._assume_natural = assume_natural
+    def __init__(self) -> None:
+        self._lengths: set[Dim] = set()  # of the tensors so far
         self._entries: dict[Node, Array] = {}
         self.progressions: dict[Node, tuple[Dim, int]] = {}  # the start and step of evenly spaced vectors
 
@@ -86,14 +86,22 @@ class Values:
         entries = self[node].ravel().tolist()
         return None if None in entries or node.is_float else entries
 
-    def _truncated(self, node: Node, a: Dim, b: Dim) -> Dim:
+    def _is_natural(self, dim: Dim) -> bool:
+        if dim in self._lengths or dims.is_less(dim, 0) is False:
+            return True
+        is_monotone = isinstance(dim, dims.Binary) and dim.op in ("+", "*")
+        return is_monotone and isinstance(dim, dims.Binary) and all(map(self._is_natural, (dim.left, dim.right)))
+
+    def _truncated(self, a: Dim, b: Dim) -> Dim | None:
         if isinstance(a, int) and isinstance(b, int):
             return int(ops.quotient(np.array(a), np.array(b))) if b else 0
         if (exact := dims.exact_quotient(a, b)) is not None:
             return exact
-        self._assume_natural(a, node)
-        self._assume_natural(b, node)
-        return dims.quotient(a, b)
+        if not self._is_natural(b):
+            return None
+        if self._is_natural(a):
+            return dims.quotient(a, b)
+        return dims.combine("max", a, 0) // b - dims.combine("max", 0 - a, 0) // b
 
     def _element(self, node: Node, *args: Entry) -> Entry:
         if isinstance(node, ops.Where) and isinstance(args[0], int):
@@ -111,9 +119,9 @@ class Values:
             casts: dict[str, Entry] = {"bool": _differ(args[0], 0), "float32": _Ratio(args[0])}
             return args[0] if node.dtype in _INTEGERS else casts.get(node.dtype)
         if isinstance(node, ops.Divide):
-            return self._truncated(node, *args)
-        if node.op_name == "mod":
-            self._assume_natural(args[0], node)
+            return self._truncated(*args)
+        if node.op_name == "mod" and not all(map(self._is_natural, args)):
+            return None
         if node.op_name in _ON_INTEGERS_BY_TVM:
             return dims.combine(_ON_INTEGERS_BY_TVM[node.op_name], *args)
         return _ON_INTEGERS[type(node)](*args) if type(node) in _ON_INTEGERS else None
@@ -122,7 +130,7 @@ class Values:
         if isinstance(x := args[0], _Ratio) and isinstance(node, ops.Floor | ops.Ceil):
             return _Ratio((x.above + (x.below - 1) * isinstance(node, ops.Ceil)) // x.below)
         if isinstance(x, _Ratio) and isinstance(node, ops.Cast) and node.dtype in _INTEGERS:
-            return self._truncated(node, x.above, x.below)
+            return self._truncated(x.above, x.below)
         if type(node) not in _ON_RATIOS or None in (ratios := list(map(_exact, args))):
             return None
         return _ON_RATIOS[type(node)](*ratios)
@@ -146,6 +154,7 @@ class Values:
 
     def follow(self, node: Node, new: Node, operands: Sequence[Node]) -> None:
         """Compute the entries of `node`. `new` and `operands` have the resolved shapes of it and its inputs."""
+        self._lengths.update(new.shape)
         if any(x in self.progressions for x in node.inputs) and new.rank == 1 and (found := self._progression(node)):
             self.progressions[node] = found
         if not any(x in self._entries for x in node.inputs) or not all(map(sizes.is_small, (new, *operands))):

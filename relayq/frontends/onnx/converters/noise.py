@@ -16,11 +16,6 @@ _ROUNDS = 6
 _FRACTION_BITS = 23  # float32 holds so many, and the half that keeps a fraction from 0 and 1
 
 
-def run_number() -> Tensor:
-    """Return the int64 scalar that makes one run's numbers differ from another's."""
-    return tensor(0)
-
-
 def _low_word(x: Tensor) -> Tensor:
     return x.astype("int32").astype("int64")
 
@@ -45,7 +40,7 @@ def _fractions(call: OnnxCall, shape: Sequence[Dim]) -> tuple[Tensor, Tensor]:
     digest = hashlib.sha256(repr(call.scope.place if seed is None else seed).encode()).digest()
     keys = [int.from_bytes(digest[4 * n : 4 * n + 4], "little") for n in range(_ROUNDS)]
     first, second = tensor(0), tensor(0)
-    for number in (run_number(), *call.scope.iterations):
+    for number in (Tensor(ops.RunNumber(())), *call.scope.iterations):
         first, second = _mixed(_low_word(first + number), second, keys)
     words = _mixed(_low_word(arange(dims.product(shape)) + first), second, keys)
     left, right = (_shifted(x + 2**31, 32 - _FRACTION_BITS).astype("float32").reshape(*shape) for x in words)
