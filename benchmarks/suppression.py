@@ -61,10 +61,10 @@ def main() -> None:
         theirs = onnxruntime.InferenceSession(source.SerializeToString(), options)
         runs = {"ours": functools.partial(ours.run, feed), "theirs": functools.partial(theirs.run, None, feed)}
         np.testing.assert_array_equal(kept := ours.run(feed)[0], theirs.run(None, feed)[0])
-        ms = common.median_ms(runs)
+        ms, kernels = common.median_ms(runs), sum(step.ms for step in ours.profile(feed).steps)
         print(
             f"{count:5} x {classes:2}, limit {limit if limit < count else None}, threshold {least}: {len(kept)} kept, "
-            f"relayq {ms['ours']:.3f} ms, ONNX Runtime {ms['theirs']:.3f} ms, {ms['ours'] / ms['theirs']:.2f}x",
+            f"relayq {ms['ours']:.3f} ms, of which its kernels {kernels:.3f}, ONNX Runtime {ms['theirs']:.3f}",
             flush=True,
         )
 

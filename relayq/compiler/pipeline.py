@@ -21,7 +21,7 @@ from .passes.dynamic_shapes.stretches import hoist_stretches
 from .passes.dynamic_shapes.unflatten import unflatten_rows
 from .passes.empty import fold_empty
 from .passes.interpolation import fuse_interpolation
-from .passes.padding import absorb_padding
+from .passes.padding import absorb_padding, skip_unread_padding
 from .passes.signedness import set_signedness
 from .schedule import placement
 from .schedule.calls import Plan
@@ -63,6 +63,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("widen_float16", decompose.widen_float16),
         Pass("drop_checking_takes", decompose.drop_checking_takes),
         Pass("takes_to_slices", decompose.takes_to_slices),
+        Pass("skip_unread_padding", skip_unread_padding),
         Pass("absorb_reshapes", simplify.absorb_reshapes),
         Pass("hoist_stretches", hoist_stretches),
         Pass("fold_scales", simplify.fold_scales),

@@ -65,6 +65,13 @@ def test_classes_share_their_boxes_after_a_round_trip(is_dynamic):
     assert not any(isinstance(x, ops.Concatenate) and x.is_float for x in read.nodes)
 
 
+@both_kinds_of_shape
+def test_a_limited_suppression_is_never_padded(is_dynamic):
+    graph, _ = graph_and_feed([CASES["a limit that many candidates precede"]], is_dynamic)
+    steps = {step.op for step in nets.built(dialect.write(graph))._whole.program.steps}
+    assert steps <= {"nms", "copy", "shape"}
+
+
 def test_json_describes_them():
     graph, feed = graph_and_feed(CASES.values())
     restored = graph_json.restore(graph_json.describe(graph, None), None)

@@ -297,6 +297,15 @@ def test_outputs_cut_a_model():
             relayq.from_onnx(model, outputs=outputs)
 
 
+def test_a_loop_and_a_broadcast_may_follow_a_host_op():
+    text = """g (float[n, 2] x, float[m, 2] z) => (float[?, 2] y, float[?] flat) {
+        zero = Constant <value_int = 0> ()  any = Constant <value_ints = [-1]> ()
+        sums = CumSum(x, zero)  both = Add(sums, z)  flat = Reshape(both, any)  top = ReduceMax <keepdims = 0> (sums)
+        y = Scan(z) <num_scan_inputs = 1, body = b (float[2] row) => (float[2] item) {
+            own = CumSum(row, zero)  item = Mul(own, top) }> }"""
+    assert_exact(parsed(text))
+
+
 PEAK = """
 import sys, relayq, relayq.frontends.onnx.importer
 def peak(): return int(next(x for x in open("/proc/self/status") if x.startswith("VmHWM")).split()[1]) << 10

@@ -1,11 +1,11 @@
-"""Defines padding that takes no memory, for kernels that test where each tap falls."""
+"""Avoids storing padding: what nothing reads, and that of kernels that test where each tap falls."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, fields
 
-from ...ir import Array, Graph, Node, ops
+from ...ir import Array, Graph, Node, dims, ops
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -40,6 +40,31 @@ class SpareChannels(ops.Pad):
     """Adds channels that only meet weights of zero, and so need no value."""
 
     own_names = ("spare_channels",)
+
+
+def _unpadded(node: ops.StridedSlice) -> Node | None:
+    """Return the first part of the slice's operand, if that has all that it keeps."""
+    whole = node.inputs[0]
+    is_padded_after = isinstance(whole, ops.Pad) and not any(before for before, _ in whole.pad_width)
+    if not (is_padded_after or isinstance(whole, ops.Concatenate)):
+        return None
+    for part, length, padded in zip(node.ranges, whole.inputs[0].shape, whole.shape, strict=True):
+        span = ops.Span(0, padded) if part is None else ops.Span.of(part)
+        if length != padded and not (span.step == 1 and dims.is_less(length, span.start + span.length) is False):
+            return None
+    return whole.inputs[0]
+
+
+def skip_unread_padding(graph: Graph) -> Graph:
+    """Slice a tensor before it is padded. TVM's NMS pads its result to the number of candidates."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        new = ops.rebuild(node, inputs)
+        if isinstance(new, ops.StridedSlice) and (source := _unpadded(new)):
+            return ops.strided_slice(source, new.ranges)
+        return new
+
+    return graph.rewrite(visit)
 
 
 def absorb_padding(graph: Graph) -> Graph:

@@ -176,7 +176,7 @@ def _suppression_by_class(call: OpaqueCall) -> list[Tensor] | None:
     if call.attrs["output_format"] == "onnx":
         found = boxes.listed(kept)
         number = tensor(found.shape[0]).reshape(1)
-        return [found.take(arange(scores.size), 0) if HAS_RELAY else found, number]
+        return [found.pad_axis(0, 0, scores.size - found.shape[0]) if HAS_RELAY else found, number]
     width = kept.shape[2]
     numbers = kept.reshape(images, classes * width).astype("int64")
     slots = _in_front(numbers >= 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 
 from ...compat import HAS_RELAY, Expr, TvmObject
@@ -92,6 +93,19 @@ def _in_dialect(namespace: TvmObject, node: Node) -> Node:
     return node
 
 
+def _on_equal_inputs(node: Node, inputs: Sequence[Node]) -> Node:
+    """Keep the node's type. Inferred again, a broadcast would have a new symbol, which later ops don't name."""
+    if all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
+        return node
+    object.__setattr__(twin := copy.copy(node), "inputs", tuple(inputs))
+    if isinstance(node, ops.Loop):
+        captured = dict(zip(node.inputs[len(node.state) :], inputs[len(node.state) :], strict=True))
+        object.__setattr__(
+            twin, "results", Graph.of((), node.results).rewrite(_on_equal_inputs, replacing=captured).outputs
+        )
+    return twin
+
+
 def without_host_ops(namespace: TvmObject, graph: Graph) -> Graph:
     """`namespace` has TVM's constructors of ops."""
     if not any(isinstance(x, ops.HostOp) for x in graph.nodes):
@@ -99,10 +113,10 @@ def without_host_ops(namespace: TvmObject, graph: Graph) -> Graph:
 
     def visit(node: Node, inputs: list[Node]) -> Node:
         # This only notes which tensor has each dynamic dimension.
-        sizes.tracked(new := _in_dialect(namespace, node.with_inputs(inputs)))
+        sizes.tracked(new := _in_dialect(namespace, _on_equal_inputs(node, inputs)))
         return new
 
     with sizes.tracking():
         for x in graph.inputs:
             sizes.tracked(x)
-        return graph.rewrite(visit)
+        return graph.rewrite(visit, keep=graph.inputs)
