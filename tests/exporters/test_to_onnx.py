@@ -13,7 +13,8 @@ from relayq.exporters.onnx.writer import write_model
 from relayq.formats import metadata
 from relayq.formats.quantized import read_lowered
 from relayq.ir import Graph, Symbol, composites, ops
-from tests import nets, onnx_models
+from tests import host_cases, nets, onnx_models
+from tests.frontends.test_onnx_graphs import parsed
 from tests.nets import relu
 from tests.random_graphs import random_module
 
@@ -326,3 +327,21 @@ def test_refusals(mod, qmod, tmp_path):
     with pytest.raises(relayq.QuantizationError, match=r"relayq\.to_onnx"):
         relayq.build(qmod).save(tmp_path / "int8.ONNX")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_detector_at_dynamic_shapes_that_may_find_nothing():
+    model = parsed(
+        """g (float[1, n, 4] boxes, float[1, 3, n] scores) => (float[k, 4] y)
+        <int64[1] most = {5}, float[1] overlap = {0.3}, float[1] least = {0.5}, int64 two = {2}> {
+        kept = NonMaxSuppression(boxes, scores, most, overlap, least)  numbers = Gather <axis = 1> (kept, two)
+        found = Gather <axis = 1> (boxes, numbers)  y = MatMul(found, w) }""",
+        w=(4, 4),
+    )
+    qmod = nets.quantized(relayq.from_onnx(model)[0], calibrated=False)
+    exported, ours = onnx_models.in_onnxruntime(relayq.to_onnx(qmod)), nets.built(qmod).run
+    for count, shift in ((40, 0), (7, -9), (0, 0)):
+        feed = {"boxes": host_cases.boxes(1, count), "scores": host_cases.scores(1, 3, count) + np.float32(shift)}
+        [expected] = onnx_models.in_onnxruntime(model)(feed)
+        for [result] in (exported(feed), ours(feed)):
+            assert result.shape == expected.shape
+            np.testing.assert_allclose(result, expected, atol=0.2)

@@ -119,6 +119,12 @@ def _floor_divide(a: Value, b: Value) -> Value:
     return call("Div", call("Sub", a, call("Mod", a, b)), b)
 
 
+def _quotient(a: Node, b: Node) -> Value:
+    """An integer divided by zero is zero. A runtime refuses that, even where the dividend is empty."""
+    is_zero = cast(call("Equal", b, np.zeros((), b.dtype)), b.dtype)
+    return call("Mul", call("Div", a, call("Add", b, is_zero)), call("Sub", np.ones((), b.dtype), is_zero))
+
+
 def _of_tvm(node: ops.Opaque) -> Value:
     (x, *others), attrs = node.inputs or [node], node.arguments
     match node.op_name:
@@ -165,6 +171,8 @@ def write(node: Node) -> Value:
             return ops.binary(ops.Maximum, x, 0)
         case ops.LeakyRelu():
             return call("LeakyRelu", x, alpha=float(node.alpha))
+        case ops.Divide() if node.dtype in ("int32", "int64") and not node.inputs[1].is_const:
+            return _quotient(*node.inputs)
         case ops.Rsqrt():
             return call("Reciprocal", call("Sqrt", x))
         case ops.NotEqual():

@@ -52,6 +52,8 @@ class _Chains:
             return node.is_leaf or not isinstance(node, ops.Op) or self.numbers.get(node, first) < first
 
         own = self.order[first : last + 1]
+        if not all(node.is_static for node in own):
+            return Mismatch("a kernel with a dynamic shape")
         members = {x for node in own for x in (node, self.kernels[node].anchor, *self.kernels[node].inlined) if x}
         reached = topological(own, stop=is_earlier)
         for node in reached:
