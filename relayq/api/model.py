@@ -21,7 +21,8 @@ from ..runtime import timing
 from ..runtime.build import Build
 from ..runtime.executables import Compiled
 from ..runtime.sizing import shapes_of
-from .session import KVCache, Session, caches_of
+from .caches import caches_of
+from .session import Session
 
 if TYPE_CHECKING:
     from ..compiler.backend import Backend
@@ -33,7 +34,6 @@ class Model:
     def __init__(self, saved: model_file.Saved, backend: Backend | None = None) -> None:
         self._source, self._device, self._notes = saved, saved.device, saved.notes
         self._inputs, self._warnings = (saved.program or self._graph).inputs, set[str]()
-        self._in_place: dict[tuple[KVCache, ...], Build | None] = {}
         if backend:
             self._backend = backend
         graph = functools.partial(_with_shape_ops, saved)
@@ -153,27 +153,23 @@ class Model:
         build = self._build(arrays)
         return self._results(build, arrays, build.local.run_dlpack(arrays))
 
-    def session(self, cache: Mapping[str, str]) -> Session:
-        """Start a session with a KV cache. `cache` maps each output to the input that it becomes in the next run.
+    def session(self, cache: Mapping[str, str], last_token: bool = False) -> Session:
+        """Start a session with a KV cache or a state. `cache` maps each output to the input that it becomes next.
 
-        They start empty. On a CPU they grow in place, with code that the first such call compiles.
+        With `last_token`, the first output has only the last position along its second axis.
         """
-        caches = tuple(caches_of(cache, self._inputs, self._outputs, self.output_names))
-        if caches not in self._in_place:
-            self._in_place[caches] = self._compile_in_place(caches)
-        return Session(self._inputs, caches, self._arrays, self._run, self._in_place[caches])
-
-    def _compile_in_place(self, caches: Sequence[KVCache]) -> Build | None:
-        from ..compiler.jit import compile_in_place
-
-        if not (self._whole.program and self._device.kind == "cpu"):
-            self._warn("The model is not one program for a CPU, so each run of a session copies the KV cache.", 4)
-            return None
-        build = compile_in_place(self._whole, {x.output: (x.input, x.axis) for x in caches}, self._backend)
-        if isinstance(build, Mismatch):
-            self._warn(f"The model has {build.reason}, so each run of a session copies the KV cache.", 4)
-            return None
-        return build
+        caches, program = caches_of(cache, self._inputs, self._outputs, self.output_names), self._whole.program
+        if last_token and (self._outputs[0].rank != 3 or any(x.output == 0 for x in caches)):
+            raise QuantizationError("`last_token` needs a first output of (batch, token, class), which is no cache.")
+        # What a branch appends to, as in a merged decoder, is copied in any case.
+        exempt = {*(x.output for x in program.caches), *program.delivered} if program else set()
+        if copied := [x for x in caches if x.grows and x.output not in exempt]:
+            self._warn(
+                f"This model's code can't append to {self._inputs[copied[0].input].name!r} in place, so each run of a "
+                "session copies the KV cache. That takes a CPU, a plain concatenation, and this version's `build`.",
+                3,
+            )
+        return Session(self._inputs, caches, self._arrays, self._run, self._whole, last_token)
 
     def benchmark(self, feed: object = None, runs: int = 50, remote: object = None) -> timing.Timing:
         """Time a run, on `feed` or on made-up inputs. Copies to and from a GPU or a remote device are left out."""

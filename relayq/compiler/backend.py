@@ -33,11 +33,11 @@ class Backend(ABC):
     device: Device
 
     @abstractmethod
-    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code] | Mismatch:
-        """Write the graph's kernels, with `prefix` before each name, or say why it can't have any."""
+    def write(self, graph: Graph, operator: str = "") -> tuple[Entry, Code] | Mismatch:
+        """Write the graph's kernels, or say why it can't have any. An `operator`, for TVM's executors, has a name."""
 
     def compile(self, graph: Graph) -> Program | Mismatch:
-        """Compile the graph. A mismatch says why it needs TVM's virtual machine, or static shapes."""
+        """Compile the graph. A mismatch says why it needs TVM's virtual machine."""
         if isinstance(written := self.write(graph), Mismatch):
             return written
         entry, code = written
@@ -75,8 +75,8 @@ class Cpu(Backend):
         needs = [*platform_of(self.target), *sorted(self.machine.features - AMX_FEATURES)]
         self.device = Device(compat.target_options(self.target), needs, threads)
 
-    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code] | Mismatch:
-        return cpu_compiler.write_graph(graph, self.machine, prefix)
+    def write(self, graph: Graph, operator: str = "") -> tuple[Entry, Code] | Mismatch:
+        return cpu_compiler.write_graph(graph, self.machine, operator or _PREFIX, serves_sessions=not operator)
 
     def compile(self, graph: Graph) -> Program | Mismatch:
         return self._compiled(graph, self.target)
@@ -128,8 +128,8 @@ class Cuda(Backend):
         options = {**compat.target_options(self.target), "host": compat.target_options(host)}
         self.device = Device(options, [*platform_of(host), f"sm_{self.gpu.capability}", PTX], threads)
 
-    def write(self, graph: Graph, prefix: str = _PREFIX) -> tuple[Entry, Code] | Mismatch:
-        return cuda_compiler.write_graph(graph, self.gpu, prefix)
+    def write(self, graph: Graph, operator: str = "") -> tuple[Entry, Code] | Mismatch:
+        return cuda_compiler.write_graph(graph, self.gpu, operator or _PREFIX)
 
     def require_virtual_machine(self, cause: Mismatch) -> None:
         raise QuantizationError(

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
-
-import numpy as np
 
 from ..compat import Tensor
 from ..dialects import dialect
@@ -25,7 +23,6 @@ from .lowering.modules import with_graphs
 from .lowering.regions import layers_left
 from .passes.checks import for_virtual_machine
 from .passes.empty import pad_reductions
-from .schedule.kv_cache import with_kv_caches
 
 
 def interpret(graph: Graph, backend: Backend) -> Interpreted:
@@ -53,15 +50,6 @@ def compile_build(graph: Graph, backend: Backend) -> Build:
     checked, checks = for_virtual_machine(graph)
     start = functools.partial(interpret, checked, backend)
     return Build(graph, backend.device, Fallback(program.reason, bool(layers_left(graph)), start, checks))
-
-
-def compile_in_place(whole: Build, caches: Mapping[int, tuple[int, int]], backend: Backend) -> Build | Mismatch:
-    """Compile the same model again, with KV caches that grow in place."""
-    if isinstance(program := backend.compile(graph := with_kv_caches(with_status(whole.graph), caches)), Mismatch):
-        return program
-    if whole.program and np.array_equal(program.constants, whole.program.constants):
-        program = replace(program, constants=whole.program.constants)
-    return Build(graph, backend.device, replace(program, weights=None))
 
 
 class Runner:

@@ -21,11 +21,12 @@ from .passes.dynamic_shapes.stretches import hoist_stretches
 from .passes.dynamic_shapes.unflatten import unflatten_rows
 from .passes.empty import fold_empty
 from .passes.interpolation import fuse_interpolation
+from .passes.last_token import with_last_token_option
 from .passes.padding import absorb_padding, skip_unread_padding
 from .passes.signedness import set_signedness
 from .schedule import placement
 from .schedule.calls import Plan
-from .schedule.kv_cache import cache_mismatch
+from .schedule.kv_cache import KVCache, with_kv_caches
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Needs:
     own_passes: Sequence[Pass] = ()  # for grouped layers
     tests_borders: bool = False  # whether windows can do without stored padding
     borrows_weights: bool = False
+    serves_sessions: bool = False
 
 
 def passes_for(needs: Needs) -> list[Pass]:
@@ -95,7 +97,9 @@ def plan_for(graph: Graph, needs: Needs) -> Plan | Mismatch:
     if isinstance(lowered := decompose.lower_opaque(lower_host_ops(fold_empty(resolved)), needs.host), Mismatch):
         return lowered
     ready = run_passes("compile", passes_for(needs), lowered)
-    if mismatch := cache_mismatch(ready):
-        return mismatch
+    if needs.serves_sessions:
+        ready = with_kv_caches(ready, found.definitions)
+    if any(isinstance(x, KVCache) for x in ready.outputs):
+        ready = with_last_token_option(ready, found.definitions)
     plan = placement.plan(ready, found.definitions)
     return replace(plan, declared=graph.inputs, requirements=found.requirements, checks=made)

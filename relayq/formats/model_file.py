@@ -21,7 +21,7 @@ from ..ir.node import Constant
 from ..ir.shapes.requirements import Requirement
 from ..runtime.device import Device, checked_threads
 from ..runtime.host import SYSTEM, loading_code_for, missing_here
-from ..runtime.program import Program, StepInfo
+from ..runtime.program import CacheInfo, Program, StepInfo
 from ..runtime.standalone import Standalone, needs_tvm, pool_library
 from . import graph_json, group_types, metadata, tensor_table
 from .archive import Archive, read_archive, write_archive
@@ -80,6 +80,7 @@ def _description(program: Program, table: TableWriter) -> Json:
         "requirements": list(map(fields, program.requirements)),
         "variables": encoded(program.variables),
         "later_requirements": list(map(fields, program.later_requirements)),
+        "caches": list(map(vars, program.caches)),
         "checks": list(map(fields, program.checks)),
         "sections": program.sections,
         "derived": table.derived,
@@ -216,9 +217,10 @@ class _Reader:
         )
         arena, sections = described(fields["arena"]), described(fields.get("sections", []))
         constants, library = self._members[IN_PROGRAM], self._files[_LIBRARY]
+        caches = tuple(CacheInfo(**x) for x in fields.get("caches", ()))
         checks = tuple(Check(**x) for x in fields.get("checks", ()))
         parts = inputs, outputs, constants, arena, steps, sections, requirements, checks, library
-        return Program(self._module(), *parts, None, described(fields.get("variables", [])), later)
+        return Program(self._module(), *parts, None, described(fields.get("variables", [])), later, caches)
 
     def _content(self) -> Content:
         constants = self._members[IN_PROGRAM]

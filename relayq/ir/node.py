@@ -53,7 +53,11 @@ class Node:
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
         if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
             return self
-        return replace(self, inputs=tuple(inputs)).folded()
+        node = replace(self, inputs=tuple(inputs))
+        if not node.is_static and all(new.type == old.type for new, old in zip(inputs, self.inputs, strict=True)):
+            # Inference may make up new symbols, and other nodes name the old ones.
+            object.__setattr__(node, "type", self.type)
+        return node.folded()
 
     def folded(self) -> Node:
         """A constant in its place, if it is one."""

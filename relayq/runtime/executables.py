@@ -139,9 +139,10 @@ class OnThisCpu(Compiled):
             np.copyto(buffer, array)
         return sizes
 
-    def _run_whole(self, sizes: RunSizes, prepared: Callable[[RunSizes], Call]) -> None:
-        run = functools.partial(run_whole, self.program, sizes, prepared, self._workspace.memory.grow_arena)
-        self._workspace.sizes = self._adaptive.run(functools.partial(run, next(self.run_numbers)), attrgetter("work"))
+    def _run_whole(self, sizes: RunSizes, prepared: Callable[[RunSizes], Call], settings: Sequence[int] = ()) -> None:
+        options = self._workspace.memory.grow_arena, next(self.run_numbers), settings
+        run = functools.partial(run_whole, self.program, sizes, prepared, *options)
+        self._workspace.sizes = self._adaptive.run(run, attrgetter("work"))
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
         outputs = self.program.sizes_for(shapes_of(inputs)).outputs
@@ -149,7 +150,9 @@ class OnThisCpu(Compiled):
             return self.run_on(inputs, {})
         return [buffer.copy() for buffer in self.run_in_place(inputs)]
 
-    def run_on(self, inputs: Sequence[Array], places: Mapping[int, Array]) -> list[Array]:
+    def run_on(
+        self, inputs: Sequence[Array], places: Mapping[int, Array], settings: Sequence[int] = (0,)
+    ) -> list[Array]:
         """Reads aligned inputs where they lie, and writes each output to its place, or else to a new array."""
         inputs, outputs = list(map(as_kernels_read, inputs)), dict(places)
 
@@ -161,7 +164,7 @@ class OnThisCpu(Compiled):
             arguments = self._arguments(inputs, [outputs[number] for number in sorted(outputs)], arena)
             return functools.partial(self._call, arguments), arena
 
-        self._run_whole(self.program.sizes_for(shapes_of(inputs)), prepared)
+        self._run_whole(self.program.sizes_for(shapes_of(inputs), settings[0]), prepared, settings)
         return [outputs[number] for number in sorted(outputs)]
 
     def run_in_place(self, inputs: Sequence[Tensor]) -> list[Array]:

@@ -15,6 +15,7 @@ from ..ir.shapes.requirements import Requirement
 from ..ir.types import symbols_of
 from ..ir.weight_types import WeightType
 from .sizing import Sizer
+from .variables import LAST_ONLY
 
 ENTRY = "run"
 
@@ -25,6 +26,15 @@ class StepInfo:
     op: str
     dtype: str  # of the weights that it multiplies, or else of its result
     macs: Dim
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    """Names an output that is an input with more appended along `axis`."""
+
+    output: int
+    input: int
+    axis: int
 
 
 @dataclass(frozen=True)
@@ -72,8 +82,9 @@ class Program:
     checks: tuple[Check, ...]  # of the data. If there are any, the last output is their status.
     library: bytes = b""  # the shared library that `module` was loaded from, if it was
     weights: tuple[PackedWeights, ...] | None = None  # None if it comes from a file
-    variables: tuple[Symbol, ...] = ()  # if its shapes or branches depend on data
+    variables: tuple[Symbol, ...] = ()  # which `variables.py` describes
     later_requirements: tuple[Requirement, ...] = ()  # that its code checks
+    caches: tuple[CacheInfo, ...] = ()  # that can grow in place
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -88,5 +99,5 @@ class Program:
     @functools.cached_property
     def delivered(self) -> list[int]:
         """Return the numbers of the outputs whose shapes depend on data. The last step fills those, and no other."""
-        own = set(self.variables)
+        own = set(self.variables) - {LAST_ONLY}
         return [number for number, x in enumerate(self.outputs) if not own.isdisjoint(symbols_of(x.type))]

@@ -13,6 +13,7 @@ from ..errors import QuantizationError
 from ..ir import Dim, Node, Symbol, dims
 from ..ir.shapes.formulas import Formulas
 from ..ir.shapes.requirements import Requirement
+from .variables import LAST_ONLY
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -77,11 +78,12 @@ class Sizer:
         variables: Sequence[Symbol],
     ) -> None:
         self._inputs, self._outputs, self._requirements, self._variables = inputs, outputs, requirements, variables
-        self._before: RunSizes | None = None
+        self._before: tuple[int, RunSizes] | None = None
         self._after: tuple[list[int], RunSizes] | None = None
         self._checked = Formulas(dim for x in requirements for dim in (x.left, x.right))
         self._sizes = Formulas([*(dim for x in outputs for dim in x.shape), arena, *macs])
         self._read = [number for number, x in enumerate(variables) if x in self._sizes.symbols]
+        self._depends_on_data = any(variables[number] != LAST_ONLY for number in self._read)
 
     def refusal(self, shapes: Shapes) -> str:
         """Say why the program can't take these shapes. If it can, the text is empty."""
@@ -99,18 +101,23 @@ class Sizer:
         outputs = tuple(tuple(max(next(values), 0) for _ in x.shape) for x in self._outputs)
         return RunSizes(shapes, outputs, next(values), tuple(values))
 
-    def __call__(self, shapes: Shapes) -> RunSizes:
+    def __call__(self, shapes: Shapes, last_only: int = 0) -> RunSizes:
         """Return the sizes before a run, with 0 for whatever depends on data. Raise if the shapes don't fit."""
-        if (last := self._before) and last.inputs == shapes:
-            return last
+        if (last := self._before) and last[0] == last_only and last[1].inputs == shapes:
+            return last[1]
         if refusal := self.refusal(shapes):
             raise QuantizationError(f"{refusal} Resize or pad the input.")
-        self._before = sizes = self._evaluated(shapes, [0] * len(self._variables))
-        return sizes
+        self._before = last = (
+            last_only,
+            self._evaluated(shapes, [last_only * (x == LAST_ONLY) for x in self._variables]),
+        )
+        return last[1]
 
-    def after(self, shapes: Shapes, variables: Sequence[int]) -> RunSizes:
+    def after(self, before: RunSizes, variables: Sequence[int]) -> RunSizes:
         """Return the sizes of a run that has left these values in the program's variables."""
+        if not self._depends_on_data:
+            return before
         key = [variables[number] for number in self._read]
-        if not ((last := self._after) and last[0] == key and last[1].inputs == shapes):
-            self._after = last = key, self._evaluated(shapes, variables)
+        if not ((last := self._after) and last[0] == key and last[1].inputs == before.inputs):
+            self._after = last = key, self._evaluated(before.inputs, variables)
         return last[1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -13,7 +13,19 @@ from ..errors import QuantizationError
 from ..ir import Array
 from .program import Program
 from .sizing import RunSizes
-from .variables import CAPACITY, DONE, FIXED, LEFT, NEEDS_MEMORY, OUTCOME, RIGHT, RUN_NUMBER, TOO_LARGE, USED
+from .variables import (
+    CAPACITY,
+    DONE,
+    FIRST_SETTING,
+    FIXED,
+    LEFT,
+    NEEDS_MEMORY,
+    OUTCOME,
+    RIGHT,
+    RUN_NUMBER,
+    TOO_LARGE,
+    USED,
+)
 
 # A function that makes a range of steps, and the arena that it uses.
 Call: TypeAlias = tuple[Callable[[int, int], None], Tensor]
@@ -28,11 +40,12 @@ def variables_in(program: Program, arena: Tensor) -> Array:
     return (arena[:size] if isinstance(arena, np.ndarray) else compat.front_of(arena, (size,)).numpy()).view("int64")
 
 
-def start_variables(program: Program, arena: Tensor, run_number: int) -> None:
+def _start_variables(program: Program, arena: Tensor, run_number: int, settings: Sequence[int]) -> None:
     is_here = isinstance(arena, np.ndarray)
     values = variables_in(program, arena) if is_here else np.empty(len(program.variables), "int64")
     values[:] = 0
     values[_CAPACITY], values[_RUN] = arena.shape[0], run_number
+    values[FIRST_SETTING : FIRST_SETTING + len(settings)] = settings
     if not is_here:
         compat.front_of(arena, (values.nbytes,)).copyfrom(values.view("uint8"))
 
@@ -54,6 +67,7 @@ def run_whole(
     prepared: Callable[[RunSizes], Call],
     grow_arena: Callable[[int], None],
     run_number: int,
+    settings: Sequence[int] = (),
 ) -> RunSizes:
     """Run, and return the sizes that it came to. `prepared` finds memory for some sizes, and keeps what still fits."""
     steps = len(program.steps)
@@ -62,7 +76,7 @@ def run_whole(
         return sizes
     while True:
         call, arena = prepared(sizes)
-        start_variables(program, arena, run_number)
+        _start_variables(program, arena, run_number, settings)
         call(0, steps - bool(program.delivered))
         if (values := variables_in(program, arena).tolist())[_OUTCOME] != NEEDS_MEMORY:
             break
@@ -70,7 +84,7 @@ def run_whole(
         grow_arena(int(_GROWTH * values[_USED]))
     if values[_OUTCOME] != DONE:
         raise _failure(program, values)
-    sizes = program.sizes_for.after(sizes.inputs, values)
+    sizes = program.sizes_for.after(sizes, values)
     if program.delivered:
         prepared(sizes)[0](steps - 1, steps)
     return sizes

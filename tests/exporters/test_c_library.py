@@ -1,3 +1,4 @@
+import copy
 import platform
 import re
 import shutil
@@ -12,7 +13,7 @@ import relayq
 from relayq.dialects import dialect
 from relayq.formats import output_names
 from relayq.ir import Symbol, ops
-from tests import control_cases, nets, onnx_models
+from tests import control_cases, decoders, nets, onnx_models
 
 STRICT = "-Wall", "-Wextra", "-Werror", "-pedantic"
 
@@ -188,6 +189,20 @@ def test_data_that_gives_no_shape_is_an_error():
     check(model, feed)
     np.array([5, 5]).tofile("in1")
     assert "it needs 24 to be equal to 25" in example("in0", "in1", "out0").stderr
+
+
+@pytest.mark.slow
+def test_a_session():
+    relayq.export(model := relayq.build(decoders.decoder()), ".")
+    shutil.copy(Path(__file__).with_name("session.c"), "example.c")
+    compile_example("-std=c99")
+    assert (result := example()).returncode == 0, result.stderr
+    first = model.session(decoders.CACHE, last_token=True)
+    expected = [first.run([[1, 2, 3]]), *(first.run([[token]]) for token in range(300))]
+    second = copy.copy(first)
+    first.trim(2)
+    expected += first.run([[7]]), second.run([[7]]), model.session(decoders.CACHE, last_token=True).run([[7]])
+    assert Path("logits").read_bytes() == b"".join(logits.tobytes() for logits, *_ in expected)
 
 
 def test_what_is_refused_leaves_nothing(monkeypatch):

@@ -142,6 +142,8 @@ class Entry:
             yield
             return
         copy_integers(sizes.b, "To", tir.address(arena, 0), tir.address(sizes.variables, 0), count, self.on_gpu)
+        for setting in self.layout.settings:
+            sizes.fix(setting)
         yield
         copy_integers(sizes.b, "From", tir.address(arena, 0), tir.address(sizes.variables, 0), count, self.on_gpu)
 
@@ -174,10 +176,11 @@ class Entry:
             if x.packing or x.is_derived
         )
         needs = tuple(replace(x, left=expanded(x.left), right=expanded(x.right)) for x in self.requirements)
+        caches = tuple(self.plan.caches.values())
         # The code evaluates their sides.
         later = tuple(replace(x, left=0, right=0) for x in self.later_requirements)
         parts = self.inputs, self.outputs, self.constants, self.arena_size, steps, sections, needs, self.plan.checks
-        return Program(module, *parts, library, weights, tuple(self.layout.variables), later)
+        return Program(module, *parts, library, weights, tuple(self.layout.variables), later, caches)
 
     def _layer_data(self, number: int, kernel: Kernel, layer: Node, when: Dim) -> LayerData:
         data, expanded = self.plan.views[layer.inputs[0]], self.plan.definitions.expanded

@@ -47,7 +47,9 @@ class Layout:
         own = [x for call in every if isinstance(call, Assign | Define) for x in call.values]
         own += (x for slots in self.allocations.values() for x in slots)
         counts_runs = any(variables.RUN_NUMBER in x for x in arguments.values())
-        symbols = dict.fromkeys([*variables.FIXED, *own] if own or counts_runs else ())
+        has_settings = plan.caches or variables.LAST_ONLY in self.definitions.symbols(*self.definitions)
+        symbols = dict.fromkeys([*variables.FIXED, *plan.caches, *own] if own or counts_runs or has_settings else ())
+        self.settings = [variables.LAST_ONLY, *plan.caches] if symbols else []
         self.variables = {symbol: number for number, symbol in enumerate(symbols)}
         size, offsets = memory.plan_arena([[x for x in used if x not in self.offsets] for used in uses])
         if front := aligned_size(8 * len(self.variables)):

@@ -71,6 +71,10 @@ class Sizes:
         yield
         self._known, self._may_overflow = known, before
 
+    def fix(self, setting: Symbol) -> None:
+        """Read a variable that keeps its value throughout a run."""
+        self._is_variable[setting], self._known[setting] = False, self.b.hidden(self.current(setting))
+
     def bind(self, symbol: Symbol, value: tir.Expr) -> None:
         self._known[symbol] = value
 

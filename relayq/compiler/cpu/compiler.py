@@ -95,7 +95,7 @@ def _call_of(writer: Writer) -> CallSite:
 
 
 def write_graph(
-    graph: Graph, machine: Machine, prefix: str, on_kernel: Listener | None = None
+    graph: Graph, machine: Machine, prefix: str, on_kernel: Listener | None = None, serves_sessions: bool = True
 ) -> tuple[Entry, Code] | Mismatch:
     batch = workers = 1
     if split := _sample_for_each_thread(graph, machine):
@@ -106,7 +106,9 @@ def write_graph(
     cores = None if machine.compiles_quickly else Cores(machine.threads, machine.cache_bytes)
     tables = Pass("share_tables", functools.partial(share_tables, machine=machine))
     needs = Needs(machine.target, machine.lanes, machine.isa.byte_dtype, ANCHORED.has, cores=cores, own_passes=[tables])
-    if isinstance(planned := plan_for(graph, replace(needs, borrows_weights=machine.compiles_quickly)), Mismatch):
+    is_probe = machine.compiles_quickly
+    needs = replace(needs, borrows_weights=is_probe, serves_sessions=serves_sessions and not is_probe)
+    if isinstance(planned := plan_for(graph, needs), Mismatch):
         return planned
     plan = group_rows(planned)
     in_tiles = {id(inner) for x in nested(plan.calls) if isinstance(x, Loop) and x.is_tiled for inner in x.calls}

@@ -11,6 +11,7 @@ from ...ir import Dim, Node, Symbol, ops
 from ...ir.checks.codes import Check
 from ...ir.shapes.definitions import Definitions
 from ...ir.shapes.requirements import Requirement
+from ...runtime.program import CacheInfo
 from ..fusion import Kernel
 from ..views import View
 
@@ -130,6 +131,7 @@ class Plan:
     definitions: Definitions = field(default_factory=Definitions)
     # These copy the outputs whose shapes depend on data out of the arena, once the caller has made room for them.
     deliveries: tuple[Copy, ...] = ()
+    caches: Mapping[Symbol, CacheInfo] = field(default_factory=dict)  # that can grow in place, by their capacities
     requirements: tuple[Requirement, ...] = ()
     checks: tuple[Check, ...] = ()  # if there are any, the last output is their status
 

@@ -7,13 +7,14 @@ whenever its other readers can follow those strides. Only what can't be placed t
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast
 
 import numpy as np
 
-from ...ir import Dim, Graph, Node, Symbol, TupleType, ops
+from ...ir import Dim, Graph, Node, Symbol, TupleType, dims, ops
 from ...ir.branches import branches_of
 from ...ir.dims import is_multiple
 from ...ir.node import Branch
@@ -21,6 +22,7 @@ from ...ir.ops import is_depthwise
 from ...ir.passes.groups import GroupedDense
 from ...ir.shapes.definitions import Definitions
 from ...ir.types import Type
+from ...runtime.program import CacheInfo
 from ..fusion import fuse
 from ..passes.borrowed import Borrowed
 from ..passes.depth_first.nodes import StoreTile, Tile, TileLoop
@@ -30,7 +32,7 @@ from ..passes.padding import SpareChannels
 from ..views import Storage, View, coalesce
 from . import loop_state
 from .calls import Call, CallPrimFunc, Compute, Copy, Define, Fill, Guarded, KernelCall, Loop, Plan
-from .kv_cache import InPlaceKVCache
+from .kv_cache import KVCache
 
 
 class _Copied(Node, op="copy"):
@@ -40,7 +42,7 @@ class _Copied(Node, op="copy"):
         return self.inputs[0].type
 
 
-_ASSEMBLIES = (ops.Pad, ops.Concatenate, _Copied, StoreTile, InPlaceKVCache, Merge)
+_ASSEMBLIES = (ops.Pad, ops.Concatenate, _Copied, StoreTile, KVCache, Merge)
 _SHARED = 1 << 12  # a constant of more elements may be a layer's weights too
 _LONGEST_STEP = 8  # the most bytes of data that a micro-kernel takes at once
 
@@ -97,13 +99,13 @@ def _insert_copies(graph: Graph) -> Graph:
         return _Copied((new,)) if is_scattered else new
 
     graph = graph.rewrite(visit)
-    return graph.with_outputs(x if isinstance(x, InPlaceKVCache | Measure) else _Copied((x,)) for x in graph.outputs)
+    return graph.with_outputs(x if isinstance(x, KVCache | Measure) else _Copied((x,)) for x in graph.outputs)
 
 
 def _parts(node: Node, view: View) -> Iterator[tuple[Node, View]]:
     """Yield each input of a pad, concatenation or copy, with the part of `view` that it fills."""
     start: Dim = 0
-    for source in node.inputs[:1] if isinstance(node, InPlaceKVCache) else node.inputs:
+    for source in node.inputs:
         ranges = [ops.Span(0, dim) for dim in source.shape]
         if isinstance(node, ops.Pad):
             ranges = [ops.Span(pad[0], dim) for pad, dim in zip(node.pad_width, source.shape, strict=True)]
@@ -150,8 +152,13 @@ class _Placer:
         self.results = graph.with_outputs(x for x in graph.outputs if not isinstance(x, Measure))
         self.arguments = {x: View.whole(x, number) for number, x in enumerate((*graph.inputs, *self.results.outputs))}
         self.views = {node: view for node, view in self.arguments.items() if not self.measured_in(*node.shape)}
-        for node in self.results.outputs:
-            self.views |= node.views(self.results) if isinstance(node, InPlaceKVCache) else {}
+        self.caches = [x for x in self.results.outputs if isinstance(x, KVCache) and x in self.views]
+        self.views.update((x, x.spread(self.views[x])) for x in self.caches)
+
+    @functools.cached_property
+    def in_place(self) -> dict[Node, KVCache]:
+        """Return the concatenations that lie in their caches. Any other is copied there whole."""
+        return {x.inputs[0]: x for x in self.caches if self.views[x.inputs[0]].storage is self.views[x].storage}
 
     def measured_in(self, *given: Dim) -> set[Symbol]:
         """Return their symbols that depend on data."""
@@ -208,7 +215,10 @@ class _Placer:
             for position, (source, part) in enumerate(_parts(node, views[node])):
                 if not is_always_empty(source) and not _same_elements(views[source], part):
                     copy, branch = Copy(views[source], part), node.branch_of_operand(position)
-                    yield Guarded((copy,), is_taken(branch)) if branch else copy
+                    if not position and (cache := self.in_place.get(node)):
+                        yield Guarded((copy,), dims.one_if_less(cache.capacity, 1))
+                    else:
+                        yield Guarded((copy,), is_taken(branch)) if branch else copy
             if isinstance(node, ops.Pad) and not isinstance(node, SpareChannels):
                 yield Fill(node.pad_value, tuple(_borders(node, views[node])))
 
@@ -256,7 +266,7 @@ def _same_elements(a: View, b: View) -> bool:
 
 
 def plan(graph: Graph, definitions: Definitions | None = None) -> Plan:
-    placer = _Placer(graph := _insert_copies(graph), definitions or Definitions())
+    placer = _Placer(graph := _insert_copies(graph), Definitions(definitions or {}))
     for node in reversed(graph.nodes):
         if isinstance(node, _ASSEMBLIES):
             parts = _parts(node, placer.views.setdefault(node, View.whole(node)))
@@ -265,4 +275,6 @@ def plan(graph: Graph, definitions: Definitions | None = None) -> Plan:
                     placer.try_to_place(source, part, placer.branches[node] | node.branch_of_operand(position))
     calls, views, outputs = placer.all_calls(), placer.views, placer.results.outputs
     deliveries = tuple(Copy(views[x], placer.arguments[x]) for x in outputs if placer.measured_in(*x.shape))
-    return Plan(graph.inputs, outputs, calls, views, graph.inputs, placer.definitions, deliveries)
+    caches = {x.capacity: CacheInfo(outputs.index(x), x.past, x.axis) for x in placer.in_place.values()}
+    placer.definitions.update((x.capacity, 0) for x in outputs if isinstance(x, KVCache) and x.capacity not in caches)
+    return Plan(graph.inputs, outputs, calls, views, graph.inputs, placer.definitions, deliveries, caches)

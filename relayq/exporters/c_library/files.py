@@ -25,6 +25,7 @@ from ...runtime.standalone import POOL_OPTIONS, POOL_SOURCE, entry_symbol, needs
 from .tables import literal, write_tables
 
 FUNCTIONS = ("create", "destroy", "input", "output", "resize", "run", "error")
+_SESSION_FUNCTIONS = ("keep", "last_token", "trim", "copy")
 
 
 def template(file: str, name: str) -> str:
@@ -77,12 +78,14 @@ def library_files(graph: Graph, output_names: Sequence[str], backend: Backend, n
     program = entry.program(None)
     outputs = [x.named(own) for x, own in zip(program.results, output_names, strict=True)]
     header, most_axes = _header(name, program.inputs, outputs), max(1, *(x.rank for x in (*program.inputs, *outputs)))
+    public = " ".join(f"{name}_{function};" for function in (*FUNCTIONS, *_SESSION_FUNCTIONS))
     sources = {
         "api.h": header,
         "library.c": template("library.c", name),
+        "session.h": template("session.h", name),
         "tables.h": write_tables(program, outputs, backend.device.needs),
         # With nothing else in sight, any number of models can be linked into one program.
-        "exports": f"{{ global: {' '.join(f'{name}_{function};' for function in FUNCTIONS)} local: *; }};",
+        "exports": f"{{ global: {public} local: *; }};",
     }
     options = [
         *(f"-I{POOL_SOURCE.parent}", f"-DENTRY={entry_symbol(HAS_RELAY)}", f"-DMAX_AXES={most_axes}", *POOL_OPTIONS),

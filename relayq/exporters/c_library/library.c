@@ -39,6 +39,11 @@ typedef struct {
   bool is_of_index;
 } Check;
 
+// An output that is an input with more appended along `axis`.
+typedef struct {
+  int output, input, axis;
+} Cache;
+
 #include "tables.h"
 
 // The entry function takes any status, the constants and the arena after the inputs and outputs.
@@ -49,11 +54,21 @@ void ENTRY(void);
 extern const char relayq_constants[] __attribute__((visibility("hidden")));
 __asm__(".pushsection .rodata\n.balign 64\nrelayq_constants:\n.incbin \"constants.bin\"\n.popsection");
 
+// What a session keeps for one input. A KV cache has room for `capacity` positions along its axis.
+typedef struct {
+  bool is_kept, is_held;
+  int output;
+  const Cache* cache;
+  char* data;
+  int64_t shape[MAX_AXES], capacity;
+} Kept;
+
 struct model_context {
   RelayqPool* pool;
   int threads;
   bool has_sizes;
-  int64_t runs;
+  int64_t runs, settings[VARIABLES + LAST_ONLY + 1];
+  Kept kept[MODEL_INPUTS + 1];
   model_tensor described[TENSORS];
   RelayqTensor tensors[TENSORS];
   size_t capacity[TENSORS];
@@ -112,12 +127,11 @@ static void forget_results(model_context* context) {
 
 static model_status too_large(void) { return fail(MODEL_BAD_SHAPE, "The shapes are too large."); }
 
-// Before a run there are no `variables`, and each counts as 0.
 static model_status evaluate(int64_t* values, int64_t shapes[][MAX_AXES], const int64_t* variables) {
   for (int n = 0; n < FORMULAS; ++n) {
     Formula x = formulas[n];
     if (x.op == NUMBER || x.op == DIMENSION) values[n] = x.op == NUMBER ? x.left : shapes[x.left][x.right];
-    else if (x.op == VARIABLE) values[n] = variables ? variables[x.left] : 0;
+    else if (x.op == VARIABLE) values[n] = variables[x.left];
     else if (!apply(x.op, values[x.left], values[x.right], &values[n])) return too_large();
   }
   return MODEL_OK;
@@ -159,19 +173,26 @@ static model_status fit(model_context* context, int n) {
     const int64_t length = context->values[declared[n].shape[axis]];
     if (__builtin_mul_overflow(bytes, context->shapes[n][axis] = length < 0 ? 0 : length, &bytes)) return too_large();
   }
-  return reserve(context, n, context->described[n].bytes = bytes);
+  context->described[n].bytes = bytes;
+  // A KV cache lies where the session keeps it.
+  for (const Kept* x = context->kept; x < context->kept + MODEL_INPUTS; ++x)
+    if (x->cache && (n == x->cache->input || n == MODEL_INPUTS + x->output)) return MODEL_OK;
+  return reserve(context, n, bytes);
 }
+
+#include "session.h"
 
 static model_status set_sizes(model_context* context, const int64_t* const* given) {
   int64_t shapes[TENSORS][MAX_AXES];
   for (int n = 0; n < MODEL_INPUTS; ++n) {
     const int64_t* shape = given ? given[n] : NULL;
+    if (!shape && context->kept[n].is_held) shape = context->kept[n].shape;
     if (!shape && is_dynamic(n)) return fail(MODEL_BAD_ARGUMENT, "Input '%s' is dynamic, and needs a shape.", declared[n].name);
     for (int axis = 0; axis < declared[n].rank; ++axis)
       if ((shapes[n][axis] = (shape ? shape : context->shapes[n])[axis]) < 0)
         return fail(MODEL_BAD_SHAPE, "Dimension %d of input '%s' is negative.", axis, declared[n].name);
   }
-  model_status status = evaluate(context->values, shapes, NULL);
+  model_status status = evaluate(context->values, shapes, context->settings);
   if (!status) status = check_shapes(context->values, shapes);
   for (int n = 0; n < TENSORS && !status; ++n) status = fit(context, n);
   forget_results(context);
@@ -182,6 +203,21 @@ static model_status set_sizes(model_context* context, const int64_t* const* give
 model_status model_resize(model_context* context, const int64_t* const* shapes) {
   if (!context) return fail(MODEL_BAD_ARGUMENT, "The context is null.");
   model_status status = set_sizes(context, shapes);
+  if (status) forget_sizes(context);
+  for (int n = 0; n < MODEL_INPUTS && shapes && !status; ++n)
+    if (shapes[n]) context->kept[n].is_held = false;
+  return status;
+}
+
+// What a session holds has grown since its shapes were set. The other inputs keep theirs.
+static model_status follow_what_is_held(model_context* context) {
+  const int64_t* shapes[MODEL_INPUTS + 1];
+  bool holds_any = false;
+  for (int n = 0; n < MODEL_INPUTS; ++n) {
+    shapes[n] = context->kept[n].is_held ? NULL : context->shapes[n];
+    holds_any |= context->kept[n].is_held;
+  }
+  model_status status = holds_any ? set_sizes(context, shapes) : MODEL_OK;
   if (status) forget_sizes(context);
   return status;
 }
@@ -214,6 +250,7 @@ void model_destroy(model_context* context) {
   relayq_pool_destroy(context->pool);
   for (int n = 0; n < TENSORS; ++n)
     if (n != CONSTANTS) free(context->tensors[n].data);
+  for (int n = 0; n < MODEL_INPUTS; ++n) free(context->kept[n].data);
   free(context);
 }
 
@@ -239,7 +276,11 @@ static model_status outcome_of_checks(const model_context* context) {
 }
 
 static model_status make_steps(model_context* context, int first, int last) {
-  int outcome = relayq_pool_run(context->pool, context->threads, ENTRY, context->tensors, TENSORS, first, last);
+  RelayqTensor tensors[TENSORS];
+  memcpy(tensors, context->tensors, sizeof tensors);
+  for (const Kept* x = context->kept; x < context->kept + MODEL_INPUTS; ++x)
+    if (x->cache) tensors[x - context->kept].data = tensors[MODEL_INPUTS + x->output].data = x->data;
+  int outcome = relayq_pool_run(context->pool, context->threads, ENTRY, tensors, TENSORS, first, last);
   if (outcome == RELAYQ_NO_MEMORY) return fail(MODEL_NO_MEMORY, "There is no memory for a kernel's scratch.");
   return outcome ? fail(MODEL_FAILED, "A kernel refused its operands.") : MODEL_OK;
 }
@@ -248,7 +289,7 @@ static model_status make_steps(model_context* context, int first, int last) {
 static model_status make_steps_until_they_fit(model_context* context) {
   for (const int64_t run = context->runs++;;) {
     int64_t* variables = context->tensors[ARENA].data;
-    memset(variables, 0, VARIABLES * sizeof *variables);
+    memcpy(variables, context->settings, VARIABLES * sizeof *variables);
     variables[CAPACITY] = context->capacity[ARENA];
     variables[RUN_NUMBER] = run;
     model_status status = make_steps(context, 0, STEPS - DELIVERS);
@@ -272,23 +313,26 @@ model_status model_run(model_context* context, const void* const* inputs, void* 
   if (!context || (MODEL_INPUTS > 0 && !inputs) || !outputs) return fail(MODEL_BAD_ARGUMENT, "An argument of model_run is null.");
   for (int n = 0; n < MODEL_INPUTS && !context->has_sizes; ++n)
     if (is_dynamic(n)) return fail(MODEL_BAD_SHAPE, "Input '%s' has dynamic dimensions. Call model_resize first.", declared[n].name);
-  model_status status = context->has_sizes ? MODEL_OK : model_resize(context, NULL);
+  model_status status = context->has_sizes ? follow_what_is_held(context) : model_resize(context, NULL);
   forget_results(context);
   for (int n = 0; n < PORTS && !status; ++n)
-    if (context->described[n].bytes && !(n < MODEL_INPUTS ? inputs[n] : outputs[n - MODEL_INPUTS]))
+    if (context->described[n].bytes && is_the_callers(context, n) && !(n < MODEL_INPUTS ? inputs[n] : outputs[n - MODEL_INPUTS]))
       status = fail(MODEL_BAD_ARGUMENT, "The pointer for '%s' is null.", declared[n].name);
   if (status) return status;
-  for (int n = 0; n < MODEL_INPUTS; ++n)
-    if (context->described[n].bytes) memcpy(context->tensors[n].data, inputs[n], context->described[n].bytes);
+  for (int n = 0; n < MODEL_INPUTS && !status; ++n)
+    if (context->kept[n].is_kept) status = before_a_run(context, n, inputs[n]);
+    else if (context->described[n].bytes) memcpy(context->tensors[n].data, inputs[n], context->described[n].bytes);
   // The code checks the dimensions that these share with the inputs, even before it fills them.
   for (int n = MODEL_INPUTS; n < PORTS && !status; ++n)
     if (declared[n].depends_on_data) status = fit(context, n);
   if (!status) status = VARIABLES > 0 ? make_steps_until_they_fit(context) : make_steps(context, 0, STEPS);
   if (!status) status = outcome_of_checks(context);
   if (!status && DELIVERS) status = deliver(context);
+  for (int n = 0; n < MODEL_INPUTS && !status; ++n)
+    if (context->kept[n].is_kept) status = after_a_run(context, n);
   if (status) return forget_results(context), status;
   for (int n = MODEL_INPUTS; n < PORTS; ++n)
-    if (context->described[n].bytes && !declared[n].depends_on_data)
+    if (context->described[n].bytes && !declared[n].depends_on_data && is_the_callers(context, n))
       memcpy(outputs[n - MODEL_INPUTS], context->tensors[n].data, context->described[n].bytes);
   return MODEL_OK;
 }

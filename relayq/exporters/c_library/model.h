@@ -56,6 +56,17 @@ model_status model_resize(model_context* context, const int64_t* const* shapes);
 // The pointer for an output that `depends_on_data` is ignored: model_output gives its shape and its `data`.
 model_status model_run(model_context* context, const void* const* inputs, void* const* outputs);
 
+// A session. From now on the context keeps this output, as this input of its next run: a KV cache, or a state.
+// Runs write nothing to the output's pointer. They read the input's only the first time, and after model_resize is
+// given a shape for that input, which starts a new sequence. With null for its shape, model_resize uses the one kept.
+model_status model_keep(model_context* context, int output, int input);
+// Makes the first output of a decoder hold its last token alone, or all tokens again. Call model_resize after it.
+model_status model_last_token(model_context* context, int is_on);
+// Keeps only the first `length` positions of the KV cache.
+model_status model_trim(model_context* context, int64_t length);
+// Makes a context that goes on from the same cache, in memory of its own.
+model_status model_copy(const model_context* context, model_context** copy);
+
 // The cause of the calling thread's latest failure.
 const char* model_error(void);
 

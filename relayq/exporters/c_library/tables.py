@@ -10,6 +10,7 @@ import numpy as np
 from ...compat import HAS_RELAY, llvm
 from ...ir import Dim, Node, Symbol, dims, ops
 from ...ir.checks import codes
+from ...ir.types import symbols_of
 from ...runtime import variables
 from ...runtime.host import AMX_INT8, SYSTEM
 from ...runtime.program import Program
@@ -96,16 +97,19 @@ def write_tables(program: Program, outputs: Sequence[Node], needs: Sequence[str]
     )
     slots = (f"{x.name.rpartition('.')[2].upper()} = {number}" for number, x in enumerate(variables.FIXED))
     checks = (_row(literal(x.message), literal(x.after_index), int(x.kind == "index")) for x in program.checks)
+    has_last_only = any(variables.LAST_ONLY in symbols_of(x.type) for x in outputs)
     parts = [
         f"enum {{ STEPS = {len(program.steps)}, HAS_STATUS = {int(bool(program.checks))} }};",
         f"enum {{ INDEX_BITS = {codes.INDEX_BITS}, MAX_CHECKS = {codes.MAX_CHECKS} }};",
         f"enum {{ VARIABLES = {len(program.variables)}, DELIVERS = {int(bool(program.delivered))} }};",
         f"enum {{ {', '.join(slots)} }};",
+        f"enum {{ CACHES = {len(program.caches)}, HAS_LAST_ONLY = {int(has_last_only)} }};",
         f"enum {{ NEEDS_MEMORY = {variables.NEEDS_MEMORY}, TOO_LARGE = {variables.TOO_LARGE} }};",
         _table("Formula", "formulas", formula.rows),
         _table("Declared", "declared", tensors),
         _table("Requirement", "requirements", requirements),
         _table("Requirement", "later_requirements", later),
+        _table("Cache", "caches", (_row(x.output, x.input, x.axis) for x in program.caches)),
         _table("Check", "checks", checks),
         _missing_feature(needs),
     ]

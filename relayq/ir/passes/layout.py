@@ -38,6 +38,8 @@ def _permuted(node: Node, order: Sequence[int]) -> _Permuted:
 
 def _leading_order(node: Node, sources: Sequence[_Permuted]) -> Order | None:
     """Return the order of the largest operand, preferring one that is already permuted."""
+    if isinstance(node, ops.Concatenate) and isinstance(node.inputs[0], ops.Var) and not node.inputs[0].is_static:
+        return None  # A KV cache must keep its layout, to grow in place.
     full = [source for source in sources if source.node.rank == node.rank and not source.node.is_const]
     return max(full, key=lambda source: (source.node.size, source.order is not None)).order if full else None
 
