@@ -280,6 +280,14 @@ class Builder:
         self.emit(tir.For(counter, start, end, getattr(tir.ForKind, kind.upper()), body))
 
     @contextlib.contextmanager
+    def outlined(self) -> Iterator[None]:
+        """Have TVM make the block a function of its own, which takes whatever it uses as arguments."""
+        self._scopes.append([])
+        yield
+        body = self._close_scope()
+        self.emit(tir.AttrStmt(_int32(0), "compute_scope", _text("steps"), body))
+
+    @contextlib.contextmanager
     def while_loop(self, condition: Expr) -> Iterator[None]:
         self._scopes.append([])
         yield

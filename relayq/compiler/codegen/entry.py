@@ -25,6 +25,8 @@ from .sizes import Sizes
 from .steps import describe
 
 _LARGE_TENSOR = 256  # bytes
+# LLVM's time grows with the square of a function's length.
+_STEPS_IN_A_FUNCTION = 32
 Listener = Callable[[str, PrimFunc], None]
 
 
@@ -131,9 +133,11 @@ class Entry:
                 place = functools.partial(address, worker, start + iteration)
                 options = self.later_requirements, self.on_gpu, self._parallel_tiles
                 writer = CallWriter(sizes, layout, self.sites, place, *options)
-                for step in self.steps:
-                    writer.prepare(step)
-                    yield functools.partial(writer.write, step)
+                for first in range(0, len(self.steps), _STEPS_IN_A_FUNCTION):
+                    for step in (steps := self.steps[first : first + _STEPS_IN_A_FUNCTION]):
+                        writer.prepare(step)
+                    with b.outlined() if len(steps) < len(self.steps) else contextlib.nullcontext():
+                        yield from (functools.partial(writer.write, step) for step in steps)
 
     @contextlib.contextmanager
     def _variables_from(self, sizes: Sizes, arena: tir.Buffer) -> Iterator[None]:
