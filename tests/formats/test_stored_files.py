@@ -56,6 +56,28 @@ def test_saved_models_still_refuse_a_bad_index(path, tmp_path):
                 model.run([0, 5 - shift])
 
 
+VARIABLES = """n (float[L] x, float[P] past, int64 n) => (int64[N] counted, float[T] present) {
+    counted = Range(zero, n, one)  present = Concat <axis = 0> (past, x) }"""
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("variables_v*.rq")), ids=lambda path: path.name)
+def test_saved_models_with_variables(path):
+    for target in ["llvm", None][: 1 + (relayq.compat.llvm.host_architecture() == "x86_64")]:
+        session = relayq.load(path, target).session({"present": "past"})
+        _, first = session.run({"x": [1.0], "n": 9999})
+        counted, second = session.run({"x": [2.0, 3.0], "n": 2})
+        assert (counted.tolist(), second.tolist(), np.shares_memory(first, second)) == ([0, 1], [1, 2, 3], True)
+
+
+def test_a_saved_model_whose_code_assumes_no_broadcast_still_broadcasts(tmp_path):
+    is_own = relayq.compat.llvm.host_architecture() == "x86_64"
+    relayq.load(FIXTURES / "broadcast_v6_relax.rq", None if is_own else "llvm").save(tmp_path / "again.rq")
+    model = relayq.load(tmp_path / "again.rq")
+    assert [model.run({"x": [1.0, 2.0], "y": y})[0].tolist() for y in ([3.0, 5.0], [3.0])] == [[4, 7], [4, 5]]
+    with pytest.raises(relayq.QuantizationError, match=r"2 and 3|3 and 2"):
+        model.run({"x": [1.0, 2.0], "y": [1.0, 2.0, 3.0]})
+
+
 def packed_layers():
     """For AVX2, one has Winograd's weights, one has some that could saturate, and one has widened ones."""
     net = nets.Net()
