@@ -21,7 +21,7 @@ _SCOPES = "pkg.torch.onnx.name_scopes"  # the modules around an op, and then the
 
 
 @contextlib.contextmanager
-def _for_inference(module: Untyped) -> Iterator[None]:
+def for_inference(module: Untyped) -> Iterator[None]:
     """Put the module in `eval` mode for the block, and silence the exporter's warnings of its own workings."""
     modes, log = {part: part.training for part in module.modules()}, logging.getLogger("torch.onnx")
     level = log.level
@@ -61,14 +61,14 @@ def _output_names(program: Untyped, count: int) -> list[str]:
 def _fix_axes(model: ModelProto, program: Untyped) -> None:
     """The exporter leaves an axis dynamic even if the module's code allows it only one size."""
     inputs = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
-    for port in model.graph.input:
+    for port in (x for x in model.graph.input if x.name in inputs):
         for dim, size in zip(port.type.tensor_type.shape.dim, inputs[port.name].shape, strict=True):
             allowed = None if isinstance(size, int) else program.range_constraints.get(size.node.expr)
             if allowed is not None and allowed.lower == allowed.upper:
                 dim.dim_value = int(allowed.lower)
 
 
-def _name_dynamic_axes(model: ModelProto, axes: Sequence[int]) -> None:
+def name_dynamic_axes(model: ModelProto, axes: Sequence[int]) -> None:
     names: dict[str, str] = {}
     for port in model.graph.input:
         for axis, dim in enumerate(port.type.tensor_type.shape.dim):
@@ -88,9 +88,40 @@ def _arguments(example_inputs: Untyped) -> tuple[tuple[Untyped, ...], dict[str, 
     return tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {}
 
 
+def exported(
+    module: Untyped,
+    args: tuple[Untyped, ...],
+    kwargs: dict[str, Untyped],
+    shapes: Untyped,
+    input_names: Sequence[str] | None = None,
+) -> tuple[ModelProto, Untyped]:
+    """Return the model, and PyTorch's exported program. `shapes` is a `torch.export.ShapesCollection`."""
+    torch, _ = require("torch"), require("onnxscript")
+    try:
+        with for_inference(module):
+            options = {
+                "dynamic_shapes": shapes.dynamic_shapes(module, args, kwargs),
+                "optimize": False,
+                "input_names": input_names,
+            }
+            program = torch.onnx.export(module, args, kwargs=kwargs, dynamo=True, verbose=False, **options)
+    except (torch.onnx.OnnxExporterError, TypeError) as error:
+        cause = [*str(error.__cause__ or error).strip().splitlines(), ""][0].rstrip(".")
+        raise QuantizationError(
+            f"PyTorch can't export the module: {cause}. Check that it runs on `example_inputs`, and that "
+            "`torch.export.export` takes it."
+        ) from error
+    model = program.model_proto
+    leaves = {name for name, part in module.named_modules(remove_duplicate=False) if name and not list(part.children())}
+    for node in model.graph.node:
+        node.name = _node_name(node, leaves)
+    _fix_axes(model, program.exported_program)
+    return model, program.exported_program
+
+
 def trace(module: Untyped, example_inputs: object, open_axes: Sequence[int]) -> tuple[ModelProto, list[str]]:
     """Return the model, and the names of its outputs."""
-    torch, _ = require("torch"), require("onnxscript")
+    torch = require("torch")
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, but got {type(module).__name__}.")
     if not isinstance(open_axes, Sequence) or not all(isinstance(axis, int) and axis >= 0 for axis in open_axes):
@@ -105,20 +136,6 @@ def trace(module: Untyped, example_inputs: object, open_axes: Sequence[int]) -> 
         )
     for x in tensors:
         shapes[x] = {axis: torch.export.Dim.AUTO for axis in open_axes if axis < x.ndim}
-    try:
-        with _for_inference(module):
-            options = {"dynamic_shapes": shapes.dynamic_shapes(module, args, kwargs), "optimize": False}
-            program = torch.onnx.export(module, args, kwargs=kwargs, dynamo=True, verbose=False, **options)
-    except (torch.onnx.OnnxExporterError, TypeError) as error:
-        cause = [*str(error.__cause__ or error).strip().splitlines(), ""][0].rstrip(".")
-        raise QuantizationError(
-            f"PyTorch can't export the module: {cause}. Check that it runs on `example_inputs`, and that "
-            "`torch.export.export` takes it."
-        ) from error
-    model = program.model_proto
-    leaves = {name for name, part in module.named_modules(remove_duplicate=False) if name and not list(part.children())}
-    for node in model.graph.node:
-        node.name = _node_name(node, leaves)
-    _fix_axes(model, program.exported_program)
-    _name_dynamic_axes(model, open_axes)
-    return model, _output_names(program.exported_program, len(model.graph.output))
+    model, program = exported(module, args, kwargs, shapes)
+    name_dynamic_axes(model, open_axes)
+    return model, _output_names(program, len(model.graph.output))

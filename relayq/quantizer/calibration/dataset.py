@@ -45,6 +45,21 @@ def samples_of(dataset: Untyped) -> Iterable[object]:
     return dataset
 
 
+def _with_empty_cache(sample: object, inputs: Sequence[Node]) -> object:
+    """A decoder's sample may leave out its whole KV cache, if that has Optimum's names and layout."""
+    pasts = [x for x in inputs if x.name.startswith("past_key_values.")]
+    can_be_empty = all(
+        x.rank == 4 and [isinstance(dim, int) for dim in x.shape[1:]] == [True, False, True] for x in pasts
+    )
+    if not (isinstance(sample, Mapping) and pasts and can_be_empty and inputs[0].name in sample):
+        return sample
+    if any(x.name in sample for x in pasts):
+        return sample
+    first = to_numpy(sample[inputs[0].name], f"Input {inputs[0].name!r}")
+    batch = len(first) if first.ndim == inputs[0].rank > 0 else 1
+    return {**sample, **{x.name: np.zeros((batch, x.dims[1], 0, x.dims[3]), x.dtype) for x in pasts}}
+
+
 def feeds(dataset: object, inputs: Sequence[Node], defaults: Collection[str] = ()) -> Iterator[Feed]:
     """Yield the dataset's feeds. Batches of another size are regrouped, and a last short one repeats its rows."""
     if not all(variable.is_tensor for variable in inputs):
@@ -52,7 +67,9 @@ def feeds(dataset: object, inputs: Sequence[Node], defaults: Collection[str] = (
     waiting: list[Feed] = []
     batch, number = 1, -1
     for number, sample in enumerate(samples_of(dataset)):
-        pairs = zip(by_input(sample, inputs, f"Sample {number}", defaults), inputs, strict=True)
+        pairs = zip(
+            by_input(_with_empty_cache(sample, inputs), inputs, f"Sample {number}", defaults), inputs, strict=True
+        )
         arrays = [checked(value, x, f"Input {x.name!r} of sample {number}") for value, x in pairs]
         misfits = [(array, x) for array, x in zip(arrays, inputs, strict=True) if not fits(array.shape, x)]
         if not misfits:
