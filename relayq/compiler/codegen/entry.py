@@ -136,7 +136,8 @@ class Entry:
                 for first in range(0, len(self.steps), _STEPS_IN_A_FUNCTION):
                     for step in (steps := self.steps[first : first + _STEPS_IN_A_FUNCTION]):
                         writer.prepare(step)
-                    with b.outlined() if len(steps) < len(self.steps) else contextlib.nullcontext():
+                    # If the last were outlined too, TVM would give the return its debug location, which LLVM refuses.
+                    with b.outlined() if first + len(steps) < len(self.steps) else contextlib.nullcontext():
                         yield from (functools.partial(writer.write, step) for step in steps)
 
     @contextlib.contextmanager
