@@ -299,13 +299,13 @@ def _adaptive_pool(call: DialectCall) -> Value | None:
     return channels_first(call, compute)
 
 
-def _coordinates(attrs: Attrs) -> str:
+def coordinates_of(attrs: Attrs) -> str:
     return attrs.get("coordinate_transformation_mode") or ("align_corners" if attrs["align_corners"] else "asymmetric")
 
 
 def repeats_its_elements(attrs: Attrs) -> bool:
     """Return whether, with a whole factor, a resize's output i reads its input i // factor."""
-    mode = _coordinates(attrs)
+    mode = coordinates_of(attrs)
     roundings = {"asymmetric": ("", "floor"), "half_pixel": ("round", "round_prefer_floor", "round_prefer_ceil")}
     return attrs["method"] == "nearest_neighbor" and attrs.get("rounding_method", "") in roundings.get(mode, ())
 
@@ -313,7 +313,7 @@ def repeats_its_elements(attrs: Attrs) -> bool:
 @converts(["nn.upsampling", "image.resize2d"], static=True)
 def _resize(call: DialectCall) -> Value | None:
     if call.attrs["method"] in ("linear", "bilinear") and call.result.dtype == call.data.dtype:
-        return linear_resize(call.data, call.result.dims, _coordinates(call.attrs))
+        return linear_resize(call.data, call.result.dims, coordinates_of(call.attrs))
     pairs = list(zip(call.result.dims, call.data.dims, strict=True))
     if (
         not repeats_its_elements(call.attrs)

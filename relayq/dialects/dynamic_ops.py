@@ -11,8 +11,7 @@ from dataclasses import replace
 from ..compat import TvmObject
 from ..ir import Dim, Graph, Mismatch, Node, Shape, Symbol, dims, ops
 from ..ir.shapes import sizes
-from . import dialect, resizing
-from .canonical import repeats_its_elements
+from . import dialect, image_ops, resizing  # noqa: F401  `image_ops` registers its converters.
 from .host_ops import reading, reading_boxes  # noqa: F401  They register their converters.
 from .opaque_calls import CONVERTERS, OpaqueCall, converts
 from .resizing import ENDLESS
@@ -156,18 +155,18 @@ def _repeat(call: OpaqueCall) -> Tensor | None:
     return None if axis is None else resizing.repeat(call.args[0], axis, call.attrs["repeats"])
 
 
-@converts("nn.upsampling image.resize2d")
-def _upsample(call: OpaqueCall) -> Tensor | None:
-    x, attrs = call.args[0], call.attrs
-    axes, size = list(map(attrs["layout"].index, "HW")), attrs.get("size") or attrs.get("shape")
-    factors = [attrs.get("scale_h"), attrs.get("scale_w")]
-    if size:
-        factors = [dims.exact_quotient(new, x.shape[axis]) for new, axis in zip(size, axes, strict=True)]
-    if not (repeats_its_elements(attrs) and all(isinstance(n, int | float) and n % 1 == 0 for n in factors)):
+@converts("dyn.tile")
+def _tile_by_values(call: OpaqueCall) -> Tensor:
+    x, counts, rank = call.args[0], resizing.lengths(call.args[1].astype("int64")), call.node.rank
+    return resizing.tile(x.unsqueeze(*range(rank - x.rank)), (*[1] * (rank - len(counts)), *counts))
+
+
+@converts("dyn.nn.pad")
+def _pad_by_values(call: OpaqueCall) -> Tensor | None:
+    if call.attrs["pad_mode"] != "constant":
         return None
-    for axis, factor in zip(axes, factors, strict=True):
-        x = resizing.repeat(x, axis, int(factor))  # type: ignore[arg-type]
-    return x if x.dtype == call.node.dtype else None
+    x, widths = call.args[0], resizing.lengths(call.args[1].astype("int64"))
+    return x.pad(list(zip(widths[::2], widths[1::2], strict=True)), call.args[2].astype(x.dtype))
 
 
 @converts("take")

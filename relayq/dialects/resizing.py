@@ -99,6 +99,15 @@ def repeat(x: Tensor, axis: int, count: int) -> Tensor:
     return x if count == 1 else _repeated(x, x.axis(axis), count, x.axis(axis) + 1)
 
 
+def depth_to_space(x: Tensor, side: int, mode: str) -> Tensor:
+    (batch, _, height, width), depth = x.shape, x.shape[1] // side**2
+    if mode == "DCR":
+        blocks = x.reshape(batch, side, side, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(batch, depth, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(batch, depth, height * side, width * side)
+
+
 def conv_transpose(
     x: Tensor, weight: Tensor, strides: Sequence[int], dilation: Sequence[int], groups: int, name: str
 ) -> Tensor:

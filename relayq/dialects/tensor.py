@@ -329,6 +329,12 @@ def place_of(extreme: type[ops.Reduction], x: Tensor, axis: int, keepdims: bool 
     return places.reduce(ops.Max if last else ops.Min, [axis], keepdims).astype("int64")
 
 
+def round_to_even(x: Tensor) -> Tensor:
+    below = x.apply(ops.Floor)
+    rest, is_odd = x - below, (below * 0.5).apply(ops.Floor).differs(below * 0.5)
+    return where((rest > 0.5) | (rest.equals(0.5) & is_odd), below + 1, below)
+
+
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len({x.rank for x in parts}) > 1:
         raise ValueError(f"tensors of shapes {[x.shape for x in parts]} can't be joined")

@@ -10,9 +10,10 @@ from relayq.compat import cuda_compilers, tvm
 from relayq.compiler.cuda.matmul import tiling
 from relayq.dialects import dialect
 from relayq.ir import Graph, Symbol, ops
-from tests import dynamic_cases, edge_values, host_cases, nets, rms_norms
+from tests import control_cases, dynamic_cases, edge_values, host_cases, nets, rms_norms
 from tests.gpu import cases as gpu_cases
 from tests.kernel_cases import CASES, IntegerNet, case, with_results
+from tests.onnx_models import in_onnxruntime
 from tests.random_graphs import random_module
 from tests.tvm_scripts import EXECUTORS, Script
 
@@ -258,3 +259,22 @@ def test_a_dynamic_transformer_saved_and_lowered(cuda, tmp_path):
     script = Script(relayq.lower(qmod, target), target, "vm")
     for run in (relayq.load(tmp_path / "model.rq").run, lambda feed: script.run(feed, device=tvm.cuda())):
         assert min(nets.sqnr(nets.in_numpy(qmod)(feed)[0], run(feed)[0]) for feed in feeds) > 45
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        "a predicted length",
+        "a length within nested branches",
+        "a loop that ends on data",
+        "a state that grows",
+        "attention whose mask broadcasts",
+    ],
+)
+def test_shapes_and_branches_that_depend_on_data(cuda, case):
+    onnx_model, feeds = control_cases.CASES[case]
+    model = nets.built(relayq.from_onnx(onnx_model)[0], cuda, tvm_ops=True)
+    for feed in feeds[::2]:
+        for ours, theirs in zip(model.run(feed), in_onnxruntime(onnx_model)(feed), strict=True):
+            assert nets.sqnr(theirs, ours) > 90

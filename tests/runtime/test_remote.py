@@ -45,6 +45,14 @@ def test_run_benchmark_and_profile(qmod, server):
     assert [step.name for step in model.profile(runs=1, remote=session).steps if step.macs][-1] == "head"
 
 
+def test_shapes_that_depend_on_data(server):
+    (onnx_model, feeds), session = control_cases.CASES["a predicted length"], connect(server)
+    model = relayq.build(relayq.from_onnx(onnx_model)[0])
+    for feed in feeds:
+        nets.assert_same(model.run(feed), model.run(feed, session))
+    assert sum(step.macs for step in model.profile(feeds[0], runs=1, remote=session).steps) == 5 * 8 * 4
+
+
 def test_bools_and_each_models_own_thread_count(server, monkeypatch):
     (mod, feed, expected), session = with_bools(), connect(server)
     monkeypatch.setenv("TVM_NUM_THREADS", "1")

@@ -28,6 +28,11 @@ def _not_an_op(node: Opaque) -> Mismatch | None:
     return Mismatch("a Relax function call or side effect") if node.op_name in NOT_OPS or node.is_impure else None
 
 
+def _is_plain_kernel(node: Opaque) -> bool:
+    """Return whether it calls a TIR function that takes nothing but tensors."""
+    return node.op_name == "call_tir" and node.expression is not None and len(node.expression.args) == 2
+
+
 def _all_but(mod: Any, name: str) -> dict[Any, Any]:
     """Return every function but the named one and its branches."""
     return {var: body for var, body in mod.functions.items() if var.name_hint.partition(writer.BRANCH)[0] != name}
@@ -118,6 +123,10 @@ class RelaxDialect(Dialect):
     def result_type(self, node: Opaque, inputs: Sequence[Node]) -> Type | Mismatch:
         if mismatch := _not_an_op(node):
             return mismatch
+        if _is_plain_kernel(node):
+            declared = (reader.dimensions(x.ty) for x in node.expression.args[1].fields)
+            pairs = [pair for x in inputs for pair in zip(next(declared), x.shape, strict=False)]
+            return reader.read_type(node.expression.ty, {x: dim for x, dim in pairs if isinstance(x, tvm.ir.Var)})
         if node.op_name in traits.TIR_CALLS | traits.EXTERNAL_CALLS:
             return Mismatch("a call of a kernel that states its own shapes")
         return self.call(lambda *args: node.write(args), inputs).type
@@ -126,6 +135,10 @@ class RelaxDialect(Dialect):
         if mismatch := _not_an_op(node):
             return mismatch
         module = graph.origin and graph.origin.module
+        if module and _is_plain_kernel(node) and not node.is_static:
+            return PrimFuncCall(
+                node.inputs, function=module[node.expression.args[0]], declared=node.type, name=node.name
+            )
         mod, passed = self._trace(lambda *args: writer.expression(node, args), node.inputs, module)
         with own_pass_context(), target:
             for lowering in (

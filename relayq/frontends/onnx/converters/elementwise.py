@@ -9,16 +9,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ....dialects.tensor import Tensor, full, of, tensor, total, where
+from ....dialects.tensor import Tensor, full, of, round_to_even, tensor, total, where
 from ....ir import composites, ops
 from .. import files, tvm_ops
 from ..registry import MICROSOFT, OnnxCall, Runs, converts
-
-
-def round_to_even(x: Tensor) -> Tensor:
-    below = x.apply(ops.Floor)
-    rest, is_odd = x - below, (below * 0.5).apply(ops.Floor).differs(below * 0.5)
-    return where((rest > 0.5) | (rest.equals(0.5) & is_odd), below + 1, below)
 
 
 def log1p(x: Tensor) -> Tensor:

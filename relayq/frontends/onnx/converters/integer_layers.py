@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ....dialects.tensor import Tensor, arange, of, tensor, where
+from ....dialects.tensor import Tensor, arange, of, round_to_even, tensor, where
 from ....ir import Array, ops
 from ....ir.quantization import shift_into_int8
 from ....ir.types import BYTE_DTYPES
 from ..registry import MICROSOFT, OnnxCall, Runs, converts
-from .elementwise import round_to_even
 from .windows import convolve, window_of_conv
 
 

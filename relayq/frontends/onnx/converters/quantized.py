@@ -12,12 +12,12 @@ import numpy as np
 
 from ....compat import Expr
 from ....dialects import dialect
-from ....dialects.tensor import Tensor, arange, concatenate, tensor, where
+from ....dialects.tensor import Tensor, arange, concatenate, round_to_even, tensor, where
 from ....ir import ops
 from ....ir.types import BYTE_DTYPES
 from .. import files, tvm_ops
 from ..registry import MICROSOFT, Converter, OnnxCall, Runs, Value, converts
-from .elementwise import BINARY, activate, round_to_even
+from .elementwise import BINARY, activate
 from .normalization import softmax_in_opset
 from .products import gemm
 from .windows import average_pool, conv

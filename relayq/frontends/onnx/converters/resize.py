@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....dialects.tensor import Tensor, arange, tensor, total, where
+from ....dialects.tensor import Tensor, arange, round_to_even, tensor, total, where
 from ....ir import Dim, ops
 from ..registry import OnnxCall, converts
-from .elementwise import round_to_even
 
 # As in ONNX Runtime and PyTorch, which decides the ties of nearest neighbours.
 _REAL = "float32"

@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from ....dialects import dialect
 from ....dialects.host_ops.indexing import flat_index
-from ....dialects.tensor import Tensor, arange, concatenate, of, tensor, total, where
+from ....dialects.tensor import Tensor, arange, concatenate, of, round_to_even, tensor, total, where
 from ....ir import Dim, Node, dims, ops
 from ..registry import OnnxCall, Runs, converts
-from .elementwise import round_to_even
 from .indexing import checked
 from .resize import cubic_weight
 from .windows import window_of_conv, with_bias

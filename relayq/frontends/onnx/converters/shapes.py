@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from ....dialects.resizing import count_from, lengths, reshape_by_codes, slice_between, tile
+from ....dialects.resizing import count_from, depth_to_space, lengths, reshape_by_codes, slice_between, tile
 from ....dialects.tensor import Tensor, arange, common_shape, concatenate, of, positions, tensor, where
 from ....ir import Dim, dims
 from ....ir.shapes import sizes
@@ -165,13 +165,7 @@ def _pad(call: OnnxCall) -> Tensor:
 
 @converts("DepthToSpace", Runs.INT8)
 def _depth_to_space(call: OnnxCall) -> Tensor:
-    (batch, channels, height, width), side = call[0].shape, call.get("blocksize")
-    depth = channels // side**2
-    if call.choice("mode", "DCR", "CRD") == "DCR":
-        blocks = call[0].reshape(batch, side, side, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        blocks = call[0].reshape(batch, depth, side, side, height, width).transpose(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(batch, depth, height * side, width * side)
+    return depth_to_space(call[0], call.get("blocksize"), call.choice("mode", "DCR", "CRD"))
 
 
 @converts("SpaceToDepth", Runs.INT8)
