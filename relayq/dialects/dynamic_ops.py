@@ -279,4 +279,4 @@ def with_shape_ops(graph: Graph) -> Graph | Mismatch:
     if not any(isinstance(x, ops.Opaque) for x in graph.nodes):
         return graph
     with sizes.tracking():
-        return graph.try_rewrite(_Reader(graph))
+        return dialect.with_whole_loops(graph).try_rewrite(_Reader(graph))

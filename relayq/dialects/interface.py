@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from ..compat import Expr, Function, Module, Target, TvmObject, tvm
 from ..errors import QuantizationError
 from ..ir import Array, Graph, Mismatch, Node
-from ..ir.ops import Opaque
+from ..ir.loops import While
+from ..ir.ops import LoopCall, Opaque
 from ..ir.types import Type
 
 ENTRY_POINT = "relayq_entry_point"  # the attribute of a module that names the function that was calibrated
@@ -88,6 +89,17 @@ class Dialect(ABC):
     def outline_loops(self, graph: Graph) -> Graph:
         """Move the body of each loop that hides layers into a function of the module."""
         return graph
+
+    def with_whole_loops(self, graph: Graph) -> Graph:
+        """Replace each loop over tensors by a `While`."""
+
+        def visit(node: Node, inputs: list[Node]) -> Node:
+            if not (isinstance(node, LoopCall) and graph.origin):
+                return node.with_inputs(inputs)
+            body = self.read(graph.origin.module, None, node.body)
+            return While(tuple(inputs), body=body, declared=node.type, name=node.name)
+
+        return graph.rewrite(visit) if any(isinstance(node, LoopCall) for node in graph.nodes) else graph
 
     def with_narrow_operands(self, mod: Module) -> Module:
         """Return a new module, whose 8-bit layers read their operands with no cast."""

@@ -96,6 +96,7 @@ def test_the_layers_of_a_while_loop_are_quantized(make):
     assert precisions(qmod) == ["int8"]
     assert "Tensor[(8, 8), float32]" not in qmod.astext(False)
     assert nets.worst_db(three_times, Script(qmod, executor="vm").run, FEEDS) > 33
+    assert nets.worst_db(three_times, nets.built(qmod).run, FEEDS) > 33
 
 
 def test_a_loop_that_changes_its_matrix_keeps_doing_so():

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import relayq
-from tests import nets
+from tests import control_cases, nets
 from tests.runtime.cases import with_bools
 
 SERVER = """

@@ -15,6 +15,7 @@ from ...errors import warn_once
 from ...formats import graph_json
 from ...formats.quantized import for_compiler
 from ...ir import Graph, Mismatch, Node, Symbol, TensorType, TupleType, ops
+from ...ir.loops import While
 from ...ir.passes.manager import explain
 from ..backend import Backend
 from ..codegen import operators
@@ -43,11 +44,13 @@ def _symbol(region: Graph, backend: Backend) -> str:
     def digest_of(constant: Node) -> str:
         return f"{constant.type} {hashlib.sha256(constant.value.tobytes()).hexdigest()}"
 
-    if graph_json.can_describe(region):
-        described = graph_json.describe(region, digest_of)
-    else:
-        details = (digest_of(x) if x.is_const else str(getattr(x, "arguments", "")) for x in region.nodes)
-        described = [str(region), *details]
+    def detail(x: Node) -> str:
+        if isinstance(x, While):
+            return _symbol(x.body, backend)
+        return digest_of(x) if x.is_const else str(getattr(x, "arguments", ""))
+
+    is_plain = graph_json.can_describe(region)
+    described = graph_json.describe(region, digest_of) if is_plain else [str(region), *map(detail, region.nodes)]
     content = json.dumps([described, str(backend.target)])
     return f"relayq_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 

@@ -67,6 +67,9 @@ class RelayDialect(Dialect):
     def outline_loops(self, graph: Graph) -> Graph:
         return loops.outline_loops(graph)
 
+    def with_whole_loops(self, graph: Graph) -> Graph:
+        return loops.with_whole_closures(super().with_whole_loops(graph))
+
     def with_narrow_operands(self, mod: Any) -> Any:
         return operands.in_each_function(typed(mod), operands.narrowed)
 

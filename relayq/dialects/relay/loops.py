@@ -1,4 +1,4 @@
-"""Takes the layers out of the `while` loops that Relay's front ends write, so that they can be quantized.
+"""Opens the `while` loops that Relay's front ends write, so that they can be quantized and compiled.
 
 Such a loop is a recursive closure, which the graph can't look into. TensorFlow's also passes the weights from each
 iteration to the next. Its body becomes a global function, in which those are constants.
@@ -13,6 +13,8 @@ from tvm import relay
 
 from ...compat import tvm
 from ...ir import Graph, Node, TupleType, ops, traits
+from ...ir.loops import While
+from ..reading import Value, flatten, packed, unpacked
 from . import functions, reader, writer
 
 
@@ -116,3 +118,41 @@ def outline_loops(graph: Graph) -> Graph:
         mod = functions.replaced(inner.origin.module, var.name_hint, functions.returning(written, body.ret_type))
     mod = functions.replaced(mod, name, writer.write_function(outlined, mod[name].attrs))
     return reader.read(functions.typed(functions.only(mod, functions.reached(mod, [name, *others]))), None, name)
+
+
+def _as_while(let: Any, captured: Sequence[Node], firsts: Sequence[Node], graph: Graph) -> Node:
+    assert graph.origin
+    mod, loop, choice = graph.origin.module, let.value, let.value.body
+    variables = [*loop.params, *relay.analysis.free_vars(let)]
+
+    def applied(expr: Any, operands: Sequence[Node]) -> Value:
+        return reader.Reader(mod, dict(zip(variables, operands, strict=True))).read(expr)
+
+    state = [ops.Var((), declared=reader.read_type(x.checked_type)) for x in loop.params]
+    fixed = [x if x.is_const else ops.Var((), declared=x.type) for x in captured]
+    flag, number = ops.var("", (), "bool"), ops.var("", (), "int64")
+    new = flatten(applied(relay.Tuple(choice.true_branch.args), [*state, *fixed]))
+    results = *flatten(applied(choice.cond, [*new, *fixed])), ops.add(number, 1), *new
+    inputs = flag, number, *state, *(x for x in fixed if not x.is_const)
+    body = Graph(inputs, results, tuple(range(len(results))), graph.origin)
+    starts = *flatten(applied(choice.cond, [*firsts, *captured])), ops.const(0, "int64"), *firsts
+    declared = TupleType((flag.type, number.type, *(reader.read_type(x.checked_type) for x in loop.params)))
+    whole = While((*starts, *(x for x in captured if not x.is_const)), body=body, declared=declared)
+    return packed(applied(choice.false_branch, [*flatten(unpacked(whole))[2:], *captured]))
+
+
+def with_whole_closures(graph: Graph) -> Graph:
+    """Replace each call of a `while` loop that takes only tensors."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        closure = inputs[0] if isinstance(node, ops.Opaque) and node.op_name == "call" else None
+        if not (isinstance(closure, ops.Opaque) and _is_while_loop(let := closure.expression)):
+            return node.with_inputs(inputs)
+        choice, variables = let.value.body, (*let.value.params, *relay.analysis.free_vars(let))
+        others = relay.Tuple([choice.cond, *choice.true_branch.args, choice.false_branch])
+        takes_tensors = all(isinstance(x.checked_type, relay.TensorType) for x in variables)
+        if not takes_tensors or let.var in list(relay.analysis.free_vars(others)):
+            return node.with_inputs(inputs)
+        return _as_while(let, closure.inputs, inputs[1:], graph)
+
+    return graph.rewrite(visit) if graph.origin and any(node.op_name == "let" for node in graph.nodes) else graph

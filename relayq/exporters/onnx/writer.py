@@ -16,12 +16,12 @@ from typing import TypeAlias, TypeGuard
 import numpy as np
 from onnx import ModelProto
 
-from ...dialects import dialect
 from ...dialects.dynamic_ops import with_shape_ops
 from ...errors import Unsupported
 from ...formats.metadata import OpRecord
 from ...formats.quantized import with_whole_ops
 from ...ir import Array, Graph, Mismatch, Node, ops
+from ...ir.loops import While
 from ...ir.quantization import QuantType
 from ...ir.quantized import Dequantize, QuantizedConv, QuantizedLayer, Requantize, Rescale
 from ...ir.types import BYTE_DTYPES
@@ -293,11 +293,10 @@ class _Writer:
         limits = map(floats, (np.iinfo(node.dtype).min, np.iinfo(node.dtype).max))
         return cast(call("Clip", call("Add", call("Round", centered), floats(zero_point)), *limits), node.dtype)
 
-    def _body(self, loop: ops.LoopCall) -> Body:
-        assert self.graph.origin
-        if isinstance(read := with_shape_ops(dialect.read(self.graph.origin.module, None, loop.body)), Mismatch):
+    def _body(self, loop: While) -> Body:
+        if isinstance(read := with_shape_ops(loop.body), Mismatch):
             raise Unsupported(read.reason)
-        graph, prefix = dynamic.with_plain_inputs(with_whole_ops(read)), f"{loop.body}/"
+        graph, prefix = dynamic.with_plain_inputs(with_whole_ops(read)), f"{read.origin and read.origin.function}/"
         records = {name.removeprefix(prefix): x for name, x in self.records.items() if name.startswith(prefix)}
         return Body(graph, _Writer(graph, {**self.records, **records}, self.is_symmetric).write)
 
@@ -306,9 +305,9 @@ class _Writer:
         match node:
             case _ if node in self.types or node in self.unrounded:
                 return self._integers(node)
-            case ops.LoopCall():
+            case While():
                 return call("Loop", *node.inputs, name=node.name, body=self._body(node))
-            case ops.TupleGetItem() if isinstance(node.inputs[0], ops.LoopCall):
+            case ops.TupleGetItem() if isinstance(node.inputs[0], While):
                 return last_state(node.inputs[0], node.index) if node.index else np.array(False)
             case Dequantize():
                 return _clipped(self._sum(node, (node.low, node.high)), (node.low, node.high))

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ....dialects import dialect
 from ....dialects.dynamic_ops import with_shape_ops
 from ....formats.quantized import for_compiler
 from ....ir import Graph, Mismatch, Node, ops
+from ....ir.loops import While
 
 
 @dataclass(frozen=True)
 class LoopBody:
-    """Holds a loop as `frontends.onnx.loops` writes it: its state starts with the condition and the counter."""
+    """Holds a loop's body, and what its form says about the count and the stacks."""
 
     graph: Graph
     limit: Node | None  # if it goes on just while the next number is less than that
     items: dict[int, Node]  # for each part of the state that only collects them
 
     @staticmethod
-    def of(call: ops.LoopCall, graph: Graph) -> LoopBody | Mismatch:
-        assert graph.origin
-        body = with_shape_ops(for_compiler(dialect.read(graph.origin.module, None, call.body)))
+    def of(loop: While) -> LoopBody | Mismatch:
+        body = with_shape_ops(for_compiler(loop.body))
         if isinstance(body, Mismatch):
             return body
         (goes_on, following, *_), number = body.outputs, body.inputs[1]

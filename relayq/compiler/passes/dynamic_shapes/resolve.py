@@ -15,6 +15,7 @@ from ....dialects.dynamic_ops import with_shape_ops
 from ....ir import Dim, Graph, Mismatch, Node, Shape, Symbol, TupleType, dims, ops, traits
 from ....ir.branches import branches_of
 from ....ir.graph import topological
+from ....ir.loops import While
 from ....ir.node import Branch
 from ....ir.shapes.definitions import Definitions
 from ....ir.shapes.requirements import Requirement
@@ -216,9 +217,9 @@ class _Resolver:
         shape = [old.shape[axis] if axis in kept else dim for axis, dim in enumerate(new.shape)]
         return old if changed else ops.broadcast_to(new, shape)
 
-    def _loop(self, node: ops.LoopCall, inputs: list[Node]) -> Node | Mismatch:
+    def _loop(self, node: While, inputs: list[Node]) -> Node | Mismatch:
         if node not in self.learned.bodies:
-            self.learned.bodies[node] = LoopBody.of(node, self.graph)
+            self.learned.bodies[node] = LoopBody.of(node)
         if isinstance(loop := self.learned.bodies[node], Mismatch):
             return loop
         body, size, iteration = loop.graph, len(loop.graph.outputs), Symbol()
@@ -299,7 +300,7 @@ class _Resolver:
                     )
             case ops.Take():
                 return self._take(node, *inputs)
-            case ops.LoopCall():
+            case While():
                 return self._loop(node, inputs)
             case ops.TupleGetItem() if (node.inputs[0], node.index) in self._after_loops:
                 self.values[node] = np.array(self._after_loops[node.inputs[0], node.index], object)
@@ -387,7 +388,7 @@ def resolve(graph: Graph) -> Resolved | Mismatch:
     """Resolve a graph, unless it has an op or an input that only TVM's virtual machine can take."""
     if isinstance(converted := with_shape_ops(graph), Mismatch):
         return converted
-    if all(x.is_static and not isinstance(x, ops.If | ops.LoopCall | ops.RunNumber) for x in converted.nodes):
+    if all(x.is_static and not isinstance(x, ops.If | While | ops.RunNumber) for x in converted.nodes):
         return Resolved(converted)
     learned, stated = _Learned(), {dim for x in graph.inputs for dim in x.shape}
     if not all(symbol in stated for dim in stated for symbol in dims.symbols(dim)):
