@@ -20,6 +20,14 @@ def checked(indices: Tensor, length: Dim, name: str) -> Tensor:
     return of(ops.take_in_mode(arange(length).node, indices.node, 0, "fast")).named(name)
 
 
+def unbroadcast(x: Tensor) -> Tensor:
+    """Return the smaller tensor, of the same rank, that `x` is a broadcast of."""
+    node = x.node
+    while isinstance(node, ops.BroadcastTo | ops.DynamicBroadcast):
+        node = node.inputs[0]
+    return Tensor(node).unsqueeze(*range(x.rank - node.rank))
+
+
 def flat_index(coordinates: Sequence[Tensor], shape: Sequence[Dim]) -> Tensor:
     return total(x.astype("int64") * dims.product(shape[axis + 1 :]) for axis, x in enumerate(coordinates))
 
@@ -58,8 +66,11 @@ def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str = "upd
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str = "update", name: str = ""
 ) -> Tensor:
-    """Indices out of range are clipped."""
-    places = _element_places(x, indices, axis)
+    """The indices broadcast to the updates. Those out of range are clipped."""
+    has_whole_rows = x.axis(axis) == 0 and all(map(dims.are_equal, x.shape[1:], updates.shape[1:]))
+    if has_whole_rows and all(dim == 1 for dim in indices.shape[1:]):
+        return scatter_rows(x, indices.broadcast_to(indices.with_length(0, updates.shape[0])), updates, reduction, name)
+    places = _element_places(x, indices.broadcast_to(updates.shape), axis)
     return scatter_rows(x.reshape(x.size), places, updates, reduction, name).reshape(*x.shape)
 
 

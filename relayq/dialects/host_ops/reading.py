@@ -11,14 +11,6 @@ from ..tensor import Tensor, common_shape, positions, stack, where
 from . import indexing
 
 
-def unbroadcast(x: Tensor) -> Tensor:
-    """Return the smaller tensor, of the same rank, that `x` is a broadcast of."""
-    node = x.node
-    while isinstance(node, ops.BroadcastTo | ops.DynamicBroadcast):
-        node = node.inputs[0]
-    return Tensor(node).unsqueeze(*range(x.rank - node.rank))
-
-
 def _typed(call: OpaqueCall, results: Sequence[Tensor]) -> Tensor | list[Tensor]:
     cast = [new.astype(old.dtype) for new, old in zip(results, call.results, strict=True)]
     return cast[0] if call.node.is_tensor else cast
@@ -92,13 +84,7 @@ def _scatter_elements(call: OpaqueCall) -> Tensor | None:
     (x, indices, updates), axis, reduction = call.args, call.attrs["axis"], call.attrs["reduction"]
     if reduction not in ops.SCATTER_REDUCTIONS:
         return None
-    rows = unbroadcast(indices)
-    has_whole_rows = x.axis(axis) == 0 and all(map(dims.are_equal, x.shape[1:], indices.shape[1:]))
-    if has_whole_rows and rows.shape == (indices.shape[0], *[1] * (x.rank - 1)):
-        return indexing.scatter_rows(
-            x, indexing.checked(rows, x.shape[0], call.name), updates, reduction, call.node.name
-        )
-    indices = indexing.checked(indices, x.shape[axis], call.name)
+    indices = indexing.checked(indexing.unbroadcast(indices), x.shape[axis], call.name)
     return indexing.scatter_elements(x, indices, updates, axis, reduction, call.node.name)
 
 

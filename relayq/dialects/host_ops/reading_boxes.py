@@ -9,7 +9,6 @@ from ...ir import dims, ops
 from ..opaque_calls import OpaqueCall, converts
 from ..tensor import Tensor, arange, full, of, positions, stack, tensor, where
 from . import boxes, indexing
-from .reading import unbroadcast
 
 
 def _number(call: OpaqueCall, position: int, name: str) -> Tensor:
@@ -104,7 +103,7 @@ def _kept(call: OpaqueCall, rows: Tensor, scores: Tensor, least: Tensor, limit: 
     corners, groups, overlap = _columns(rows, attrs["coord_start"], 4), None, _number(call, 4, "iou_threshold")
     if attrs["id_index"] >= 0 and not attrs["force_suppress"]:
         groups = _column(rows, attrs["id_index"])
-    if groups is None and corners.rank == 4 and (shared := unbroadcast(corners)).shape[1] == 1:
+    if groups is None and corners.rank == 4 and (shared := indexing.unbroadcast(corners)).shape[1] == 1:
         # The lists are classes, which have their boxes in common.
         scores = scores.reshape(*corners.shape[:3])
         corners = shared.broadcast_to(corners.with_length(1, 1)).reshape(corners.shape[0], count, 4)

@@ -54,7 +54,7 @@ def _scatter(call: OnnxCall, apply: Callable[[Tensor, Tensor, str], Tensor], x: 
 @converts("Scatter ScatterElements", Runs.HOST)
 def _scatter_elements(call: OnnxCall) -> Tensor:
     axis = call[0].axis(call.get("axis", 0))
-    indices = checked(call, call[1], call[0].shape[axis])
+    indices = checked(call, indexing.unbroadcast(call[1]), call[0].shape[axis])
     return _scatter(call, lambda x, new, how: indexing.scatter_elements(x, indices, new, axis, how, call.name), call[0])
 
 
