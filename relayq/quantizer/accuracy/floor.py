@@ -18,6 +18,8 @@ from .sqnr import noise_of
 _DEFAULT_DB = 25.0
 # The estimates leave out how the layers' errors interact, which on trained networks costs up to this much.
 _MARGIN_DB = 2.0
+# With fewer samples than this, sensitivities are measured on those that set the ranges, and miss how new data clips.
+_ENOUGH_TO_HOLD_OUT, _MARGIN_WITH_FEW_DB = 16, 5.0
 # Each try compiles the model.
 _MOST_TRIES = 4
 _METRIC_STEPS_DB = range(0, 96, 3)
@@ -37,11 +39,11 @@ def db_for(config: QConfig) -> float:
     return _DEFAULT_DB if config.min_sqnr is None else config.min_sqnr
 
 
-def _meet_sqnr(planner: Planner, config: QConfig, db_of: Measure | None) -> tuple[Plan, Quantized]:
+def _meet_sqnr(planner: Planner, config: QConfig, samples: int, db_of: Measure | None) -> tuple[Plan, Quantized]:
     """Plans by estimates, and plans again if `db_of` finds less than the floor."""
     floor = db_for(config)
     goal = f"the floor of {floor:g} dB" if config.min_sqnr is None else "min_sqnr"
-    target = noise_of(floor + _MARGIN_DB)
+    target = noise_of(floor + (_MARGIN_DB if samples >= _ENOUGH_TO_HOLD_OUT else _MARGIN_WITH_FEW_DB))
     # Estimates with no measurements behind them are too rough to leave 8 bits without a try.
     plan = planner.within(target) if planner.is_measured or not db_of else planner.unchanged
     for tries in with_progress(range(1, _MOST_TRIES + 2), "meeting the floor", "tries"):
@@ -88,8 +90,9 @@ def meet(
 ) -> Quantized:
     """`db_of` is None where there are only statistics. `build` makes the model that the metric takes."""
     config, metric = calibrator.config, calibrator.config.metric
+    samples = calibrator.statistics.samples if calibrator.statistics else 0
     planner = Planner(calibrator, reasons, may_override=is_given(config))
     if metric is None or config.min_metric is None:
-        return _meet_sqnr(planner, config, db_of)[1]
-    least = planner.unchanged if config.min_sqnr is None else _meet_sqnr(planner, config, db_of)[0]
+        return _meet_sqnr(planner, config, samples, db_of)[1]
+    least = planner.unchanged if config.min_sqnr is None else _meet_sqnr(planner, config, samples, db_of)[0]
     return _meet_metric(planner, least, config.min_metric, lambda x: float(metric(build(x))))

@@ -66,6 +66,13 @@ def test_the_export_keeps_what_a_range_at_run_time_gained(symmetric):
     assert nets.worst_db(nets.in_numpy(mod), lambda feed: session.run(None, feed), nets.samples(mod, 4, 2)) > 25
 
 
+def test_few_samples_get_a_wider_margin():
+    mod = with_uneven_rows()
+    with relayq.qconfig(min_sqnr=28):
+        many, few = (relayq.quantize(mod, dataset=nets.samples(mod, count)) for count in (16, 8))
+    assert (wider(many), wider(few)) == ({}, {"uneven": "int16"})
+
+
 def test_static_ranges_stay_static_if_the_user_asks_for_them():
     assert wider(nets.quantized(with_uneven_rows(), token_ranges=False)) == {"uneven": "int16"}
 
