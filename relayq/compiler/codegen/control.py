@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...compat import gpu, tir
+from ...compat import tir
 from ...ir import Dim, Symbol
 from ...ir.shapes.requirements import Requirement
 from ...runtime.memory import SLACK
@@ -42,15 +42,6 @@ def holds(wanted: Requirement, left: tir.Expr, right: tir.Expr) -> tir.Expr:
         return left <= right
     is_equal = tir.tir.EQ(left, right)
     return is_equal if wanted.relation == "equal" else tir.tir.Or(is_equal, tir.tir.EQ(left, tir.index(1)))
-
-
-def copy_integers(b: tir.Builder, direction: str, own: tir.Expr, host: tir.Expr, count: int, on_gpu: bool) -> None:
-    """Copy int64s from the program's memory at `own` "To" the entry function's at `host`, or back "From" there."""
-    if on_gpu:
-        return gpu.copy(b, direction, (own, [count], "int64"), host, tir.bytes_of(count, "int64"))
-    source, target = (b.array_at(x, "int64") for x in ((own, host) if direction == "To" else (host, own)))
-    with b.loop(count) as number:
-        b.store(target, number, tir.load(source, number))
 
 
 @dataclass
@@ -100,8 +91,7 @@ class CallWriter:
         with self._when(call.when):
             for variable, value in call.values.items():
                 if isinstance(value, View):
-                    place = self.sizes.address_of(variable)
-                    copy_integers(self.b, "To", self.address(value, 0), place, 1, self.on_gpu)
+                    self.sizes.read(self.address(value, 0), [variable], self.on_gpu)
                     self._stop_unless(
                         (length := self.sizes(variable)) <= tir.index(_LONGEST_AXIS), {OUTCOME: TOO_LARGE}
                     )

@@ -19,7 +19,7 @@ from ..fusion import Kernel
 from ..schedule.calls import Assign, Call, Compute, Guarded, KernelCall, Plan
 from ..schedule.memory import aligned_dim
 from ..views import View
-from .control import CallSite, CallWriter, copy_integers
+from .control import CallSite, CallWriter
 from .layout import Layout
 from .sizes import Sizes
 from .steps import describe
@@ -143,14 +143,14 @@ class Entry:
     @contextlib.contextmanager
     def _variables_from(self, sizes: Sizes, arena: tir.Buffer) -> Iterator[None]:
         """They last from call to call, so that a caller can make any range of steps."""
-        if not (count := len(self.layout.variables)):
+        if not self.layout.variables:
             yield
             return
-        copy_integers(sizes.b, "To", tir.address(arena, 0), tir.address(sizes.variables, 0), count, self.on_gpu)
+        sizes.read(tir.address(arena, 0), list(self.layout.variables), self.on_gpu)
         for setting in self.layout.settings:
             sizes.fix(setting)
         yield
-        copy_integers(sizes.b, "From", tir.address(arena, 0), tir.address(sizes.variables, 0), count, self.on_gpu)
+        sizes.write_all(tir.address(arena, 0), self.on_gpu)
 
     def function(self, is_probe: bool = False) -> PrimFunc:
         """Return the function of a `Program`, or of a `ProbeProgram`."""

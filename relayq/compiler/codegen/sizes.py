@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from ...compat import arith, tir
+from ...compat import arith, gpu, tir
 from ...ir import Dim, Symbol, dims
 from ...ir.shapes.definitions import Definitions
 from ...runtime.variables import DONE, OUTCOME, TOO_LARGE
@@ -30,8 +30,22 @@ class Sizes:
             return self._known.setdefault(dim, arith.variable("dynamic"))
         return dim if isinstance(dim, int) else arith.variable("derived")
 
-    def address_of(self, variable: Symbol) -> tir.Expr:
-        return tir.address(self.variables, self._slots[variable])
+    def read(self, address: tir.Expr, variables: Sequence[Symbol], on_gpu: bool) -> None:
+        """Set consecutive variables to the int64s at an address in the program's memory."""
+        self._copy("To", address, self._slots[variables[0]], len(variables), on_gpu)
+
+    def write_all(self, address: tir.Expr, on_gpu: bool) -> None:
+        self._copy("From", address, 0, len(self._slots), on_gpu)
+
+    def _copy(self, direction: str, address: tir.Expr, first: int, count: int, on_gpu: bool) -> None:
+        if on_gpu:
+            own, size = tir.address(self.variables, first), tir.bytes_of(count, "int64")
+            return gpu.copy(self.b, direction, (address, [count], "int64"), own, size)
+        # TVM tells LLVM that no two buffers overlap, so the variables must not be reached through a second one.
+        ends = [(self.b.array_at(address, "int64"), 0), (self.variables, first)]
+        (source, start), (target, place) = ends if direction == "To" else ends[::-1]
+        with self.b.loop(count) as number:
+            self.b.store(target, place + number, tir.load(source, start + number))
 
     def set(self, variable: Symbol, value: tir.Expr | int) -> None:
         self.b.store(self.variables, self._slots[variable], tir.as_index(value))
