@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from typing import TYPE_CHECKING
 
 from ..aliases import Untyped
@@ -24,6 +25,7 @@ def is_causal_model(module: Untyped) -> bool:
 
 def _with_cache_as_tensors(model: Untyped) -> Untyped:
     torch, transformers = require("torch"), require("transformers")
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def forward(self: Untyped, input_ids: Untyped, pasts: Untyped) -> list[Untyped]:
         # With no config, every layer keeps its whole past. The model's own masks apply any sliding window.
@@ -32,7 +34,9 @@ def _with_cache_as_tensors(model: Untyped) -> Untyped:
             cache.update(keys, values, number)
             # `update` joins them to an empty tensor, after which a session couldn't append in place.
             cache.layers[number].keys, cache.layers[number].values = keys, values
-        logits = getattr(self, _WRAPPED)(input_ids=input_ids, past_key_values=cache, use_cache=True).logits
+        logits = getattr(self, _WRAPPED)(
+            input_ids=input_ids, use_cache=True, return_dict=True, **{keyword: cache}
+        ).logits
         return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
 
     wrapper = type("Decoder", (torch.nn.Module,), {"forward": forward})()
@@ -44,8 +48,8 @@ def _example_pasts(model: Untyped, ids: Untyped) -> list[Untyped]:
     """Run the model once, since configs have many ways to state the sizes of its cache."""
     torch = require("torch")
     with pytorch.for_inference(model), torch.no_grad():
-        cache = getattr(model(input_ids=ids, use_cache=True), "past_key_values", None)
-    layers = getattr(cache, "layers", ())
+        results = model(input_ids=ids, use_cache=True, return_dict=True).values()
+    layers = [layer for x in results for layer in getattr(x, "layers", ())]
     pasts: list[Untyped] = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
     if not pasts or not all(isinstance(x, torch.Tensor) and x.ndim == 4 for x in pasts):
         raise QuantizationError(

@@ -146,7 +146,8 @@ def test_a_module_with_rotated_groups():
     stored = np.load(FIXTURES / "rotated_expected.npz")
     qmod = compat.load_json((FIXTURES / f"rotated_quantized_v5_{DIALECT}.json").read_text())
     assert {"relayq.hadamard", "relayq.matmul"} <= {x.op for x in dialect.read(qmod).nodes}
-    assert nets.sqnr(stored["output"], relayq.build(qmod).run(stored["input"])[0]) > 60
+    for model in (relayq.build(qmod), relayq.load(FIXTURES / "rotated_model_v7_relax.rq", "llvm")):
+        assert nets.sqnr(stored["output"], model.run(stored["input"])[0]) > 60
     assert relayq.report(qmod, rotated_model(), None, [stored["input"]]).output_db > 15
 
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.api.quantize import read_float
 from relayq.formats import metadata
 from relayq.ir import ops
+from relayq.quantizer.accuracy.sqnr import smooth_outputs
 from tests import decoders, nets
 
 SIDE = 1024
@@ -53,6 +55,20 @@ def test_a_tied_head_is_counted_once_and_gets_a_width(monkeypatch, tmp_path):
     assert widths(qmod)["head"] == 4
     [text] = decoders.texts(1, 8, seed=1)
     assert nets.sqnr(nets.in_numpy(mod)(text)[0], relayq.load(path).run(text)[0]) > 12
+
+
+@pytest.mark.slow
+@pytest.mark.relax_is_enough
+@pytest.mark.parametrize("is_a_guard", [True, False])
+def test_a_layer_after_a_comparison_is_not_taken_for_harmless(is_a_guard):
+    """A test for NaN hides nothing after it. What any other comparison hides gets the usual width."""
+    net = nets.Net()
+    x = net.dense(net.input(16, SIDE), SIDE, "first")
+    zeros = ops.const(np.zeros(SIDE, "float32"))
+    kept = ops.Where.of(ops.NotEqual.of(x, x) if is_a_guard else ops.Less.of(x, zeros), zeros, x)
+    graph, _ = read_float(mod := net.module(net.dense(kept, SIDE, "second")), None)
+    assert (smooth_outputs(graph) == list(graph.outputs)) == is_a_guard
+    assert set(widths(nets.quantized(mod, bits_per_weight=5.7)).values()) == {5}
 
 
 @pytest.mark.relax_is_enough

@@ -102,12 +102,20 @@ def worst_db(noises: Sequence[Noise]) -> float:
     return min((noise.db for noise in noises), default=math.inf)
 
 
+def _tests_finiteness(node: Node) -> bool:
+    """No small error changes such a test, with which PyTorch's exporter guards every attention."""
+    if not isinstance(node, ops.Equal | ops.NotEqual):
+        return False
+    x, other = node.inputs
+    return x is other or (other.is_const and other.is_float and bool(np.isinf(other.value).all()))
+
+
 def smooth_outputs(graph: Graph) -> list[Node]:
     """Return the outputs, or what feeds their sorting, NMS or argmax, where a small error would look like noise."""
     learned: set[Node] = set()
     discrete, exact = set[Node](), deciding_ops(graph)
     for node in graph.nodes:
-        if (is_layer(node) and node not in exact) or not learned.isdisjoint(node.inputs):
+        if (is_layer(node) and node not in exact) or not (learned.isdisjoint(node.inputs) or _tests_finiteness(node)):
             learned.add(node)
             is_quantized = node.is_a_layer or node.quantization is not None
             jumps = node.op_name in traits.DISCRETE or (node.is_tensor and not (node.is_float or is_quantized))

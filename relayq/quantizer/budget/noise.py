@@ -7,18 +7,20 @@ and once for each stretch of the model. A layer's part follows from those two su
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...ir import Array, Graph, Node, ops
+from ...ir.graph import topological
 from ...progress import with_progress
 from ...runtime.workers import numpy_workers
 from ..accuracy.sqnr import Reference, noise_of
 from ..annotate import Annotations
 from ..branches import BranchProbe
 from ..calibration.calibrator import Calibrator
+from ..calibration.dataset import Feed
 from ..language_models import heads
 from ..tied_tables import tied_layers
 
@@ -26,6 +28,7 @@ _MOST_SETS = 16  # of each kind
 _RANK = 32  # of the noise. A higher one would cost time, and a lower one depend on chance.
 _AMPLITUDE = 0.03  # relative to the weights, which is about what 5 bits leave
 _FITTING_ROUNDS = 20
+_NO_LOSS = 1e-9  # of the largest
 
 
 def _errors(layer: ops.Dense, smoothing: Array | None, seed: int) -> tuple[Node, Node]:
@@ -66,24 +69,21 @@ def _log_probabilities(logits: Array) -> Array:
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
-def _loss_of(
-    calibrator: Calibrator, annotations: Annotations, layers: Sequence[ops.Dense], reference: Reference
-) -> Callable[[Array], float]:
-    """Return a function of the gains: a language model's KL divergence, or any other's noise over its signal."""
-    vocabularies = [x.shape[-1:] for x in heads(calibrator.graph)]
-    logits = next((n for n, x in enumerate(reference.tensors) if x.shape[-1:] in vocabularies), None)
-    tensors = reference.tensors if logits is None else [reference.tensors[logits]]
-    noisy = _with_noise(calibrator, annotations, layers, tensors)
-    probe = BranchProbe(noisy, noisy.outputs, threads=1)
-    if logits is None:
-        return lambda gains: noise_of(reference.db(probe.run_in_place([*feed, gains]) for feed in reference.feeds))
-    expected = [None if (x := values[logits]) is None else _log_probabilities(x) for values in reference.expected]
+def _divergence(probe: BranchProbe, feeds: Sequence[Feed], layers: int) -> Callable[[Array], float]:
+    """Return the KL divergence as a function of the gains, for a probe of logits."""
+
+    def log_probabilities(gains: Array) -> Iterator[Array | None]:
+        for [logits] in (probe.run_in_place([*feed, gains]) for feed in feeds):
+            yield None if logits is None else _log_probabilities(logits)
 
     def divergence(gains: Array) -> float:
-        results = (probe.run_in_place([*feed, gains])[0] for feed in reference.feeds)
-        pairs = ((p, x) for p, x in zip(expected, results, strict=True) if p is not None and x is not None)
-        return sum(float(np.nansum(np.exp(p) * (p - _log_probabilities(x)), dtype="float64")) for p, x in pairs)
+        pairs = (
+            (p, q) for p, q in zip(expected, log_probabilities(gains), strict=True) if p is not None and q is not None
+        )
+        # A masked token's logit is minus infinity in both.
+        return sum(float(np.sum(np.exp(p) * (p - q), dtype="float64", where=np.isfinite(p))) for p, q in pairs)
 
+    expected = list(log_probabilities(np.zeros(layers, "float32")))
     return divergence
 
 
@@ -97,21 +97,45 @@ def _partitions(layers: Sequence[ops.Dense]) -> list[Array]:
     return [order * _MOST_SETS // len(layers), np.array(roles) % _MOST_SETS]
 
 
+def _measured(layers: Sequence[ops.Dense], loss_of: Callable[[Array], float]) -> dict[Node, float]:
+    sets = [numbers == number for numbers in _partitions(layers) for number in range(numbers.max() + 1)]
+    with numpy_workers() as workers:
+        gains = [(members * _AMPLITUDE).astype("float32") for members in sets]
+        totals = list(workers.stream(loss_of, with_progress(gains, "measuring sensitivity", "sets")))
+    if not (np.isfinite(totals).all() and max(totals) > 0):
+        return {}
+    found = np.array([x.inputs[1].size for x in layers], "float64")
+    # Iterative proportional fitting.
+    for members, total in list(zip(sets, totals, strict=True)) * _FITTING_ROUNDS:
+        found[members] *= max(total, _NO_LOSS * max(totals)) / found[members].sum()
+    # No effect at all means that the feeds didn't reach a layer, as in a branch, and not that it is harmless.
+    is_reached = np.all(
+        [~members | (total > _NO_LOSS * max(totals)) for members, total in zip(sets, totals, strict=True)], 0
+    )
+    return {layer: loss for layer, loss, is_known in zip(layers, found, is_reached, strict=True) if is_known}
+
+
 def losses(
     calibrator: Calibrator, annotations: Annotations, layers: Sequence[ops.Dense], reference: Reference | None
 ) -> Array:
     """Return what each layer costs the outputs, if all have the same width. With no feeds, all weights count alike."""
-    found = np.array([x.inputs[1].size for x in layers], "float64")
-    if not (layers and reference and reference.tensors):
-        return found
-    loss_of = _loss_of(calibrator, annotations, layers, reference)
-    sets = [numbers == number for numbers in _partitions(layers) for number in range(numbers.max() + 1)]
-    with numpy_workers() as workers:
-        gains = ((members * _AMPLITUDE).astype("float32") for members in sets)
-        totals = list(workers.stream(loss_of, with_progress(list(gains), "measuring sensitivity", "sets")))
-    if not (np.isfinite(totals).all() and max(totals) > 0):
-        return found
-    # Iterative proportional fitting.
-    for members, total in list(zip(sets, totals, strict=True)) * _FITTING_ROUNDS:
-        found[members] *= max(total, 1e-9 * max(totals)) / found[members].sum()
-    return found
+    graph, sizes = calibrator.graph, np.array([x.inputs[1].size for x in layers], "float64")
+    if not (reference and reference.tensors):
+        return sizes
+    vocabularies = [x.shape[-1:] for x in heads(graph)]
+    logits = [x for x in graph.outputs if x.is_float and x.shape[-1:] in vocabularies][:1]
+    # Noise in a layer that comes after an argmax or NMS doesn't reach the tensors that are compared.
+    upstream = set(topological(tensors := logits or reference.tensors))
+    if not (seen := [x for x in layers if x in upstream]):
+        return sizes
+    noisy = _with_noise(calibrator, annotations, seen, tensors)
+    probe = BranchProbe(noisy, noisy.outputs, threads=1)
+
+    def noise(gains: Array) -> float:
+        return noise_of(reference.db(probe.run_in_place([*feed, gains]) for feed in reference.feeds))
+
+    found = _measured(seen, _divergence(probe, reference.feeds, len(seen)) if logits else noise)
+    if not found:
+        return sizes
+    usual = np.median([loss / x.inputs[1].size for x, loss in found.items()])
+    return np.array([found.get(x, usual * size) for x, size in zip(layers, sizes, strict=True)])
