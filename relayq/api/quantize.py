@@ -31,6 +31,7 @@ from ..quantizer.calibration.fingerprint import Fingerprint, functions_before_la
 from ..quantizer.calibration.observers import Moments
 from ..quantizer.calibration.sites import Sites
 from ..quantizer.calibration.statistics import Statistics
+from ..quantizer.decisions import deciding_bodies
 from ..quantizer.language_models import with_its_defaults
 from ..quantizer.partition import check_names, partition
 from ..quantizer.prepare import prepare, refuse_quantized
@@ -198,10 +199,10 @@ def quantize_for(export: Callable[[Module], Module] | None, mod: Module, params:
     reasons = partition(graph, config)
     statistics, reference = _statistics(graph, hashes, reasons, dataset, config)
     calibrator = Calibrator(graph, statistics, config)
-    other_records = []
+    other_records, deciding = [], deciding_bodies(graph, others)
     for other in others:
         assert other.origin
-        result = realize(Calibrator(other, None, config), partition(other, config))
+        result = realize(Calibrator(other, None, config), partition(other, config, other in deciding))
         mod = _write(result, mod, config, may_split=False)
         other_records += [replace(record, name=f"{other.origin.function}/{record.name}") for record in result.records]
 

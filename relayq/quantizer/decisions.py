@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ..dialects.dynamic_ops import with_shape_ops
 from ..ir import Graph, Mismatch, Node, dims, ops
@@ -10,6 +11,9 @@ from ..ir.graph import topological
 
 # Where more of the work than this decides, as in a detector, the accuracy floor protects the decision instead.
 _MOST_OF_THE_WORK = 0.4
+# A predicted length is usually several times the input's, as speech has several frames for each phoneme.
+_USUAL_EXPANSION = 4
+REASON = "it decides a length or a branch"
 
 
 def _macs(nodes: list[Node], size: int) -> int:
@@ -19,6 +23,14 @@ def _macs(nodes: list[Node], size: int) -> int:
 
 def _decides(node: Node) -> bool:
     return isinstance(node, ops.If) or (isinstance(node, ops.Arange) and node.defines_its_length)
+
+
+def _all_macs(graph: Graph, size: int) -> int:
+    expanded: set[Node] = set()
+    for node in graph.nodes:
+        if (isinstance(node, ops.Arange) and node.defines_its_length) or not expanded.isdisjoint(node.inputs):
+            expanded.add(node)
+    return _macs(graph.nodes, size) + (_USUAL_EXPANSION - 1) * _macs(list(expanded), size)
 
 
 def _may_decide(graph: Graph) -> bool:
@@ -35,7 +47,7 @@ def deciding_ops(graph: Graph) -> set[Node]:
     if not _may_decide(graph) or isinstance(converted := with_shape_ops(graph), Mismatch):
         return set()
     size = dims.usual_size(dim for x in converted.nodes if isinstance(x, ops.Layer) for dim in x.shape)
-    allowed, chosen = _MOST_OF_THE_WORK * _macs(converted.nodes, size), dict[Node, None]()
+    allowed, chosen = _MOST_OF_THE_WORK * _all_macs(converted, size), dict[Node, None]()
     for decision in filter(_decides, converted.nodes):
         more = topological(decision.inputs[:1], stop=lambda x: x in chosen or isinstance(x, ops.ShapeOf))
         if (macs := _macs(more, size)) <= allowed:
@@ -43,3 +55,15 @@ def deciding_ops(graph: Graph) -> set[Node]:
             chosen.update(dict.fromkeys(more))
     names = {x.name for x in chosen if not x.is_leaf}
     return {x for x in graph.nodes if x.name in names and not x.is_leaf}
+
+
+def deciding_bodies(graph: Graph, functions: Sequence[Graph]) -> set[Graph]:
+    """Return those of the module's other functions that are the bodies of deciding loops, at any depth."""
+    by_name = {x.origin.function: x for x in functions if x.origin}
+    bodies: set[Graph] = set()
+    waiting = list(deciding_ops(graph)) if functions else []
+    while waiting:
+        if isinstance(node := waiting.pop(), ops.LoopCall) and node.body in by_name:
+            bodies.add(by_name[node.body])
+            waiting += by_name[node.body].nodes
+    return bodies

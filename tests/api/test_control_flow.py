@@ -72,6 +72,19 @@ def test_the_layer_that_decides_a_length_stays_float():
     assert min(nets.sqnr(expected(feed)[0], model.run(feed)[0]) for feed in feeds) > 25
 
 
+def test_a_recurrent_layer_that_decides_a_length_stays_float():
+    text = """n (float[L,1,8] x) => (float[T,1,512] y) {
+        h = LSTM <hidden_size = 32> (x, w, u)  e = Exp(h)  c = Ceil(e)  s = ReduceSum <keepdims = 0> (c)
+        n = Cast <to = 7> (s)  r = Range(zero, n, one)  k = Shape(x)  l = Gather(k, zero)  i = Mod(r, l)
+        g = Gather(x, i)  y = MatMul(g, v) }"""
+    onnx_model = model_of(text, w=(1, 128, 8), u=(1, 128, 32), v=(8, 512))
+    feeds = [{"x": normal(rows, 1, 8)} for rows in range(20, 30)]
+    report = relayq.report(qmod := relayq.quantize(*relayq.from_onnx(onnx_model), feeds))
+    assert [x.name for x in report.layers if x.precision == "int8"] == ["y"]
+    expected, model = in_onnxruntime(onnx_model), nets.built(qmod, tvm_ops=True)
+    assert min(nets.sqnr(expected(feed)[0], model.run(feed)[0]) for feed in feeds) > 25
+
+
 @pytest.mark.relax_is_enough
 def test_a_saved_model_needs_no_tvm(tmp_path):
     nets.built(imported("a loop that ends on data")).save(tmp_path / "model.rq")
