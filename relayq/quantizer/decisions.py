@@ -1,4 +1,4 @@
-"""Finds the ops that decide a length or a branch, where the least noise can change the whole result."""
+"""Finds the ops that decide a length, a branch or a phase, where the least noise can change the whole result."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..ir.graph import topological
 _MOST_OF_THE_WORK = 0.4
 # A predicted length is usually several times the input's, as speech has several frames for each phoneme.
 _USUAL_EXPANSION = 4
-REASON = "it decides a length or a branch"
+REASON = "it decides a length, a branch or a phase"
 
 
 def _macs(nodes: list[Node], size: int) -> int:
@@ -23,6 +23,12 @@ def _macs(nodes: list[Node], size: int) -> int:
 
 def _decides(node: Node) -> bool:
     return isinstance(node, ops.If) or (isinstance(node, ops.Arange) and node.defines_its_length)
+
+
+def _phases(graph: Graph) -> list[Node]:
+    """Return the running totals that reach a sine through no layer, as a vocoder's pitch does. Their errors add up."""
+    angles = [x for x in graph.nodes if x.op_name in ("sin", "cos")]
+    return [x for x in topological(angles, stop=ops.is_layer) if isinstance(x, ops.CumSum)]
 
 
 def _all_macs(graph: Graph, size: int) -> int:
@@ -39,7 +45,7 @@ def _may_decide(graph: Graph) -> bool:
     for node in graph.nodes:
         if ops.is_layer(node) or (not learned.isdisjoint(node.inputs) and node.op_name != "shape_of"):
             learned.add(node)
-    return any(x.is_tensor and not x.is_float for x in learned)
+    return any((x.is_tensor and not x.is_float) or x.op_name == "cumsum" for x in learned)
 
 
 def deciding_ops(graph: Graph) -> set[Node]:
@@ -48,7 +54,7 @@ def deciding_ops(graph: Graph) -> set[Node]:
         return set()
     size = dims.usual_size(dim for x in converted.nodes if isinstance(x, ops.Layer) for dim in x.shape)
     allowed, chosen = _MOST_OF_THE_WORK * _all_macs(converted, size), dict[Node, None]()
-    for decision in filter(_decides, converted.nodes):
+    for decision in (*filter(_decides, converted.nodes), *_phases(converted)):
         more = topological(decision.inputs[:1], stop=lambda x: x in chosen or isinstance(x, ops.ShapeOf))
         if (macs := _macs(more, size)) <= allowed:
             allowed -= macs

@@ -106,8 +106,8 @@ def _aligned(count: int, dtype: str) -> Array:
     return aligned_zeros(count * np.dtype(dtype).itemsize).view(dtype)
 
 
-class _Workspace(threading.local):
-    """Gives each Python thread its own memory, so that one model can serve several at once."""
+class Workspace:
+    """Holds one calling thread's memory, so that one model can serve several at once."""
 
     def __init__(self, program: Program) -> None:
         self.memory = Memory(program, _aligned, lambda block, shape: block[: math.prod(shape)].reshape(shape))
@@ -119,7 +119,14 @@ class OnThisCpu(Compiled):
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program)
         self.threads, self._adaptive = threads, AdaptiveThreads(threads)
-        self._workspace, self._dtypes = _Workspace(program), [np.dtype(x.dtype) for x in program.outputs]
+        self._callers, self._dtypes = threading.local(), [np.dtype(x.dtype) for x in program.outputs]
+
+    @property
+    def _workspace(self) -> Workspace:
+        """Take it before a run starts, since the run may move to a thread that has a larger pool."""
+        if not hasattr(self._callers, "workspace"):
+            self._callers.workspace = Workspace(self.program)
+        return self._callers.workspace
 
     @functools.cached_property
     def _entry(self) -> TvmObject:
@@ -128,14 +135,14 @@ class OnThisCpu(Compiled):
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
         return list(map(compat.tensor_view, (*inputs, *outputs, self.program.constants, arena)))
 
-    def _fitted(self, sizes: RunSizes) -> Call:
-        if (memory := (workspace := self._workspace).memory).fit(sizes):
+    def _fitted(self, workspace: Workspace, sizes: RunSizes) -> Call:
+        if (memory := workspace.memory).fit(sizes):
             workspace.arguments = self._arguments(memory.inputs, memory.outputs, memory.arena)
         return functools.partial(self._call, workspace.arguments), memory.arena
 
-    def _filled(self, inputs: Sequence[Tensor]) -> RunSizes:
-        self._fitted(sizes := self.program.sizes_for(shapes_of(inputs)))
-        for buffer, array in zip(self._workspace.memory.inputs, inputs, strict=True):
+    def _filled(self, workspace: Workspace, inputs: Sequence[Tensor]) -> RunSizes:
+        self._fitted(workspace, sizes := self.program.sizes_for(shapes_of(inputs)))
+        for buffer, array in zip(workspace.memory.inputs, inputs, strict=True):
             np.copyto(buffer, array)
         return sizes
 
@@ -154,13 +161,13 @@ class OnThisCpu(Compiled):
         self, inputs: Sequence[Array], places: Mapping[int, Array], settings: Sequence[int] = (0,)
     ) -> list[Array]:
         """Reads aligned inputs where they lie, and writes each output to its place, or else to a new array."""
-        inputs, outputs = list(map(as_kernels_read, inputs)), dict(places)
+        inputs, outputs, memory = list(map(as_kernels_read, inputs)), dict(places), self._workspace.memory
 
         def prepared(sizes: RunSizes) -> Call:
             for number, kind in enumerate(zip(sizes.outputs, self._dtypes, strict=True)):
                 if number not in outputs or outputs[number].shape != kind[0]:
                     outputs[number] = aligned_empty(*kind)
-            arena = self._workspace.memory.arena_of(sizes.arena)
+            arena = memory.arena_of(sizes.arena)
             arguments = self._arguments(inputs, [outputs[number] for number in sorted(outputs)], arena)
             return functools.partial(self._call, arguments), arena
 
@@ -168,8 +175,9 @@ class OnThisCpu(Compiled):
         return [outputs[number] for number in sorted(outputs)]
 
     def run_in_place(self, inputs: Sequence[Tensor]) -> list[Array]:
-        self._run_whole(self._filled(inputs), self._fitted)
-        return self._workspace.memory.outputs
+        workspace = self._workspace
+        self._run_whole(self._filled(workspace, inputs), functools.partial(self._fitted, workspace))
+        return workspace.memory.outputs
 
     def last_sizes(self) -> RunSizes:
         return self._workspace.sizes

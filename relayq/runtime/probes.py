@@ -13,7 +13,7 @@ from .. import compat
 from ..compat import Tensor
 from ..ir import Array, Dim, Shape
 from ..ir.shapes.formulas import Formulas
-from .executables import OnThisCpu
+from .executables import Memory, OnThisCpu
 from .program import Program
 from .sizing import RunSizes, bind, shapes_of
 from .whole_runs import Call, is_running, run_whole, variables_in
@@ -55,8 +55,10 @@ class ProbeOnThisCpu(OnThisCpu):
         *views, constants, base = map(compat.tensor_view, (*inputs, self.program.constants, arena))
         return [*views, compat.tensor(distances), constants, base]
 
-    def _edited(self, edits: Mapping[str, Edit], call: Callable[[int, int], None], first: int, last: int) -> None:
-        memory, layers = self._workspace.memory, self.program.layers
+    def _edited(
+        self, memory: Memory, edits: Mapping[str, Edit], call: Callable[[int, int], None], first: int, last: int
+    ) -> None:
+        layers = self.program.layers
         symbols = bind(self.program.inputs, shapes_of(memory.inputs))
         for name in sorted((x for x in edits if first <= layers[x].step < last), key=lambda x: layers[x].step):
             data = layers[name]
@@ -76,9 +78,9 @@ class ProbeOnThisCpu(OnThisCpu):
 
         def prepared(sizes: RunSizes) -> Call:
             # An edit may have changed an input before the arena turned out to be too small.
-            call, arena = self._fitted(self._filled(inputs) if sizes is first else sizes)
-            return functools.partial(self._edited, edits, call), arena
+            call, arena = self._fitted(workspace, self._filled(workspace, inputs) if sizes is first else sizes)
+            return functools.partial(self._edited, memory, edits, call), arena
 
-        first, memory = self.program.sizes_for(shapes_of(inputs)), self._workspace.memory
+        first, memory = self.program.sizes_for(shapes_of(inputs)), (workspace := self._workspace).memory
         self._adaptive.run_part(functools.partial(run_whole, self.program, first, prepared, memory.grow_arena, 0))
         return memory.outputs

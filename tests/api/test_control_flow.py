@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.api.quantize import read_float
+from relayq.quantizer.accuracy.sqnr import smooth_outputs
 from tests import nets
 from tests.control_cases import CASES, model_of, normal
 from tests.onnx_models import in_onnxruntime
 from tests.tvm_scripts import Script
 
 pytestmark = pytest.mark.filterwarnings("ignore:With no dataset", "error::relayq.RelayqWarning")
+DECIDES = "it decides a length, a branch or a phase"
 DECIDED_BY_EVERY_LAYER = ("a measured tensor joined to an earlier one", "a loop that ends on data")
 every_case = pytest.mark.parametrize("case", CASES)
 
@@ -67,7 +70,7 @@ def test_the_layer_that_decides_a_length_stays_float():
         y = MatMul(g, v) }"""
     onnx_model, feeds = model_of(text, w=(8, 8), v=(8, 64)), [{"x": normal(rows, 8)} for rows in range(20, 60)]
     report = relayq.report(qmod := relayq.quantize(*relayq.from_onnx(onnx_model), feeds))
-    assert (report["d"].reason, report["y"].precision) == ("it decides a length or a branch", "int8")
+    assert (report["d"].reason, report["y"].precision) == (DECIDES, "int8")
     expected, model = in_onnxruntime(onnx_model), nets.built(qmod, tvm_ops=True)
     assert min(nets.sqnr(expected(feed)[0], model.run(feed)[0]) for feed in feeds) > 25
 
@@ -83,6 +86,29 @@ def test_a_recurrent_layer_that_decides_a_length_stays_float():
     assert [x.name for x in report.layers if x.precision == "int8"] == ["y"]
     expected, model = in_onnxruntime(onnx_model), nets.built(qmod, tvm_ops=True)
     assert min(nets.sqnr(expected(feed)[0], model.run(feed)[0]) for feed in feeds) > 25
+
+
+def test_the_layer_that_gives_a_sines_pitch_stays_float():
+    text = """n (float[L,8] x) => (float[L,64] y) {
+        d = MatMul(x, w)  c = CumSum(d, zero)  s = Sin(c)  y = MatMul(s, v) }"""
+    onnx_model, feeds = model_of(text, w=(8, 8), v=(8, 64)), [{"x": normal(rows, 8)} for rows in (900, 1000)]
+    qmod = relayq.quantize(*relayq.from_onnx(onnx_model), feeds)
+    assert (relayq.report(qmod)["d"].reason, relayq.report(qmod)["y"].precision) == (DECIDES, "int8")
+    assert nets.worst_db(in_onnxruntime(onnx_model), nets.built(qmod, tvm_ops=True).run, feeds[:1]) > 30
+
+
+@pytest.mark.parametrize(
+    ("between", "is_the_output"),
+    [
+        ("k = Shape(d)  e = Reshape(d, k)", True),
+        ("z = Sub(d, d)  m = Greater(d, z)  e = Where(m, d, z)", True),
+        ("m = ArgMax <axis = 0, keepdims = 0> (d)  e = Gather(d, m)", False),
+    ],
+)
+def test_the_floor_looks_past_shapes_and_masks_but_not_indices(between, is_the_output):
+    text = f"n (float[L,8] x) => (float[T,4] y) {{ d = MatMul(x, w)  {between}  y = MatMul(e, v) }}"
+    graph, _ = read_float(*relayq.from_onnx(model_of(text, w=(8, 8), v=(8, 4))))
+    assert {x in graph.outputs for x in smooth_outputs(graph)} == {is_the_output}
 
 
 @pytest.mark.relax_is_enough

@@ -85,7 +85,10 @@ def test_the_dataset_calibrates_the_method_that_takes_it():
 
 def test_a_method_with_effects():
     mod, params = exported("encode", debug=True)
-    vm = machine(relayq.quantize(mod, params))
+    qmod = relayq.quantize(mod, params)
+    relayq.errors.warn_once.cache_clear()
+    with pytest.warns(relayq.RelayqWarning, match="such as 'matmul'.* TVM's kernels"):
+        vm = machine(qmod)
     result, _ = vm["encode"](tensor(X), *vm["_initialize_effect"]())
     assert nets.sqnr(X @ DOWN.T, result.numpy()) > 35
 
@@ -148,6 +151,5 @@ def test_a_layer_after_nms_gets_only_the_boxes_that_were_kept():
         rows = relax.op.take(relax.const(X), relax.op.take(kept[0], relax.const(2, "int64"), 1), 0)
         builder.emit_func_output(relax.op.matmul(relax.op.exp(rows), relax.const(UP)))
     feed = {"scores": np.float32([[[0.6, 0.9, 0.8, 0.7]]])}
-    with pytest.warns(relayq.RelayqWarning):
-        script = Script(relayq.quantize(builder.get()))
+    script = Script(nets.quantized(builder.get(), calibrated=False))
     assert nets.sqnr(np.exp(X[[1, 2]]) @ UP, script.run(feed)[0]) > 30

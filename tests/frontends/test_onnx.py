@@ -80,10 +80,10 @@ def test_a_dynamic_length_with_shapes_and_masks_computed_as_exporters_do(calibra
         assert built.profile(feed, runs=1).steps  # which TVM's virtual machine would refuse
 
 
-@pytest.mark.parametrize(("batch", "fix"), [(1, "without it.$"), ("batch", "shapes of 'x' in `shape`")])
-def test_an_unknown_op(batch, fix):
+@pytest.mark.parametrize("batch", [1, "batch"])
+def test_an_unknown_op(batch):
     net = OnnxNet(batch, 4, 4)
-    with pytest.raises(relayq.QuantizationError, match=f"Unheard.*{fix}"):
+    with pytest.raises(relayq.QuantizationError, match=r"Unheard.*without it.$"):
         relayq.from_onnx(net.model(net.op("Unheard", "x")))
 
 

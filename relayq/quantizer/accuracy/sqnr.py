@@ -110,16 +110,33 @@ def _tests_finiteness(node: Node) -> bool:
     return x is other or (other.is_const and other.is_float and bool(np.isinf(other.value).all()))
 
 
+def _masks_before_layers(graph: Graph) -> set[Node]:
+    """Return the bools that only choose between values on the way to a layer, as in an activation."""
+    before_layers: set[Node] = set()
+    masks: set[Node] = set()
+    for node in reversed(graph.nodes):
+        users = graph.users[node]
+        if any(is_layer(x) or x in before_layers for x in users):
+            before_layers.add(node)
+            only_chooses = all(x in masks or (isinstance(x, ops.Elementwise) and x.is_float) for x in users)
+            if node.is_tensor and node.dtype == "bool" and only_chooses:
+                masks.add(node)
+    return masks
+
+
 def smooth_outputs(graph: Graph) -> list[Node]:
     """Return the outputs, or what feeds their sorting, NMS or argmax, where a small error would look like noise."""
     learned: set[Node] = set()
-    discrete, exact = set[Node](), deciding_ops(graph)
+    discrete, exact, choosing = set[Node](), deciding_ops(graph), _masks_before_layers(graph)
     for node in graph.nodes:
-        if (is_layer(node) and node not in exact) or not (learned.isdisjoint(node.inputs) or _tests_finiteness(node)):
+        is_after_a_jump = not discrete.isdisjoint(node.inputs)
+        if node.op_name == "shape_of" and not is_after_a_jump:
+            continue
+        if (is_layer(node) and node not in exact) or not learned.isdisjoint(node.inputs):
             learned.add(node)
             is_quantized = node.is_a_layer or node.quantization is not None
-            jumps = node.op_name in traits.DISCRETE or (node.is_tensor and not (node.is_float or is_quantized))
-            if jumps or not discrete.isdisjoint(node.inputs):
+            is_whole = node.is_tensor and not (node.is_float or is_quantized or node in choosing)
+            if node.op_name in traits.DISCRETE or is_whole or is_after_a_jump:
                 discrete.add(node)
     smooth = [node for node in graph.nodes if node in learned and node not in discrete and node.is_float]
     return [node for node in smooth if node in graph.outputs or not discrete.isdisjoint(graph.users[node])]

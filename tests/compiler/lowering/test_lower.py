@@ -18,7 +18,6 @@ from relayq.ir import ops
 from tests import nets
 from tests.compiler.lowering.test_tvms_own_build import operators
 from tests.kernel_cases import case
-from tests.onnx_models import OnnxNet
 from tests.paths import ROOT
 from tests.runtime.test_remote import connect, server  # noqa: F401
 from tests.tvm_scripts import EXECUTORS, Script
@@ -122,16 +121,7 @@ def test_a_region_that_occurs_twice_is_linked_once(tmp_path):
     assert nets.sqnr(nets.in_tvm(mod)(feed)[0], script.run(feed, loaded)[0]) > 100
 
 
-def with_rows_that_depend_on_data():
-    net = OnnxNet(5, 8)
-    rows = net.op("Compress", "x", net.op("Greater", net.op("ReduceMax", "x", axes=[1], keepdims=0), 0.0), axis=0)
-    return relayq.from_onnx(net.model(net.op("MatMul", rows, net.weights(8, 4), name="stem")))[0]
-
-
 def test_what_cannot_be_lowered_is_named(qmod):
-    relayq.errors.warn_once.cache_clear()
-    with pytest.warns(relayq.RelayqWarning, match="such as 'stem'.* TVM's kernels"):
-        relayq.lower(nets.quantized(with_rows_that_depend_on_data(), calibrated=False))
     with pytest.raises(relayq.QuantizationError, match="not for 'vulkan'"):
         relayq.lower(qmod, "vulkan")
     for call in (relayq.lower, relayq.build, relayq.quantize):
