@@ -111,6 +111,13 @@ def test_the_floor_looks_past_shapes_and_masks_but_not_indices(between, is_the_o
     assert {x in graph.outputs for x in smooth_outputs(graph)} == {is_the_output}
 
 
+def test_the_floor_looks_past_a_recurrent_layer_of_any_length():
+    text = """n (float[L,1,8] x) => (float[L,2,1,4] y) {
+        h = LSTM <hidden_size = 8, direction = "bidirectional"> (x, w, u)  y = MatMul(h, v) }"""
+    graph, _ = read_float(*relayq.from_onnx(model_of(text, w=(2, 32, 8), u=(2, 32, 8), v=(8, 4))))
+    assert smooth_outputs(graph) == list(graph.outputs)
+
+
 @pytest.mark.relax_is_enough
 def test_a_saved_model_needs_no_tvm(tmp_path):
     nets.built(imported("a loop that ends on data")).save(tmp_path / "model.rq")

@@ -77,7 +77,7 @@ def _before_counting(call: OpaqueCall) -> OpaqueCall | None:
         ((source,), n) for n in (1, 0, 2)
     ]:
         return None
-    args = [Tensor(call.converted.get(x, x)) for x in source.inputs[: len(source.inputs) - source.waits]]
+    args = [Tensor(call.converted.get(x, x)) for x in source.operands]
     counting = OpaqueCall(source, args, source.arguments, call.converted)
     is_same = counting.attrs["score_index"] == call.attrs["score_index"]
     return counting if is_same and _number(counting, 1, "score_threshold").is_const else None

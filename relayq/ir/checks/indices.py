@@ -82,7 +82,7 @@ def lookup_of(take: ops.Take, length_of: LengthOf) -> Lookup:
 
 def _indexed_axes(node: ops.Opaque, has_tuples_last: bool) -> Iterator[tuple[int, list[int], int | None]]:
     """Yield each operand that holds indices, the data's axes that it covers, and any axis of its tuples."""
-    op, given, operands = node.op_name, node.arguments, node.inputs[: len(node.inputs) - node.waits]
+    op, given, operands = node.op_name, node.arguments, node.operands
     if op in _ALONG_AN_AXIS or (op == "take" and given.get("mode") == "fast" and given.get("axis") is not None):
         yield 1, [given["axis"] % operands[0].rank], None
     elif op in _BY_OPERANDS:

@@ -67,6 +67,10 @@ class Opaque(Node, op="opaque"):
     waits: int = 0  # how many of its last inputs are no operands, and only have to come first
 
     @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.inputs[: len(self.inputs) - self.waits]
+
+    @property
     def op_name(self) -> str:
         return self.callee
 

@@ -110,6 +110,10 @@ def _tests_finiteness(node: Node) -> bool:
     return x is other or (other.is_const and other.is_float and bool(np.isinf(other.value).all()))
 
 
+def _operands(node: Node) -> Sequence[Node]:
+    return node.operands if isinstance(node, ops.Opaque) else node.inputs
+
+
 def _masks_before_layers(graph: Graph) -> set[Node]:
     """Return the bools that only choose between values on the way to a layer, as in an activation."""
     before_layers: set[Node] = set()
@@ -129,17 +133,18 @@ def smooth_outputs(graph: Graph) -> list[Node]:
     learned: set[Node] = set()
     discrete, exact, choosing = set[Node](), deciding_ops(graph), _masks_before_layers(graph)
     for node in graph.nodes:
-        is_after_a_jump = not discrete.isdisjoint(node.inputs)
+        is_after_a_jump = not discrete.isdisjoint(_operands(node))
         if node.op_name == "shape_of" and not is_after_a_jump:
             continue
-        if (is_layer(node) and node not in exact) or not learned.isdisjoint(node.inputs):
+        if (is_layer(node) and node not in exact) or not learned.isdisjoint(_operands(node)):
             learned.add(node)
             is_quantized = node.is_a_layer or node.quantization is not None
             is_whole = node.is_tensor and not (node.is_float or is_quantized or node in choosing)
             if node.op_name in traits.DISCRETE or is_whole or is_after_a_jump:
                 discrete.add(node)
     smooth = [node for node in graph.nodes if node in learned and node not in discrete and node.is_float]
-    return [node for node in smooth if node in graph.outputs or not discrete.isdisjoint(graph.users[node])]
+    last = {*graph.outputs, *(x for node in discrete for x in _operands(node))}
+    return [node for node in smooth if node in last]
 
 
 @dataclass(frozen=True)
