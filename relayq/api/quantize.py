@@ -124,10 +124,12 @@ def _statistics(
 
 def _warn_if_poor(db: float, config: QConfig) -> None:
     if db < (_POOR_DB_IN_GROUPS if config.weight_group_size or config.bits_per_weight else _POOR_DB):
-        message = (
-            f"With the precision that the options ask for, the SQNR on the calibration data is only {db:.1f} dB. "
-            "`relayq.report` shows each layer's error, and min_sqnr sets a floor."
+        cause = (
+            "It is hardly more with the layers in float, so judge the model by its task."
+            if floor.applies(config) and not config.layer_options
+            else "`relayq.report` shows each layer's error, and min_sqnr sets a floor."
         )
+        message = f"The SQNR on the calibration data is only {db:.1f} dB. {cause}"
         warnings.warn(message, RelayqWarning, stacklevel=4)
 
 

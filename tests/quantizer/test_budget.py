@@ -60,12 +60,12 @@ def test_a_tied_head_is_counted_once_and_gets_a_width(monkeypatch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.relax_is_enough
 @pytest.mark.parametrize("is_a_guard", [True, False])
-def test_a_layer_after_a_comparison_is_not_taken_for_harmless(is_a_guard):
-    """A test for NaN hides nothing after it. What any other comparison hides gets the usual width."""
+def test_a_layer_after_a_jump_is_not_taken_for_harmless(is_a_guard):
+    """A test for NaN hides nothing after it. What a cast to integers hides gets the usual width."""
     net = nets.Net()
     x = net.dense(net.input(16, SIDE), SIDE, "first")
     zeros = ops.const(np.zeros(SIDE, "float32"))
-    kept = ops.Where.of(ops.NotEqual.of(x, x) if is_a_guard else ops.Less.of(x, zeros), zeros, x)
+    kept = ops.Where.of(ops.NotEqual.of(x, x), zeros, x) if is_a_guard else ops.cast(ops.cast(x, "int32"), "float32")
     graph, _ = read_float(mod := net.module(net.dense(kept, SIDE, "second")), None)
     assert (smooth_outputs(graph) == list(graph.outputs)) == is_a_guard
     assert set(widths(nets.quantized(mod, bits_per_weight=5.7)).values()) == {5}

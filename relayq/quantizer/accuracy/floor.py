@@ -20,6 +20,9 @@ _DEFAULT_DB = 25.0
 _MARGIN_DB = 2.0
 # With fewer samples than this, sensitivities are measured on those that set the ranges, and miss how new data clips.
 _ENOUGH_TO_HOLD_OUT, _MARGIN_WITH_FEW_DB = 16, 5.0
+# A plan that misses the floor by this much may meet a model that magnifies even float's rounding, as the phase of a
+# silent spectrum does. Then the default floor lets the layers add only as much noise again.
+_FAR_BELOW_DB, _AS_MUCH_AGAIN_DB = 6.0, 3.0
 # Each try compiles the model.
 _MOST_TRIES = 4
 _METRIC_STEPS_DB = range(0, 96, 3)
@@ -52,6 +55,10 @@ def _meet_sqnr(planner: Planner, config: QConfig, samples: int, db_of: Measure |
             return plan, quantized
         if plan == planner.all_float:
             break
+        if tries == 1 and config.min_sqnr is None and db < floor - _FAR_BELOW_DB:
+            in_float = db_of(planner.realized(planner.all_float, goal))
+            if in_float < floor and db >= (floor := in_float - _AS_MUCH_AGAIN_DB):
+                return plan, quantized
         budget = planner.noise(plan) * min(noise_of(floor + 1 - db), 2 / 2**tries)
         plan = new if tries < _MOST_TRIES and (new := planner.within(budget)) != plan else planner.all_float
     if config.min_sqnr is not None:

@@ -134,7 +134,7 @@ def smooth_outputs(graph: Graph) -> list[Node]:
     discrete, exact, choosing = set[Node](), deciding_ops(graph), _masks_before_layers(graph)
     for node in graph.nodes:
         is_after_a_jump = not discrete.isdisjoint(_operands(node))
-        if node.op_name == "shape_of" and not is_after_a_jump:
+        if (node.op_name == "shape_of" and not is_after_a_jump) or _tests_finiteness(node):
             continue
         if (is_layer(node) and node not in exact) or not learned.isdisjoint(_operands(node)):
             learned.add(node)

@@ -1,5 +1,7 @@
 """By default no model is ruined: each layer gets the precision that the floor needs, and no more."""
 
+import importlib
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -218,3 +220,15 @@ def test_a_pooled_image_may_be_far_beyond_its_calibrated_range():
     assert "pooled image" in relayq.report(qmod).layers[-1].note
     bright = [{"x": feed["x"] + 1} for feed in nets.samples(mod, 4, 2)]
     assert nets.worst_db(nets.in_numpy(mod), nets.built(qmod).run, bright) > 30
+
+
+@pytest.mark.parametrize(("in_float", "dtypes"), [(10, {"int8"}), (20, set())])
+def test_layers_stay_quantized_if_float_is_no_closer(in_float, dtypes, monkeypatch):
+    def db_of(quantized, *_):
+        return in_float if all(x.reason for x in quantized.records if x.macs) else 9
+
+    monkeypatch.setattr(importlib.import_module("relayq.api.quantize"), "_db_of", db_of)
+    net = nets.Net()
+    with pytest.warns(relayq.RelayqWarning, match="judge the model by its task|No layer was quantized"):
+        qmod = nets.quantized(net.module(net.dense(net.input(16, 32), 32)))
+    assert set(nets.layer_dtypes(qmod).values()) - {"float32"} == dtypes

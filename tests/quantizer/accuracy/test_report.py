@@ -30,7 +30,7 @@ def sensitive():
 
 
 def test_quantize_warns_and_the_report_ranks_the_planted_layer_first(sensitive):
-    with pytest.warns(relayq.RelayqWarning, match="the precision that the options ask for, the SQNR .* is only"):
+    with pytest.warns(relayq.RelayqWarning, match="The SQNR .* is only .* min_sqnr sets a floor"):
         qmod = nets.quantized(sensitive, layer_options={"third": {"nbit_input": 8}})
     report = relayq.report(qmod, sensitive, None, iter(nets.samples(sensitive, 4, seed=2)))
     assert [layer.name for layer in report.worst(1)] == ["third"]
