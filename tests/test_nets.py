@@ -32,4 +32,4 @@ def test_built_refuses_the_virtual_machine(batch, monkeypatch):
 def test_built_refuses_tvms_kernels():
     net = nets.Net()
     with pytest.raises(AssertionError, match="TVM supplies a kernel"):
-        nets.built(net.module(dialect.call(lambda x: dialect.ops.sin(x), [net.input(4)])))
+        nets.built(net.module(dialect.call(lambda x: dialect.ops.tan(x), [net.input(4)])))

@@ -27,7 +27,7 @@ def _decides(node: Node) -> bool:
 
 def _phases(graph: Graph) -> list[Node]:
     """Return the running totals that reach a sine through no layer, as a vocoder's pitch does. Their errors add up."""
-    angles = [x for x in graph.nodes if x.op_name in ("sin", "cos")]
+    angles = [x for x in graph.nodes if isinstance(x, ops.Sin | ops.Cos)]
     return [x for x in topological(angles, stop=ops.is_layer) if isinstance(x, ops.CumSum)]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...compat import tir
 from ...compat.tir import Builder, Expr, like
@@ -12,6 +12,8 @@ from ..codegen.expressions import clamp, limited
 # ln 2 is in two parts, and the first has few enough bits that its multiples are exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# So is pi in three, whose multiples are exact enough up to this angle.
+_PI_PARTS, _LARGEST_ANGLE = (201 / 2**6, 2029 / 2**21, math.pi - 201 / 2**6 - 2029 / 2**21), 8192.0
 # Adding it rounds a smaller float to an integer, which is then in the low bits of the sum.
 ROUNDER = 1.5 * 2**23
 # This fits 2**x from -0.5 to 0.5, within 1e-4 of its value.
@@ -81,4 +83,27 @@ def erf(b: Builder, x: Expr) -> Expr:
     return clamp(b.let(x * (_polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW))), -1, 1)
 
 
-FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
+def _wave(b: Builder, x: Expr, half_turns: float, library: Callable[[Expr], Expr]) -> Expr:
+    """Return sin(x + half_turns * pi). The C library takes the angles that are too large to reduce here."""
+    x, floor = b.let(x), tir.tir.floor
+    n = b.let(floor(x * like(1 / math.pi, x) + like(half_turns + 0.5, x)))
+    multiple, rest = b.let(n - like(half_turns, x)), x
+    for part in _PI_PARTS:
+        rest = b.let(tir.llvm_intrinsic(tir.dtype_of(x), "llvm.arithmetic.fence", multiple * like(-part, x) + rest))
+    rest = b.let(rest * (like(1, x) - like(2, x) * n + like(4, x) * floor(n * like(0.5, x))))
+    series = [(-1) ** degree / math.factorial(2 * degree + 1) for degree in range(7)]
+    near, size = b.let(clamp(rest * _polynomial(b.let(rest * rest), series), -1, 1)), b.let(tir.tir.abs(x))
+    largest = tir.llvm_intrinsic("float32", "llvm.vector.reduce.fmax", size) if tir.lanes_of(x) > 1 else size
+    far = tir.tir.Select(size <= like(_LARGEST_ANGLE, x), near, library(x))
+    return tir.tir.if_then_else(largest <= like(_LARGEST_ANGLE, largest), near, far)
+
+
+def sin(b: Builder, x: Expr) -> Expr:
+    return _wave(b, x, 0, tir.tir.sin)
+
+
+def cos(b: Builder, x: Expr) -> Expr:
+    return _wave(b, x, 0.5, tir.tir.cos)
+
+
+FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf, "sin": sin, "cos": cos}

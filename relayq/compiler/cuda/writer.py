@@ -30,7 +30,7 @@ Run = Callable[[Expr], Expr]
 
 # These round as IEEE 754 says even under fast math, and nvcc never fuses them into a multiply-add.
 _EXACT = {"multiply": "__fmul_rn", "divide": "__fdiv_rn", "sqrt": "__fsqrt_rn"}
-_LIBRARY = {"exp": "exp", "log": "log", "erf": "erf", "tanh": "tanh", "power": "pow"}
+_LIBRARY = {"exp": "exp", "log": "log", "sin": "sin", "cos": "cos", "erf": "erf", "tanh": "tanh", "power": "pow"}
 
 
 def _lower_for_cuda(b: gpu.KernelBuilder, node: Node, args: list[Expr]) -> Expr | None:

@@ -97,7 +97,9 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "ScaledTanh": (lambda x, alpha, beta: (x * beta).apply(ops.Tanh) * alpha, {"alpha": 1.0, "beta": 1.0}),
     "ParametricSoftplus": (lambda x, alpha, beta: softplus(x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
 }
-_RECORDS = {x.__name__: x for x in (ops.Abs, ops.Ceil, ops.Erf, ops.Exp, ops.Floor, ops.Log, ops.Sqrt)}
+_RECORDS = {
+    x.__name__: x for x in (ops.Abs, ops.Ceil, ops.Cos, ops.Erf, ops.Exp, ops.Floor, ops.Log, ops.Sin, ops.Sqrt)
+}
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Neg": operator.neg,
     "Not": operator.invert,
@@ -114,7 +116,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
 }
 _UNARY_ON_TVM: dict[str, Callable[[Tensor], Tensor]] = {
-    **{name: functools.partial(tvm_ops.elementwise, name.lower()) for name in ("Sin", "Cos", "Tan", "Atan")},
+    **{name: functools.partial(tvm_ops.elementwise, name.lower()) for name in ("Tan", "Atan")},
     "Asin": lambda x: _atan(x / _root((1 - x) * (x + 1))),
     "Acos": lambda x: _atan(_root((1 - x) / (x + 1))) * 2,
     "BitwiseNot": functools.partial(tvm_ops.elementwise, "bitwise_not"),

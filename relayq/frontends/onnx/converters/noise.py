@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ....dialects.host_ops import indexing
 from ....dialects.tensor import Tensor, arange, of, tensor
 from ....ir import Dim, dims, ops
-from .. import files, tvm_ops
+from .. import files
 from ..registry import OnnxCall, converts
 
 _ROUNDS = 6
@@ -69,7 +69,7 @@ def _normal(call: OnnxCall) -> Tensor:
     """Use the Box-Muller transform."""
     shape, dtype = _wanted(call)
     first, second = _fractions(call, shape)
-    radius, cosine = (first.apply(ops.Log) * -2).apply(ops.Sqrt), tvm_ops.elementwise("cos", second * math.pi)
+    radius, cosine = (first.apply(ops.Log) * -2).apply(ops.Sqrt), (second * math.pi).apply(ops.Cos)
     return (radius * cosine).astype(dtype) * call.get("scale", 1.0) + call.get("mean", 0.0)
 
 
