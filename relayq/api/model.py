@@ -158,7 +158,10 @@ class Model:
 
         With `last_token`, the first output has only the last position along its second axis.
         """
-        caches, program = caches_of(cache, self._inputs, self._outputs, self.output_names), self._whole.program
+        # A program knows how its outputs' dimensions follow from the inputs', where Relay's types don't say.
+        program = self._whole.program
+        inputs, outputs = (program.inputs, program.results) if program else (self._inputs, self._outputs)
+        caches = caches_of(cache, inputs, outputs, self.output_names)
         if last_token and (self._outputs[0].rank != 3 or any(x.output == 0 for x in caches)):
             raise QuantizationError("`last_token` needs a first output of (batch, token, class), which is no cache.")
         # What a branch appends to, as in a merged decoder, is copied in any case.

@@ -169,14 +169,17 @@ class Builder:
             self._declarations.append(tir.DeclBuffer(buffer, data=pointer))
         return buffer
 
-    def tensor_argument(self, name: str, shape: Sequence[Expr | int], dtype: str, read_as: str = "uint8") -> Buffer:
+    def tensor_argument(
+        self, name: str, shape: Sequence[Expr | int], dtype: str, read_as: str = "uint8", is_aligned: bool = True
+    ) -> Buffer:
         """Return a checked DLTensor argument of an entry function, as a flat buffer, by default of bytes."""
-        tensor = _declare(shape, dtype, name)
+        options = {} if is_aligned else {"data_alignment": 1}
+        tensor = _declare(shape, dtype, name, **options)
         self._params.append(_variable(name, "handle") if HAS_RELAY else tensor)
         self._tensors[self._params[-1]] = tensor
         if HAS_RELAY:
-            return _declare([_UNBOUNDED], read_as, name, data=tensor.data)
-        flat = _declare([_UNBOUNDED], read_as, name)
+            return _declare([_UNBOUNDED], read_as, name, data=tensor.data, **options)
+        flat = _declare([_UNBOUNDED], read_as, name, **options)
         self._declarations.append(tir.DeclBuffer(flat, data=tir.buffer_data(tensor)))
         return flat
 

@@ -81,6 +81,7 @@ def _description(program: Program, table: TableWriter) -> Json:
         "variables": encoded(program.variables),
         "later_requirements": list(map(fields, program.later_requirements)),
         "caches": list(map(vars, program.caches)),
+        "unaligned_inputs": program.unaligned_inputs,
         "checks": list(map(fields, program.checks)),
         "sections": program.sections,
         "derived": table.derived,
@@ -220,7 +221,8 @@ class _Reader:
         caches = tuple(CacheInfo(**x) for x in fields.get("caches", ()))
         checks = tuple(Check(**x) for x in fields.get("checks", ()))
         parts = inputs, outputs, constants, arena, steps, sections, requirements, checks, library
-        return Program(self._module(), *parts, None, described(fields.get("variables", [])), later, caches)
+        variables, unaligned = described(fields.get("variables", [])), tuple(fields.get("unaligned_inputs", ()))
+        return Program(self._module(), *parts, None, variables, later, caches, unaligned)
 
     def _content(self) -> Content:
         constants = self._members[IN_PROGRAM]

@@ -135,6 +135,9 @@ class OnThisCpu(Compiled):
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
         return list(map(compat.tensor_view, (*inputs, *outputs, self.program.constants, arena)))
 
+    def _readable(self, number: int, array: Array) -> Array:
+        return as_kernels_read(array)
+
     def _fitted(self, workspace: Workspace, sizes: RunSizes) -> Call:
         if (memory := workspace.memory).fit(sizes):
             workspace.arguments = self._arguments(memory.inputs, memory.outputs, memory.arena)
@@ -161,7 +164,8 @@ class OnThisCpu(Compiled):
         self, inputs: Sequence[Array], places: Mapping[int, Array], settings: Sequence[int] = (0,)
     ) -> list[Array]:
         """Reads aligned inputs where they lie, and writes each output to its place, or else to a new array."""
-        inputs, outputs, memory = list(map(as_kernels_read, inputs)), dict(places), self._workspace.memory
+        inputs = [self._readable(number, x) for number, x in enumerate(inputs)]
+        outputs, memory = dict(places), self._workspace.memory
 
         def prepared(sizes: RunSizes) -> Call:
             for number, kind in enumerate(zip(sizes.outputs, self._dtypes, strict=True)):

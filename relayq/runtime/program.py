@@ -85,6 +85,7 @@ class Program:
     variables: tuple[Symbol, ...] = ()  # which `variables.py` describes
     later_requirements: tuple[Requirement, ...] = ()  # that its code checks
     caches: tuple[CacheInfo, ...] = ()  # that can grow in place
+    unaligned_inputs: tuple[int, ...] = ()  # the numbers of those that its code reads at any address
 
     @property
     def results(self) -> tuple[Node, ...]:

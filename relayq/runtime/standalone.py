@@ -116,6 +116,11 @@ class OnOwnThreads(OnThisCpu):
         ]
         self._tensors = np.array(fields, _TENSOR)
 
+    def _readable(self, number: int, array: Array) -> Array:
+        """Only TVM's tensors must be aligned, so a large cache is not copied for each token."""
+        is_readable = number in self.program.unaligned_inputs and array.flags.c_contiguous and array.flags.aligned
+        return array if is_readable else super()._readable(number, array)
+
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
         """Return the tensors, and the array of their shapes, which must outlive them."""
         arrays, tensors = (*inputs, *outputs, self.program.constants, arena), self._tensors.copy()

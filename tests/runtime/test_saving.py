@@ -343,3 +343,17 @@ print(sorted(inherited() ^ before))
         name: os.environ[name] for name in ("PATH", "PYTHONPATH", "TVM_THREAD_POOL_SPIN_COUNT") if name in os.environ
     }
     assert subprocess.check_output(command, cwd=ROOT, env=kept, text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("with_tvms_op", [False, True])
+def test_a_loaded_model_reads_large_inputs_at_any_address(with_tvms_op, tmp_path):
+    net = nets.Net()
+    x = net.input(512, 128)
+    y = dialect.call(lambda x: dialect.ops.atan(x), [x]) if with_tvms_op else x
+    (model := nets.built(net.module(ops.add(net.dense(y, 128), y)), tvm_ops=True)).save(tmp_path / "model.rq")
+    block = np.random.default_rng(0).standard_normal(512 * 128 + 3, "float32")
+    loaded = relayq.load(tmp_path / "model.rq")
+    for start in range(4):
+        array = block[start:][: 512 * 128].reshape(512, 128)
+        nets.assert_same(model.run(array), loaded.run(array))
+    assert loaded._whole.program.unaligned_inputs == (() if with_tvms_op else (0,))

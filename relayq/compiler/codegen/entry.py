@@ -16,7 +16,7 @@ from ...runtime.probes import LayerData, ProbeProgram
 from ...runtime.program import PackedWeights, Program
 from ...runtime.variables import USED
 from ..fusion import Kernel
-from ..schedule.calls import Assign, Call, Compute, Guarded, KernelCall, Plan
+from ..schedule.calls import Assign, Call, CallPrimFunc, Compute, Guarded, KernelCall, Plan
 from ..schedule.memory import aligned_dim
 from ..views import View
 from .control import CallSite, CallWriter
@@ -78,6 +78,11 @@ class Entry:
         self._arena_stride = aligned_size(layout.size) if isinstance(layout.size, int) else 0
         self.arena_size = workers * self._arena_stride or layout.size
         self.inputs, self.outputs = (tuple(map(self._whole, side)) for side in (plan.declared, plan.outputs))
+        # TVM's kernels and a GPU's count on aligned tensors.
+        aligned = {
+            x.storage.argument for call in plan.kernel_calls if isinstance(call, CallPrimFunc) for x in call.tensors
+        }
+        self._unaligned = () if on_gpu else tuple(n for n in range(len(self.inputs)) if n not in aligned)
 
     def _whole(self, x: Node) -> Node:
         shape = (*(self.batch * dim for dim in x.shape[:1]), *x.shape[1:])
@@ -88,10 +93,13 @@ class Entry:
         return Sizes(tir.Builder(), self.plan.definitions, self.layout.variables)
 
     @staticmethod
-    def tensors(sizes: Sizes, nodes: Sequence[Node], side: str) -> list[tir.Buffer]:
+    def tensors(sizes: Sizes, nodes: Sequence[Node], side: str, unaligned: Sequence[int] = ()) -> list[tir.Buffer]:
         """Declare an argument for each node."""
         shapes = (list(map(sizes.declared, x.shape)) for x in nodes)
-        return [sizes.b.tensor_argument(f"{side}{n}", next(shapes), x.dtype) for n, x in enumerate(nodes)]
+        return [
+            sizes.b.tensor_argument(f"{side}{n}", next(shapes), x.dtype, is_aligned=n not in unaligned)
+            for n, x in enumerate(nodes)
+        ]
 
     def writers(
         self,
@@ -155,7 +163,7 @@ class Entry:
     def function(self, is_probe: bool = False) -> PrimFunc:
         """Return the function of a `Program`, or of a `ProbeProgram`."""
         b, distant = (sizes := self.sizes()).b, len(self.outputs) + len(self.layout.borrowed)
-        tensors = self.tensors(sizes, (*self.inputs, *(() if is_probe else self.outputs)), "t")
+        tensors = self.tensors(sizes, (*self.inputs, *(() if is_probe else self.outputs)), "t", self._unaligned)
         distances = b.tensor_argument("distances", [distant], "int64") if is_probe else None
         constants = b.tensor_argument("constants", self.constants.shape, "uint8")
         arena = b.tensor_argument(
@@ -185,7 +193,7 @@ class Entry:
         # The code evaluates their sides.
         later = tuple(replace(x, left=0, right=0) for x in self.later_requirements)
         parts = self.inputs, self.outputs, self.constants, self.arena_size, steps, sections, needs, self.plan.checks
-        return Program(module, *parts, library, weights, tuple(self.layout.variables), later, caches)
+        return Program(module, *parts, library, weights, tuple(self.layout.variables), later, caches, self._unaligned)
 
     def _layer_data(self, number: int, kernel: Kernel, layer: Node, when: Dim) -> LayerData:
         data, expanded = self.plan.views[layer.inputs[0]], self.plan.definitions.expanded

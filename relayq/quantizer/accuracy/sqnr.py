@@ -90,7 +90,7 @@ class NoiseByPart:
         self._tensor, self.noises = tensor, [Noise() for _ in _parts(tensor, None)]
 
     def add(self, expected: Array | None, actual: Array | None) -> None:
-        if expected is not None and actual is not None:
+        if expected is not None and actual is not None and expected.size == actual.size:
             parts = (_parts(self._tensor, x) for x in (expected, actual.reshape(expected.shape)))
             for noise, *pair in zip(self.noises, *parts, strict=True):
                 noise.add(*pair)
