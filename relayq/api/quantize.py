@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from ..formats.quantized import with_whole_ops
 from ..ir import Graph, Node, traits
 from ..ir.ops import is_layer
 from ..progress import with_progress
-from ..quantizer import conversions, functions, given_groups, result_ranges
+from ..quantizer import conversions, decisions, functions, given_groups, result_ranges
 from ..quantizer.accuracy import floor, sensitivity, static_inputs
 from ..quantizer.accuracy.sqnr import NO_SIGNAL, Reference, smooth_outputs
 from ..quantizer.annotate import annotate
@@ -31,7 +31,6 @@ from ..quantizer.calibration.fingerprint import Fingerprint, functions_before_la
 from ..quantizer.calibration.observers import Moments
 from ..quantizer.calibration.sites import Sites
 from ..quantizer.calibration.statistics import Statistics
-from ..quantizer.decisions import deciding_bodies
 from ..quantizer.language_models import with_its_defaults
 from ..quantizer.partition import check_names, partition
 from ..quantizer.prepare import prepare, refuse_quantized
@@ -174,6 +173,19 @@ def _write(quantized: Quantized, mod: Module, config: QConfig, may_split: bool) 
     return dialect.write(graph)
 
 
+def _with_others(
+    mod: Module, others: Sequence[Graph], in_float: Mapping[Graph, str], config: QConfig
+) -> tuple[Module, list[metadata.OpRecord]]:
+    """Quantize the functions beside the entry point dynamically, but for those with a reason to stay float."""
+    records = []
+    for other in others:
+        assert other.origin
+        result = realize(Calibrator(other, None, config), partition(other, config, in_float.get(other, "")))
+        mod = _write(result, mod, config, may_split=False)
+        records += [replace(record, name=f"{other.origin.function}/{record.name}") for record in result.records]
+    return mod, records
+
+
 def quantize(mod: Module, params: object = None, dataset: object = None) -> Module:
     """Quantize a float model, with the options of the enclosing `qconfig`.
 
@@ -201,12 +213,9 @@ def quantize_for(export: Callable[[Module], Module] | None, mod: Module, params:
     reasons = partition(graph, config)
     statistics, reference = _statistics(graph, hashes, reasons, dataset, config)
     calibrator = Calibrator(graph, statistics, config)
-    other_records, deciding = [], deciding_bodies(graph, others)
-    for other in others:
-        assert other.origin
-        result = realize(Calibrator(other, None, config), partition(other, config, other in deciding))
-        mod = _write(result, mod, config, may_split=False)
-        other_records += [replace(record, name=f"{other.origin.function}/{record.name}") for record in result.records]
+    deciding = functions.loop_bodies(decisions.deciding_ops(graph) if others else (), others)
+    in_float = dict.fromkeys(deciding, decisions.REASON)
+    mod, other_records = _with_others(mod, others, in_float, config)
 
     @functools.cache
     def write(candidate: Quantized) -> Module:
@@ -232,10 +241,19 @@ def quantize_for(export: Callable[[Module], Module] | None, mod: Module, params:
     def built(candidate: Quantized) -> Model:
         return build(export(write(candidate))) if export else build_here(candidate.graph)
 
+    def float_loops(reason: str) -> None:
+        nonlocal mod, other_records
+        mod, other_records = _with_others(mod, others, dict.fromkeys(bodies, reason) | in_float, config)
+        write.cache_clear()
+        db_of.cache_clear()
+
+    bodies = functions.loop_bodies(graph.nodes, others) - deciding
     if config.bits_per_weight:
         quantized = widths.spend(calibrator, reasons, reference, lambda x: _saved_size(write(x)))
     elif statistics and floor.applies(config):
-        quantized = floor.meet(calibrator, reasons, db_of if reference else None, built)
+        quantized = floor.meet(
+            calibrator, reasons, db_of if reference else None, built, float_loops if bodies else None
+        )
     else:
         quantized = realize(calibrator, reasons)
         if statistics and reference:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from ..dialects.dynamic_ops import with_shape_ops
 from ..ir import Graph, Mismatch, Node, dims, ops
@@ -61,15 +60,3 @@ def deciding_ops(graph: Graph) -> set[Node]:
             chosen.update(dict.fromkeys(more))
     names = {x.name for x in chosen if not x.is_leaf}
     return {x for x in graph.nodes if x.name in names and not x.is_leaf}
-
-
-def deciding_bodies(graph: Graph, functions: Sequence[Graph]) -> set[Graph]:
-    """Return those of the module's other functions that are the bodies of deciding loops, at any depth."""
-    by_name = {x.origin.function: x for x in functions if x.origin}
-    bodies: set[Graph] = set()
-    waiting = list(deciding_ops(graph)) if functions else []
-    while waiting:
-        if isinstance(node := waiting.pop(), ops.LoopCall) and node.body in by_name:
-            bodies.add(by_name[node.body])
-            waiting += by_name[node.body].nodes
-    return bodies

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..compat import Module
 from ..dialects import dialect
 from ..dialects.interface import ENTRY_POINT
 from ..dialects.reading import borrowing_weights
 from ..errors import QuantizationError
-from ..ir import Graph
+from ..ir import Graph, Node, ops
 from ..ir.ops import is_layer
 from .calibration.dataset import feeds, samples_of
 from .calibration.statistics import Statistics
@@ -61,3 +61,14 @@ def others(mod: Module, params: object) -> list[Graph]:
     names = [name for name in dialect.function_names(mod) if name != dialect.entry_point(mod)]
     graphs = {name: _read(mod, params, name) for name in names if dialect.is_plain_function(mod[name])}
     return [prepare(x) for name, x in graphs.items() if name in dialect.methods(mod) or any(map(is_layer, x.nodes))]
+
+
+def loop_bodies(nodes: Iterable[Node], functions: Sequence[Graph]) -> set[Graph]:
+    """Return those of `functions` that the loops among `nodes` repeat, at any depth."""
+    by_name = {x.origin.function: x for x in functions if x.origin}
+    bodies, waiting = set[Graph](), list(nodes)
+    while waiting:
+        if isinstance(node := waiting.pop(), ops.LoopCall) and node.body in by_name:
+            bodies.add(by_name[node.body])
+            waiting += by_name[node.body].nodes
+    return bodies

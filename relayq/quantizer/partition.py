@@ -104,7 +104,7 @@ def computes_floats(node: Node) -> bool:
     return is_op and (node.is_float or (not node.is_tensor and any(source.is_float for source in node.inputs)))
 
 
-def partition(graph: Graph, config: QConfig, all_decide: bool = False) -> dict[Node, str]:
+def partition(graph: Graph, config: QConfig, reason_for_all: str = "") -> dict[Node, str]:
     """The reason for each float op that stays so. Every other op that `computes_floats` is quantized."""
     convs = [node for node in graph.nodes if isinstance(node, ops.Conv) and not node.transposed]
     numbers: dict[Node, int] = {node: number for number, node in enumerate(convs)}
@@ -113,6 +113,6 @@ def partition(graph: Graph, config: QConfig, all_decide: bool = False) -> dict[N
         option = _option_that_skips(node, numbers.get(node), config)
         if reason := (SKIPPED + option if option else _reason(node, for_layer(config, node.name))):
             reasons[node] = reason
-        elif (all_decide or node in deciding) and not matches(node.name, [x for x, _ in config.layer_options]):
-            reasons[node] = REASON
+        elif (reason_for_all or node in deciding) and not matches(node.name, [x for x, _ in config.layer_options]):
+            reasons[node] = reason_for_all or REASON
     return reasons

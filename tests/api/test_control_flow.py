@@ -118,6 +118,16 @@ def test_the_floor_looks_past_a_recurrent_layer_of_any_length():
     assert smooth_outputs(graph) == list(graph.outputs)
 
 
+@pytest.mark.slow
+def test_a_loop_stays_float_if_the_floor_needs_that():
+    text = "n (float[L,1,8] x) => (float[L,1,1,32] y) { y = LSTM <hidden_size = 32> (x, w, u) }"
+    onnx_model = model_of(text, w=(1, 128, 8), u=(1, 128, 32))
+    feeds = [{"x": normal(rows, 1, 8)} for rows in range(20, 24)]
+    with relayq.qconfig(min_sqnr=70), pytest.warns(relayq.RelayqWarning, match="No layer was quantized"):
+        qmod = relayq.quantize(*relayq.from_onnx(onnx_model), feeds)
+    assert nets.worst_db(in_onnxruntime(onnx_model), nets.built(qmod).run, feeds[:1]) > 70
+
+
 @pytest.mark.relax_is_enough
 def test_a_saved_model_needs_no_tvm(tmp_path):
     nets.built(imported("a loop that ends on data")).save(tmp_path / "model.rq")

@@ -27,6 +27,8 @@ _FAR_BELOW_DB, _AS_MUCH_AGAIN_DB = 6.0, 3.0
 _MOST_TRIES = 4
 _METRIC_STEPS_DB = range(0, 96, 3)
 Measure = Callable[[Quantized], float]
+# The planner sees no loop's body. This keeps them all float from now on, for the given reason.
+FloatLoops = Callable[[str], None] | None
 
 
 def is_given(config: QConfig) -> bool:
@@ -42,21 +44,28 @@ def db_for(config: QConfig) -> float:
     return _DEFAULT_DB if config.min_sqnr is None else config.min_sqnr
 
 
-def _meet_sqnr(planner: Planner, config: QConfig, samples: int, db_of: Measure | None) -> tuple[Plan, Quantized]:
+def _meet_sqnr(
+    planner: Planner, config: QConfig, samples: int, db_of: Measure | None, float_loops: FloatLoops
+) -> tuple[Plan, Quantized]:
     """Plans by estimates, and plans again if `db_of` finds less than the floor."""
     floor = db_for(config)
     goal = f"the floor of {floor:g} dB" if config.min_sqnr is None else "min_sqnr"
     target = noise_of(floor + (_MARGIN_DB if samples >= _ENOUGH_TO_HOLD_OUT else _MARGIN_WITH_FEW_DB))
     # Estimates with no measurements behind them are too rough to leave 8 bits without a try.
     plan = planner.within(target) if planner.is_measured or not db_of else planner.unchanged
+    all_float = functools.cache(lambda: planner.realized(planner.all_float, goal))
     for tries in with_progress(range(1, _MOST_TRIES + 2), "meeting the floor", "tries"):
         quantized = planner.realized(plan, goal)
         if not db_of or (db := db_of(quantized)) >= floor or not planner.chooses_all:
             return plan, quantized
+        if float_loops and db_of(all_float()) < floor + _AS_MUCH_AGAIN_DB:
+            float_loops(f"it stays float to meet {goal}")
+            return _meet_sqnr(planner, config, samples, db_of, None)
+        float_loops = None
         if plan == planner.all_float:
             break
         if tries == 1 and config.min_sqnr is None and db < floor - _FAR_BELOW_DB:
-            in_float = db_of(planner.realized(planner.all_float, goal))
+            in_float = db_of(all_float())
             if in_float < floor and db >= (floor := in_float - _AS_MUCH_AGAIN_DB):
                 return plan, quantized
         budget = planner.noise(plan) * min(noise_of(floor + 1 - db), 2 / 2**tries)
@@ -93,13 +102,19 @@ def _meet_metric(planner: Planner, least: Plan, threshold: float, score_of: Meas
 
 
 def meet(
-    calibrator: Calibrator, reasons: Mapping[Node, str], db_of: Measure | None, build: Callable[[Quantized], object]
+    calibrator: Calibrator,
+    reasons: Mapping[Node, str],
+    db_of: Measure | None,
+    build: Callable[[Quantized], object],
+    float_loops: FloatLoops,
 ) -> Quantized:
     """`db_of` is None where there are only statistics. `build` makes the model that the metric takes."""
     config, metric = calibrator.config, calibrator.config.metric
     samples = calibrator.statistics.samples if calibrator.statistics else 0
     planner = Planner(calibrator, reasons, may_override=is_given(config))
     if metric is None or config.min_metric is None:
-        return _meet_sqnr(planner, config, samples, db_of)[1]
-    least = planner.unchanged if config.min_sqnr is None else _meet_sqnr(planner, config, samples, db_of)[0]
+        return _meet_sqnr(planner, config, samples, db_of, float_loops)[1]
+    least = (
+        planner.unchanged if config.min_sqnr is None else _meet_sqnr(planner, config, samples, db_of, float_loops)[0]
+    )
     return _meet_metric(planner, least, config.min_metric, lambda x: float(metric(build(x))))

@@ -103,18 +103,15 @@ def test_dynamic_shapes_get_relayqs_kernels():
 
 
 @pytest.mark.skipif(not HAS_RELAY, reason="needs Relay")
-def test_dynamic_dimensions_that_may_broadcast_keep_tvms_kernels():
+def test_dynamic_dimensions_broadcast_on_relayqs_kernels():
     net = nets.Net()
     qmod = nets.quantized(
         net.module(net.dense(ops.add(*(net.input(Symbol(), 16) for _ in range(2))))), calibrated=False
     )
-    relayq.errors.warn_once.cache_clear()
-    with pytest.warns(relayq.RelayqWarning, match="known only at run time"):
-        script = Script(qmod, executor="vm")
     feed = {"x": np.ones((3, 16), "float32"), "y": np.ones((1, 16), "float32")}
-    assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], script.run(feed)[0]) > 60
-    with pytest.raises(Exception, match="shapes don't fit"):
-        Script(relayq.lower(qmod), executor="vm").run(feed)
+    for script in (Script(qmod, executor="vm"), Script(relayq.lower(qmod), executor="vm")):
+        assert operators(script)
+        assert nets.sqnr(nets.in_numpy(qmod)(feed)[0], script.run(feed)[0]) > 60
 
 
 def test_partitioned_conversions(mod):
