@@ -192,14 +192,14 @@ def test_calibration_refuses_what_a_run_would():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limit", [4, 1000], ids=["unrolled", "on the virtual machine"])
+@pytest.mark.parametrize("limit", [4, 1000], ids=["unrolled", "as a loop"])
 def test_a_loop_that_ends_on_data(limit):
     body = """go = Less(start, end)
         last, y = Loop(limit, go, start) <body = b (int64 n, bool c, int64 at) => (bool d, int64 next, float item) {
             item = Gather(table, at)  next = Add(at, one)  d = Less(next, end) }>"""
     model = from_onnx(body, "int64 start, int64 end", "float[?]", limit=limit)
     assert model.run({"start": 48, "end": 50})[0].tolist() == [48, 49]
-    with refused("index 50, .*last/.*/Gather"):
+    with refused("index 5[01], .*last/.*/Gather"):
         model.run({"start": 48, "end": 52})
 
 

@@ -77,5 +77,5 @@ def test_more_than_the_data_leaves_is_refused():
     model = relayq.build(imported(f"{_CHOSEN}  y, i = TopK <axis = 1> (x, two)", "float[2, 3, 4] w"))
     nets.assert_same([(w := counting((2, 3, 4)))[:, :0:-1]], model.run(w))
     w[:, 1:] = -1
-    with pytest.raises(relayq.QuantizationError, match=r"index 1, .*'y'"):
+    with pytest.raises(relayq.QuantizationError, match="at 'y' it needs a size of 2 where there is 1"):
         model.run(w)
