@@ -17,7 +17,7 @@ def test_float16(calibrated):
         x = ops.conv(net.input(1, 4, 6, 6, dtype=dtype), ops.cast(net.weights(8, 4, 3, 3), dtype))
         x = ops.reshape(nets.relu(ops.add(x, 0.25)), (8, 16))
         # Only TVM knows this op, and it reads what the model gave it.
-        x = dialect.call(lambda x: dialect.ops.sinh(x), [x])
+        x = dialect.call(lambda x: dialect.ops.tan(x), [ops.multiply(x, 0.125)])
         y = ops.dense(x, ops.cast(net.weights(4, 16), dtype))
         return net.module(y, ops.cast(y, "float32"))
 

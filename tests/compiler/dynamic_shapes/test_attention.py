@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+from relayq.compat import HAS_RELAY
 from relayq.dialects.tensor import arange, of, where
 from relayq.ir import Symbol, ops
 from tests import nets
@@ -88,7 +89,9 @@ def test_each_spelling(make):
     case = Case(*module_of(make, nets.Net()))
     model = nets.built(case.mod, threads=2)
     assert steps(model).count("attention") == 1
-    assert not {"nn.batch_matmul", "copy"} & set(steps(model)[:-1])
+    assert "nn.batch_matmul" not in steps(model)
+    # Relay's dimensions have no names, so a mask or a value may have to be stretched first.
+    assert steps(model)[:-1].count("copy") <= (2 if HAS_RELAY else 0)
     check(case, model, [(0, 2, 2), (1, 0, 3), (1, 1, 1), (2, 3, 5), (1, 1, 17), (3, 31, 33), (1, 33, 16), (1, 67, 700)])
     if make is not additive_with_rows_that_see_nothing:
         arenas = [

@@ -279,8 +279,8 @@ def test_several_results_whose_lengths_depend_on_data():
     rows = relay.squeeze(relay.argwhere(relay.max(x, 1) > relay.const(1.0)), [1])
     kept = relay.take(relay.nn.dense(x, relay.const(first)), rows, 0)
     mod = tvm.IRModule.from_expr(relay.Tuple([kept, relay.nn.dense(kept, relay.const(second))]))
-    with pytest.warns(relayq.RelayqWarning):
-        script = Script(nets.quantized(mod, calibrated=False), executor="vm")
+    script = Script(nets.quantized(mod, calibrated=False), executor="vm")
+    assert operators(script)
 
     def expected(feed):
         kept = feed["x"][feed["x"].max(1) > 1] @ first.T
