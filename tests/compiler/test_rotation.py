@@ -80,7 +80,7 @@ def test_a_table_that_is_read_from_its_rotated_head_is_exported():
 def test_a_file_holds_scales_and_zero_points_once(has_an_op_of_tvms, rotates, tmp_path):
     net = nets.Net()
     x = net.dense(net.input(2, 1024), 2048, "layer")
-    mod = net.module(dialect.call(dialect.ops.sin, [x]) if has_an_op_of_tvms else x)
+    mod = net.module(dialect.call(dialect.ops.atan, [x]) if has_an_op_of_tvms else x)
     qmod = nets.quantized(mod, False, nbit_weight=4, weight_group_size=16, rotate_groups=rotates)
     (model := relayq.build(qmod)).save(path := tmp_path / "model.rq")
     assert path.stat().st_size < model._whole.program.constants.size + 50_000

@@ -20,9 +20,9 @@ from tests.tvm_scripts import EXECUTORS, Script
 once = pytest.mark.parametrize("cuda", [80], indirect=True)
 
 
-def with_a_sine():
+def with_an_op_of_tvms():
     net = nets.Net()
-    waves = dialect.call(dialect.ops.sin, [net.dense(net.input(4, 8))])
+    waves = dialect.call(dialect.ops.atan, [ops.Cos.of(ops.Sin.of(net.dense(net.input(4, 8))))])
     return nets.quantized(net.module(net.dense(waves)))
 
 
@@ -169,7 +169,7 @@ def test_ops_without_kernels_run_on_the_host(cuda):
 @pytest.mark.slow
 @once
 @pytest.mark.parametrize("executor", EXECUTORS)
-@pytest.mark.parametrize("make", [lambda: nets.quantized(nets.classifier()), with_a_sine])
+@pytest.mark.parametrize("make", [lambda: nets.quantized(nets.classifier()), with_an_op_of_tvms])
 def test_a_lowered_module_in_tvms_own_build(cuda, make, executor, tmp_path):
     qmod, target = make(), tvm.target.Target(cuda, host="llvm")
     script, [feed] = Script(relayq.lower(qmod, target), target, executor), nets.samples(qmod, 1)

@@ -19,7 +19,7 @@
   template <class... Rest> double name(double x, Rest... rest) { return __builtin_##name(x, rest...); }
 MATH(exp) MATH(log) MATH(erf) MATH(tanh) MATH(pow) MATH(sqrt) MATH(fabs) MATH(floor) MATH(ceil) MATH(sin)
 #define LIBDEVICE(name) extern "C" float __nv_##name(float x) { return name(x); }
-LIBDEVICE(expf) LIBDEVICE(logf) LIBDEVICE(erff) LIBDEVICE(tanhf)
+LIBDEVICE(expf) LIBDEVICE(logf) LIBDEVICE(erff) LIBDEVICE(tanhf) LIBDEVICE(sinf) LIBDEVICE(cosf)
 extern "C" float __nv_powf(float x, float y) { return powf(x, y); }
 
 // Fast math takes a power by its logarithm, and flushes denormals.

@@ -69,7 +69,7 @@ SAME_WEIGHTS = {
     "another sign": lambda x: ops.make("negative", nets.relu(x)),
     "a bound that small inputs miss": lambda x: ops.clip(x, 0, 50),
     "another order of channels": lambda x: ops.slice_axis(nets.relu(x), 1, range(15, -1, -1)),
-    "an op that TVM runs": lambda x: dialect.call(dialect.ops.sin, [x]),
+    "an op that TVM runs": lambda x: dialect.call(dialect.ops.atan, [x]),
 }
 
 
