@@ -17,7 +17,8 @@
 #define MATH(name) \
   template <class... Rest> float name##f(float x, Rest... rest) { return __builtin_##name##f(x, rest...); } \
   template <class... Rest> double name(double x, Rest... rest) { return __builtin_##name(x, rest...); }
-MATH(exp) MATH(log) MATH(erf) MATH(tanh) MATH(pow) MATH(sqrt) MATH(fabs) MATH(floor) MATH(ceil) MATH(sin)
+MATH(exp) MATH(log) MATH(erf) MATH(tanh) MATH(pow) MATH(sqrt) MATH(fabs) MATH(floor) MATH(ceil)
+MATH(sin) MATH(cos) MATH(atan)
 #define LIBDEVICE(name) extern "C" float __nv_##name(float x) { return name(x); }
 LIBDEVICE(expf) LIBDEVICE(logf) LIBDEVICE(erff) LIBDEVICE(tanhf) LIBDEVICE(sinf) LIBDEVICE(cosf)
 extern "C" float __nv_powf(float x, float y) { return powf(x, y); }
