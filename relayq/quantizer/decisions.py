@@ -20,8 +20,12 @@ def _macs(nodes: list[Node], size: int) -> int:
     return sum(math.prod(dims.estimate(dim, size) for dim in (*x.shape, x.depth)) for x in layers)
 
 
+def _defines_a_length(node: Node) -> bool:
+    return isinstance(node, ops.Arange) and node.defines_its_length
+
+
 def _decides(node: Node) -> bool:
-    return isinstance(node, ops.If) or (isinstance(node, ops.Arange) and node.defines_its_length)
+    return isinstance(node, ops.If) or _defines_a_length(node)
 
 
 def _phases(graph: Graph) -> list[Node]:
@@ -33,7 +37,7 @@ def _phases(graph: Graph) -> list[Node]:
 def _all_macs(graph: Graph, size: int) -> int:
     expanded: set[Node] = set()
     for node in graph.nodes:
-        if (isinstance(node, ops.Arange) and node.defines_its_length) or not expanded.isdisjoint(node.inputs):
+        if _defines_a_length(node) or not expanded.isdisjoint(node.inputs):
             expanded.add(node)
     return _macs(graph.nodes, size) + (_USUAL_EXPANSION - 1) * _macs(list(expanded), size)
 

@@ -55,7 +55,7 @@ def _meet_sqnr(
     plan = planner.within(target) if planner.is_measured or not db_of else planner.unchanged
     all_float = functools.cache(lambda: planner.realized(planner.all_float, goal))
     for tries in with_progress(range(1, _MOST_TRIES + 2), "meeting the floor", "tries"):
-        quantized = planner.realized(plan, goal)
+        quantized = all_float() if plan == planner.all_float else planner.realized(plan, goal)
         if not db_of or (db := db_of(quantized)) >= floor or not planner.chooses_all:
             return plan, quantized
         if float_loops and db_of(all_float()) < floor + _AS_MUCH_AGAIN_DB:
