@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from ..aliases import Untyped
-from ..compat import HAS_RELAY, TvmObject, install, tvm
+from ..compat import HAS_RELAY, TvmObject, cuda_runtime, install, tvm
 from ..errors import QuantizationError
 from ..ir import ops
 
@@ -74,6 +74,7 @@ def _hook_into_relay() -> None:
 
 def _hook_into(module: ModuleType) -> None:
     if install.is_supported(module):
+        cuda_runtime.load_into(module)
         _hook_into_relay() if HAS_RELAY else _hook_into_relax()
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import QuantizationError
-from . import HAS_RELAY, tvm
+from . import HAS_RELAY, cuda_runtime, tvm
 
 _HOOK, _MODE = "tvm_callback_cuda_compile", "TVM_CUDA_COMPILE_MODE"
 _HOOK_LOCK = threading.Lock()
@@ -32,7 +32,10 @@ using uint64_t = unsigned long long;
 #define CUDART_INF ((double)CUDART_INF_F)
 #define CUDART_NAN ((double)CUDART_NAN_F)
 """
-_INSTALL = "Put the CUDA toolkit's `bin` on PATH, or run `pip install cuda-bindings nvidia-cuda-nvrtc`."
+_INSTALL = (
+    "Put the CUDA toolkit's `bin` on PATH, or run "
+    f"`pip install cuda-bindings nvidia-cuda-nvrtc '{cuda_runtime.PACKAGE}'`."
+)
 
 
 def _has_bindings() -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import compat
-from ..compat import Target, TvmObject, cuda_compilers, cuda_driver, llvm, tvm
+from ..compat import Target, TvmObject, cuda_compilers, cuda_driver, cuda_runtime, llvm, tvm
 
 SYSTEM = "os="  # starts the need that names an operating system
 PTX = "ptx"  # among a GPU's needs if later GPUs can compile the code
@@ -59,7 +59,9 @@ def missing_for_cuda() -> str:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return "NVIDIA's driver (libcuda.so.1) and a GPU"
-    return "a TVM built with USE_CUDA=ON" if compat.HAS_RELAY else "the CUDA 13 runtime (libcudart.so.13)"
+    if compat.HAS_RELAY:
+        return "a TVM built with USE_CUDA=ON"
+    return f"the CUDA 13 runtime ({cuda_runtime.LIBRARY}, from `pip install '{cuda_runtime.PACKAGE}'`)"
 
 
 def local_gpu() -> TvmObject:
