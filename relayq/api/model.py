@@ -169,10 +169,12 @@ class Model:
         if copied := [x for x in caches if x.grows and x.output not in exempt]:
             self._warn(
                 f"This model's code can't append to {self._inputs[copied[0].input].name!r} in place, so each run of a "
-                "session copies the KV cache. That takes a CPU, a plain concatenation, and this version's `build`.",
+                "session copies the KV cache. That takes a plain concatenation, and this version's `build`.",
                 3,
             )
-        return Session(self._inputs, caches, self._arrays, self._run, self._whole, last_token)
+        # A state alone is small, and the code in an earlier version's file may need the checks of `_run`.
+        on_gpu = any(x.grows for x in caches) and not (self._source.check_inputs or self._source.has_assumptions)
+        return Session(self._inputs, caches, self._arrays, self._run, self._whole, last_token, on_gpu)
 
     def benchmark(self, feed: object = None, runs: int = 50, remote: object = None) -> timing.Timing:
         """Time a run, on `feed` or on made-up inputs. Copies to and from a GPU or a remote device are left out."""

@@ -7,24 +7,29 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from ..compat import Tensor
 from ..errors import QuantizationError
 from ..ir import Array, Node
 from ..runtime.build import Build
 from ..runtime.executables import OnThisCpu
-from ..runtime.memory import aligned_empty
+from ..runtime.gpu_arrays import GpuArray
+from ..runtime.gpus import OnThisGpu
+from ..runtime.memory import aligned_empty, capacity_for
 from ..runtime.sizing import shapes_of
 from .caches import Cache
 
-_MIN_CAPACITY = 256  # positions
+
+def _front(array: Tensor, axis: int, length: int) -> Tensor:
+    return array.front(axis, length) if isinstance(array, GpuArray) else array[(*[slice(None)] * axis, slice(length))]
 
 
-def _front(array: Array, axis: int, length: int) -> Array:
-    return array[(*[slice(None)] * axis, slice(length))]
+def _rows(array: Tensor, indices: Array, axis: int) -> Tensor:
+    return array.with_rows(indices.tolist(), axis) if isinstance(array, GpuArray) else array.take(indices, axis)
 
 
 def _with_room(past: Array, axis: int, length: int) -> Array:
-    """Copy a KV cache to a buffer of twice `length`, so that each position is copied about once."""
-    shape = (*past.shape[:axis], max(2 * length, _MIN_CAPACITY), *past.shape[axis + 1 :])
+    """Copy a KV cache to a buffer that has room for `length` positions, and more."""
+    shape = (*past.shape[:axis], capacity_for(length), *past.shape[axis + 1 :])
     _front(buffer := aligned_empty(shape, past.dtype), axis, past.shape[axis])[...] = past
     return buffer
 
@@ -40,10 +45,14 @@ class Session:
         run: Callable[[list[Array]], list[Array]],
         build: Build,
         last_token: bool,
+        on_gpu: bool,
     ) -> None:
-        """`read` gives a feed's arrays for some inputs, and `run` serves where `build` has nothing for sessions."""
+        """`read` gives a feed's arrays for some inputs, and `run` serves where `build` has nothing for sessions.
+
+        With `on_gpu`, a GPU that runs the model also holds the cache.
+        """
         self._inputs, self._caches, self._read, self._run = inputs, caches, read, run
-        self._build, self._last_token = build, last_token
+        self._build, self._last_token, self._on_gpu = build, last_token, on_gpu
         self.reset()
 
     def reset(self) -> None:
@@ -52,11 +61,11 @@ class Session:
 
     def _hold(self, pasts: Mapping[int, Array]) -> None:
         # Each is by its input's number. A past is the front of its buffer, if it has one, and no run changes that part.
-        self._pasts, self._buffers = dict(pasts), dict[int, Array]()
+        self._pasts, self._buffers = dict(pasts), dict[int, Tensor]()
 
     def __copy__(self) -> Session:
         """Return a session that goes on from the same cache, in memory of its own."""
-        twin = Session(self._inputs, self._caches, self._read, self._run, self._build, self._last_token)
+        twin = Session(self._inputs, self._caches, self._read, self._run, self._build, self._last_token, self._on_gpu)
         twin._hold(self._pasts)
         return twin
 
@@ -81,7 +90,7 @@ class Session:
             raise QuantizationError(
                 f"The session holds {batch} rows, so `rows` must list numbers below that: {rows!r}."
             )
-        self._hold({n: past.take(indices, axes[n]) for n, past in self._pasts.items()})
+        self._hold({n: _rows(past, indices, axes[n]) for n, past in self._pasts.items()})
 
     def _run_in_place(self, executable: OnThisCpu, arrays: list[Array], buffers: dict[int, Array]) -> list[Array]:
         """Append to the `buffers`, which are made or replaced as needed."""
@@ -105,7 +114,7 @@ class Session:
     def run(self, feed: object) -> list[Array]:
         """Run as `Model.run` does. A part of the cache that `feed` has replaces the one that is held.
 
-        The cache's outputs are read-only.
+        The cache's outputs are read-only. From a GPU, each is copied only if its values are used.
         """
         named = feed if isinstance(feed, Mapping) else ()
         held = [x for x in self._caches if self._inputs[x.input].name not in named]
@@ -114,15 +123,19 @@ class Session:
         pasts = {x.input: self._pasts[x.input] if x.input in self._pasts else x.first(self._inputs, fed) for x in held}
         arrays = [fed[n] if n in fed else pasts[n] for n in range(len(self._inputs))]
         buffers = {n: buffer for n, buffer in self._buffers.items() if n not in fed}
-        program = self._build.program
-        if program and program.variables and isinstance(executable := self._build.local, OnThisCpu):
+        program, executable = self._build.program, self._build.local if self._build.program else None
+        if program and program.variables and isinstance(executable, OnThisCpu):
             results = self._run_in_place(executable, arrays, buffers)
+        elif self._on_gpu and isinstance(executable, OnThisGpu):
+            pairs = {(x.output, x.input) for x in self._caches}
+            results = self._build.results(executable.run_session(arrays, pairs, buffers, self._last_token))
         else:
             results = self._run(arrays)
         for x in self._caches:
             # A merged decoder gives an empty tensor for what it leaves as it was: the keys of its encoder.
             if not (x.grows or results[x.output].size) and arrays[x.input].size:
                 results[x.output] = arrays[x.input].copy() if x.input in fed else arrays[x.input]
-            results[x.output].flags.writeable = False
+            if isinstance(results[x.output], np.ndarray):
+                results[x.output].flags.writeable = False
         self._pasts, self._buffers = {x.input: results[x.output] for x in self._caches}, buffers
         return [results[0][:, -1:], *results[1:]] if self._last_token else results

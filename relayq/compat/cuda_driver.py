@@ -1,40 +1,38 @@
-"""Calls CUDA's driver for what TVM's runtime lacks: the current GPU and stream, CUDA graphs, and timing."""
+"""Calls CUDA's driver for what TVM's runtime lacks: the current GPU and stream, copies, and timing."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
-import weakref
 from collections.abc import Callable, Iterator
-from ctypes import byref, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 
 from . import HAS_RELAY, Tensor, tvm
 
-_CUDA, _NON_BLOCKING = 2, 1
-# Python may collect a tensor during a capture, and the other modes forbid freeing it.
-_RELAXED_CAPTURE = 2
+_CUDA = 2
+_UNIFIED = 4  # the kind of memory whose address tells where it is
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(name: str, *arguments: object) -> None:
-    if status := _driver()[name](*arguments):
-        _driver().cuGetErrorName(status, byref(error := ctypes.c_char_p()))
+def call(name: str, *arguments: object) -> None:
+    if status := driver()[name](*arguments):
+        driver().cuGetErrorName(status, byref(error := ctypes.c_char_p()))
         raise RuntimeError(f"{name} failed with {(error.value or b'').decode() or status}.")
 
 
-def _created(name: str, *arguments: object) -> c_void_p:
-    _call(name, byref(handle := c_void_p()), *arguments)
+def created(name: str, *arguments: object) -> c_void_p:
+    call(name, byref(handle := c_void_p()), *arguments)
     return handle
 
 
 def current_gpu() -> int | None:
     """Return the GPU that `cudaSetDevice` chose, or None on a thread that has used none yet."""
-    return None if _driver().cuCtxGetDevice(byref(number := ctypes.c_int())) else number.value
+    return None if driver().cuCtxGetDevice(byref(number := ctypes.c_int())) else number.value
 
 
 @contextlib.contextmanager
@@ -68,44 +66,61 @@ def on_stream(number: int, stream: c_void_p) -> Iterator[None]:
 
 
 def wait_for(stream: c_void_p) -> None:
-    _call("cuStreamSynchronize", stream)
+    call("cuStreamSynchronize", stream)
+
+
+def on_default_stream(number: int, launch: Callable[[], object]) -> None:
+    """Make launches that copies to the host must wait for, after the current stream's work, and wait for them."""
+    wait_for(current_stream())
+    with on_stream(number, c_void_p()):
+        launch()
+    wait_for(c_void_p())
 
 
 def address_of(tensor: Tensor) -> int:
     return tensor.handle.contents.data if HAS_RELAY else tensor.data_ptr()
 
 
-class CudaGraph:
-    """Records the launches that `launch` makes on the current GPU, without running them."""
+class _Copy(ctypes.Structure):
+    """CUDA_MEMCPY2D."""
 
-    def __init__(self, number: int, launch: Callable[[], object]) -> None:
-        with contextlib.ExitStack() as stack:
-            stream, graph = _created("cuStreamCreate", _NON_BLOCKING), c_void_p()
-            stack.callback(_call, "cuStreamDestroy_v2", stream)
-            stack.enter_context(on_stream(number, stream))
-            _call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
-            try:
-                launch()
-            finally:
-                _call("cuStreamEndCapture", stream, byref(graph))
-                stack.callback(_call, "cuGraphDestroy", graph)
-            self._handle = _created("cuGraphInstantiateWithFlags", graph, ctypes.c_ulonglong(0))
-        weakref.finalize(self, _driver().cuGraphExecDestroy, self._handle).atexit = False
+    class End(ctypes.Structure):
+        _fields_ = (
+            *(("x", c_size_t), ("y", c_size_t), ("kind", ctypes.c_int)),
+            *(("host", c_void_p), ("address", c_void_p), ("array", c_void_p), ("pitch", c_size_t)),
+        )
 
-    def launch(self) -> None:
-        _call("cuGraphLaunch", self._handle, current_stream())
+    _fields_ = (("source", End), ("target", End), ("length", c_size_t), ("count", c_size_t))
+
+
+def copy_lines(target: tuple[int, int], source: tuple[int, int], count: int, length: int) -> None:
+    """Copy `count` runs of `length` bytes. Each end is an address, on the host or a GPU, and the runs' distance.
+
+    The copy is on the default stream. Only one to the host is sure to have arrived on return.
+    """
+    if not count * length:
+        return
+    if count == 1 or target[1] == source[1] == length:
+        call("cuMemcpy", c_void_p(target[0]), c_void_p(source[0]), c_size_t(count * length))
+    else:
+        ends = (_Copy.End(kind=_UNIFIED, address=address, pitch=pitch) for address, pitch in (source, target))
+        call("cuMemcpy2DUnaligned_v2", byref(_Copy(*ends, length, count)))
+
+
+def wait_for_copies() -> None:
+    wait_for(c_void_p())
 
 
 def seconds_of(launch: Callable[[], object]) -> float:
     """Time `launch` by the GPU's clock."""
-    stream, (start, end) = current_stream(), (_created("cuEventCreate", 0) for _ in range(2))
+    stream, (start, end) = current_stream(), (created("cuEventCreate", 0) for _ in range(2))
     try:
-        _call("cuEventRecord", start, stream)
+        call("cuEventRecord", start, stream)
         launch()
-        _call("cuEventRecord", end, stream)
+        call("cuEventRecord", end, stream)
         wait_for(stream)
-        _call("cuEventElapsedTime", byref(ms := ctypes.c_float()), start, end)
+        call("cuEventElapsedTime", byref(ms := ctypes.c_float()), start, end)
     finally:
         for event in (start, end):
-            _call("cuEventDestroy_v2", event)
+            call("cuEventDestroy_v2", event)
     return ms.value / 1e3

@@ -129,7 +129,7 @@ class Cuda(Backend):
         self.device = Device(options, [*platform_of(host), f"sm_{self.gpu.capability}", PTX], threads)
 
     def write(self, graph: Graph, operator: str = "") -> tuple[Entry, Code] | Mismatch:
-        return cuda_compiler.write_graph(graph, self.gpu, operator or _PREFIX)
+        return cuda_compiler.write_graph(graph, self.gpu, operator or _PREFIX, serves_sessions=not operator)
 
     def require_virtual_machine(self, cause: Mismatch) -> None:
         raise QuantizationError(

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_void_p
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
 from ..compat import Tensor, cuda_driver, tvm
+from ..compat.cuda_graphs import CudaGraph, Recorder
 from ..errors import QuantizationError
 from ..ir import Array, ops
 from .executables import OffHost, OnDevice
+from .gpu_arrays import GpuArray
+from .gpu_sessions import Held, SessionRuns, launch_table_of
 from .host import missing_gpu
 from .program import Program
 from .sizing import RunSizes
@@ -22,43 +24,51 @@ _MAX_GRAPHS = 16
 _WITH_THE_HOST = {"tvm", "loop", "shape", *(name.removeprefix("relayq.") for name in ops.HostOp.names())}
 
 
+@contextlib.contextmanager
+def _explaining_old_drivers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "UNSUPPORTED_PTX_VERSION" not in str(error):
+            raise
+        raise QuantizationError(
+            "NVIDIA's driver is older than the CUDA compiler that made the model's PTX. Update the driver, or "
+            "build the model here with nvcc, or with an NVRTC no later than the driver's CUDA version."
+        ) from None
+
+
 class _OnGpu(OnDevice):
     """Runs on one GPU. A run whose shapes and addresses were seen before is one CUDA graph."""
 
     def __init__(self, program: Program, number: int) -> None:
         super().__init__(program, program.module, tvm.cuda(number))
-        self._number, self._involves_host = number, any(step.op in _WITH_THE_HOST for step in program.steps)
-        self._graphs: dict[object, cuda_driver.CudaGraph | None] = {}  # the last used comes last
-
-    def _on_default_stream(self, launch: Callable[[], object]) -> None:
-        cuda_driver.wait_for(cuda_driver.current_stream())
-        with cuda_driver.on_stream(self._number, c_void_p()):
-            launch()
-        cuda_driver.wait_for(c_void_p())
+        self._number, self._recorder = number, Recorder(number)
+        # A decoder's first step is among those, but only checks the size of its arena.
+        self._involves_host = any(x.op in _WITH_THE_HOST for x in program.steps) and not launch_table_of(program)
+        self._graphs: dict[object, CudaGraph | None] = {}  # the last used comes last
+        self._sessions = SessionRuns(program, number, self._constants, self._recorder)
 
     def _launcher(self, tensors: Sequence[Tensor], first: int, last: int) -> Callable[[], object]:
         launch = functools.partial(self._entry, *tensors, first, last)
         if self._involves_host:
-            return functools.partial(self._on_default_stream, launch)
+            return functools.partial(cuda_driver.on_default_stream, self._number, launch)
         if (key := tuple((cuda_driver.address_of(x), *x.shape) for x in tensors)) in self._graphs:
-            graph = self._graphs[key] = self._graphs.pop(key) or cuda_driver.CudaGraph(self._number, launch)
-            return graph.launch
+            graph = self._graphs[key] = self._graphs.pop(key) or self._recorder.record(launch)
+            return graph.launch if graph else launch
         self._graphs[key] = None
         if len(self._graphs) > _MAX_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
         return launch
 
     def _call(self, tensors: Sequence[Tensor], first: int, last: int) -> None:
-        try:
+        with _explaining_old_drivers():
             self._launcher(tensors, first, last)()
-        except RuntimeError as error:
-            if "UNSUPPORTED_PTX_VERSION" not in str(error):
-                raise
-            raise QuantizationError(
-                "NVIDIA's driver is older than the CUDA compiler that made the model's PTX. Update the driver, or "
-                "build the model here with nvcc, or with an NVRTC no later than the driver's CUDA version."
-            ) from None
         cuda_driver.wait_for(cuda_driver.current_stream())
+
+    @contextlib.contextmanager
+    def sessions(self) -> Iterator[SessionRuns]:
+        with self._lock, _explaining_old_drivers():
+            yield self._sessions
 
     def time_run(self, inputs: Sequence[Tensor]) -> float:
         with self._lock:
@@ -76,7 +86,8 @@ class OnThisGpu(OffHost):
 
     @contextlib.contextmanager
     def _gpu_for(self, inputs: Sequence[Tensor]) -> Iterator[_OnGpu]:
-        numbers = sorted({x.__dlpack_device__()[1] for x in inputs if not isinstance(x, np.ndarray)})
+        there = (x for x in inputs if not isinstance(x, np.ndarray))
+        numbers = sorted({x.block.number if isinstance(x, GpuArray) else x.__dlpack_device__()[1] for x in there})
         if len(numbers) > 1:
             raise QuantizationError(f"The inputs are on GPUs {numbers[0]} and {numbers[1]}. Move them to one.")
         number = numbers[0] if numbers else cuda_driver.current_gpu() or 0
@@ -94,6 +105,13 @@ class OnThisGpu(OffHost):
     def run_dlpack(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with self._gpu_for(inputs) as gpu:
             return gpu.run_dlpack(inputs)
+
+    def run_session(
+        self, arrays: Sequence[Held], held: Collection[tuple[int, int]], buffers: dict[int, GpuArray], last_token: bool
+    ) -> list[Held]:
+        """Run as `SessionRuns.run` does, on the GPU that has the cache."""
+        with self._gpu_for(arrays) as gpu, gpu.sessions() as sessions:
+            return sessions.run(arrays, held, buffers, last_token, next(gpu.run_numbers))
 
     def time_run(self, inputs: Sequence[Tensor]) -> float:
         with self._gpu_for(inputs) as gpu:

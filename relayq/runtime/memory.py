@@ -17,10 +17,16 @@ ALIGNMENT = 64
 SLACK = 64
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
+_MIN_CAPACITY = 256  # positions
 
 
 def aligned_size(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def capacity_for(length: int) -> int:
+    """Return the positions to reserve for a KV cache. With twice its length, each is copied about once."""
+    return max(2 * length, _MIN_CAPACITY)
 
 
 def aligned_bytes(size: int) -> Array:

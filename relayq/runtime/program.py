@@ -18,6 +18,10 @@ from .sizing import Sizer
 from .variables import LAST_ONLY
 
 ENTRY = "run"
+# A decoder for a GPU also has `launch_table(given, table, room)`, which takes the addresses of two arrays of int64s.
+# `given` has the addresses of the entry's tensors, then the settings, then the inputs' dimensions, and gets the table's
+# shape. If that fits in `room`, each launch gets a row: its blocks, or at most 0 if it isn't made, and its arguments.
+LAUNCH_TABLE = "launch_table"
 
 
 @dataclass(frozen=True)

@@ -85,12 +85,12 @@ class Sizer:
         self._read = [number for number, x in enumerate(variables) if x in self._sizes.symbols]
         self._depends_on_data = any(variables[number] != LAST_ONLY for number in self._read)
 
-    def refusal(self, shapes: Shapes) -> str:
+    def refusal(self, shapes: Shapes, last_only: int = 0) -> str:
         """Say why the program can't take these shapes. If it can, the text is empty."""
-        sides = self._checked(bind(self._inputs, shapes))
+        sides = self._checked(bind(self._inputs, shapes) | {LAST_ONLY: last_only})
         for wanted, left, right in zip(self._requirements, sides[::2], sides[1::2], strict=True):
             if not wanted.holds(left, right):
-                symbols = {*dims.symbols(wanted.left), *dims.symbols(wanted.right)}
+                symbols = {*dims.symbols(wanted.left), *dims.symbols(wanted.right)} - {LAST_ONLY}
                 cause = _described(self._inputs, shapes, map(symbol_places(self._inputs).__getitem__, symbols))
                 return f"The model can't take this request: {cause}, so {wanted.need(left, right)}."
         return ""
@@ -105,7 +105,7 @@ class Sizer:
         """Return the sizes before a run, with 0 for whatever depends on data. Raise if the shapes don't fit."""
         if (last := self._before) and last[0] == last_only and last[1].inputs == shapes:
             return last[1]
-        if refusal := self.refusal(shapes):
+        if refusal := self.refusal(shapes, last_only):
             raise QuantizationError(f"{refusal} Resize or pad the input.")
         self._before = last = (
             last_only,

@@ -2,6 +2,10 @@
 
 import ctypes
 import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -200,12 +204,11 @@ def test_a_lowered_module_keeps_its_open_arena_on_its_own_gpu(cuda, second_gpu):
 
 
 def test_a_run_that_repeats_is_one_graph(emulator, cuda):
-    model, counts = nets.built(doubling(), cuda), [emulator.variable(x) for x in ("launches", "graph_launches")]
+    model = nets.built(doubling(), cuda)
 
     def launches(x):
-        before = [count.value for count in counts]
-        assert_doubled(x.numpy() if hasattr(x, "numpy") else x, model.run({"x": x}))
-        return tuple(count.value - old for count, old in zip(counts, before, strict=True))
+        expected = x.numpy() if hasattr(x, "numpy") else x
+        return emulator.counted(lambda: assert_doubled(expected, model.run({"x": x})), "launches", "graph_launches")
 
     direct, recorded, replayed = (2, 0), (2, 1), (0, 1)
     assert [launches(rows(5, start)) for start in range(3)] == [direct, recorded, replayed]
@@ -216,6 +219,32 @@ def test_a_run_that_repeats_is_one_graph(emulator, cuda):
     for count in range(10, 30):
         launches(rows(count))
     assert launches(first) == direct
-    before = counts[1].value
-    assert model.benchmark({"x": rows(5)}, runs=2).median_ms > 0
-    assert counts[1].value - before >= 2
+    assert emulator.counted(lambda: model.benchmark({"x": rows(5)}, runs=2), "graph_launches") >= (2,)
+
+
+@pytest.mark.parametrize("is_spoiled", [True, False], ids=["spoiled by another thread", "turned off"])
+def test_a_run_with_no_capture(emulator, cuda, monkeypatch, is_spoiled):
+    monkeypatch.setattr(emulator.variable("spoils_captures"), "value", 1)
+    monkeypatch.setenv("RELAYQ_CUDA_GRAPHS", str(int(is_spoiled)))
+    model = nets.built(doubling(), cuda)
+
+    def run():
+        for start in range(4):
+            assert_doubled(rows(5, start), model.run({"x": rows(5, start)}))
+
+    assert emulator.counted(run, "captures", "graph_launches") == (is_spoiled, 0)
+
+
+@pytest.mark.parametrize("imports", ["relayq", "tvm, relayq"])
+def test_the_cuda_runtime_is_found_where_pip_puts_it(emulator, cuda, tmp_path, imports):
+    nets.built(doubling(), cuda).save(tmp_path / "model.rq")
+    libraries = Path(emulator.environment["LD_LIBRARY_PATH"])
+    (installed := tmp_path / "site/nvidia/cu13/lib").mkdir(parents=True)
+    (installed / "libcudart.so.13").symlink_to(libraries / "libcudart.so.13")
+    (tmp_path / "libcuda.so.1").symlink_to(libraries / "libcuda.so.1")
+    # The loader stops at a file that is no library, and so doesn't find a toolkit's.
+    (tmp_path / "libcudart.so.13").touch()
+    paths = os.pathsep.join([str(tmp_path / "site"), str(Path(relayq.__file__).parents[1])])
+    code = f"import {imports}; print(relayq.load('model.rq').run([[1, 2, 3, 4]])[0])"
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": paths}
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env) == b"[[21. 22. 23. 24.]]\n"

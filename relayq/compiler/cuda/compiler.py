@@ -10,6 +10,7 @@ from ...compat.code import Code
 from ...errors import QuantizationError
 from ...ir import Dim, Graph, Mismatch, dims, ops
 from ...ir.shapes.requirements import Requirement
+from ...runtime.program import LAUNCH_TABLE
 from ..codegen.control import CallSite, tvm_call_site
 from ..codegen.entry import Entry, Functions
 from ..pipeline import Needs, plan_for
@@ -17,7 +18,7 @@ from ..schedule.calls import CallPrimFunc, Compute, Fill, KernelCall, Plan, RowG
 from ..schedule.dispatch import KernelSet
 from ..schedule.row_groups import group_rows
 from ..views import View
-from . import attention, depthwise, elementwise, reduction, rows  # noqa: F401  They add kernels.
+from . import attention, depthwise, elementwise, launch_table, reduction, rows  # noqa: F401  They add kernels.
 from .machine import Gpu, require_compiler
 from .matmul import gemm, groups  # noqa: F401  They add kernels.
 from .matmul.warps import WARP_CHANNELS, Dp4a
@@ -53,8 +54,9 @@ def _within_limits(plan: Plan) -> Plan:
     return replace(plan, requirements=(*plan.requirements, *limits))
 
 
-def plan_on(graph: Graph, device: Gpu) -> Plan | Mismatch:
-    return plan_for(graph, Needs(device.host, WARP_CHANNELS, "int8", ANCHORED.has, Dp4a.depth, tests_borders=True))
+def plan_on(graph: Graph, device: Gpu, serves_sessions: bool = False) -> Plan | Mismatch:
+    needs = Needs(device.host, WARP_CHANNELS, "int8", ANCHORED.has, Dp4a.depth, tests_borders=True)
+    return plan_for(graph, replace(needs, serves_sessions=serves_sessions))
 
 
 class Kernels:
@@ -110,9 +112,9 @@ def _launching(launches: Sequence[Launch]) -> CallSite:
     return CallSite([x for launch in launches for x in (*launch.arguments, launch.blocks)], write)
 
 
-def write_graph(graph: Graph, device: Gpu, prefix: str) -> tuple[Entry, Code] | Mismatch:
+def write_graph(graph: Graph, device: Gpu, prefix: str, serves_sessions: bool) -> tuple[Entry, Code] | Mismatch:
     require_compiler()
-    if isinstance(plan := plan_on(graph, device), Mismatch):
+    if isinstance(plan := plan_on(graph, device, serves_sessions), Mismatch):
         return plan
     kernels, unlowered = Kernels(plan, device, prefix), Functions(f"{prefix}_op")
 
@@ -122,4 +124,6 @@ def write_graph(graph: Graph, device: Gpu, prefix: str) -> tuple[Entry, Code] | 
         name, inputs = unlowered.add(call.node.function), len(call.node.inputs)
         return tvm_call_site(call, lambda b, tensors: gpu.call_on_host(b, name, tensors, inputs))
 
-    return Entry(kernels.plan, call_site, on_gpu=True), kernels.code(unlowered)
+    entry = Entry(kernels.plan, call_site, on_gpu=True)
+    table = launch_table.write(entry, kernels.launches) if serves_sessions else None
+    return entry, replace(kernels.code(unlowered), entries={LAUNCH_TABLE: table} if table else {})

@@ -48,8 +48,14 @@ class Emulator:
         return {"PATH": path, "LD_LIBRARY_PATH": str(self._folder), "TVM_CUDA_COMPILE_MODE": "nvcc"}
 
     def variable(self, name):
-        """`capability`, `driver_is_old`, or a count of `launches` or `graph_launches`."""
+        """A setting or a count of driver.cc, such as `capability` or `launches`."""
         return ctypes.c_int.in_dll(self._driver, f"emulated_{name}")
+
+    def counted(self, run, *names):
+        """What `run` adds to some counts."""
+        before = [self.variable(name).value for name in names]
+        run()
+        return tuple(self.variable(name).value - old for name, old in zip(names, before, strict=True))
 
     def become(self, capability):
         self.variable("capability").value = capability

@@ -14,18 +14,35 @@
 
 namespace {
 constexpr size_t PAGE = 4096, ALIGNMENT = 256;
-enum { INVALID_DEVICE = 101, NO_BINARY_FOR_GPU = 209, UNSUPPORTED_PTX = 222, ILLEGAL_ADDRESS = 700, CAPTURING = 900 };
+enum { INVALID_VALUE = 1, INVALID_DEVICE = 101, NO_BINARY_FOR_GPU = 209, UNSUPPORTED_PTX = 222 };
+enum { ILLEGAL_ADDRESS = 700, CAPTURING = 900, CAPTURE_SPOILED = 901 };
 struct Block { char* start; size_t size; int gpu; };
 std::map<char*, Block> blocks;
 thread_local int current;
 
-using Work = std::vector<std::function<void()>>;
+struct Launch {
+  const Kernel* kernel;
+  unsigned grid[3], block[3], shared;
+  std::vector<uint64_t> values;
+  void operator()() { emulated_launch(kernel, values.data(), grid[0], block[0]); }
+};
+struct KernelParams { const Kernel* kernel; unsigned grid[3], block[3], shared; void **arguments, **extra; };
+
+// A graph is the work that was captured, and a node is the address of a part of that.
+using Task = std::function<void()>;
+using Work = std::vector<Task>;
+struct Executable { Work work; Task* nodes; };
 // The default stream's work is done at once, and another's as late as can be.
-struct Stream { Work work; bool captures; };
+struct Stream { Work work; bool captures, is_spoiled; };
 struct Event { double ms; Stream* stream; };
 struct LaunchConfig { unsigned grid[3], block[3], shared; Stream* stream; };
+struct CopyEnd { size_t x, y; int kind; char *host, *address, *array; size_t pitch; };
+struct Copy2d { CopyEnd from, to; size_t length, count; };
 
-int enqueue(Stream* stream, std::function<void()> task) { return stream ? stream->work.push_back(task) : task(), 0; }
+int enqueue(Stream* stream, Task task) {
+  if (stream && stream->is_spoiled) return CAPTURE_SPOILED;
+  return stream ? stream->work.push_back(task) : task(), 0;
+}
 
 int finish(Stream* stream) {
   if (!stream) return 0;
@@ -34,15 +51,29 @@ int finish(Stream* stream) {
   return stream->work.clear(), 0;
 }
 
-bool is_on_current_gpu(char* pointer) {
-  auto next = blocks.upper_bound(pointer);
-  if (next-- == blocks.begin()) return false;
-  return next->second.gpu == current && pointer < next->second.start + next->second.size;
+// Returns -1 for the host's memory.
+int gpu_of(const void* pointer) {
+  auto next = blocks.upper_bound((char*)pointer);
+  if (next-- == blocks.begin() || pointer >= next->second.start + next->second.size) return -1;
+  return next->second.gpu;
+}
+
+int read_launch(const KernelParams& given, Launch& launch) {
+  launch = {given.kernel, {given.grid[0], 1, 1}, {given.block[0], 1, 1}, given.shared};
+  void** argument = given.arguments;
+  for (const int* size = given.kernel->sizes; *size; ++size) {
+    memcpy(&launch.values.emplace_back(), *argument++, *size);
+    if (*size == 8 && gpu_of((char*)launch.values.back()) != current) return ILLEGAL_ADDRESS;
+  }
+  return given.grid[0] ? 0 : INVALID_VALUE;
 }
 }  // namespace
 
 extern "C" {
-int emulated_capability = 80, emulated_launches, emulated_graph_launches, emulated_driver_is_old;
+int emulated_capability = 80, emulated_driver_is_old;
+int emulated_spoils_captures;  // as another thread does that synchronizes the device
+int emulated_launches, emulated_captures, emulated_graph_launches, emulated_node_updates, emulated_allocations;
+int emulated_bytes_to_host, emulated_bytes_from_host, emulated_bytes_on_gpu;
 
 // Memory starts as junk, and ends at a page that can't be touched.
 int cudaMalloc(char** pointer, size_t size) {
@@ -50,17 +81,26 @@ int cudaMalloc(char** pointer, size_t size) {
   char* block = static_cast<char*>(mmap(nullptr, whole, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   mprotect(block + PAGE, whole - 2 * PAGE, PROT_READ | PROT_WRITE);
   memset(block + PAGE, 0xFF, whole - 2 * PAGE);
+  ++emulated_allocations;
   blocks[*pointer = block + whole - PAGE - used] = {block, whole, current};
   return 0;
 }
 int cudaFree(char* pointer) { return munmap(blocks[pointer].start, blocks[pointer].size), blocks.erase(pointer), 0; }
 int cudaMemcpyAsync(void* to, const void* from, size_t size, int, Stream* stream) {
+  (gpu_of(to) < 0 ? emulated_bytes_to_host : gpu_of(from) < 0 ? emulated_bytes_from_host : emulated_bytes_on_gpu) += size;
   return enqueue(stream, [=] { memcpy(to, from, size); });
 }
 int cuMemcpyAsync(void* to, const void* from, size_t size, Stream* stream) {
   return cudaMemcpyAsync(to, from, size, 0, stream);
 }
 int cuMemcpy(void* to, const void* from, size_t size) { return cuMemcpyAsync(to, from, size, nullptr); }
+int cuMemcpy2DUnaligned_v2(const Copy2d* copy) {
+  enum { UNIFIED = 4 };
+  auto [from, to, length, count] = *copy;
+  if (from.kind != UNIFIED || to.kind != UNIFIED || from.pitch < length || to.pitch < length) return INVALID_VALUE;
+  for (size_t line = 0; line < count; ++line) cuMemcpy(to.address + line * to.pitch, from.address + line * from.pitch, length);
+  return 0;
+}
 int cuMemsetD8_v2(void* to, unsigned char value, size_t size) { return memset(to, value, size), 0; }
 int cudaMemGetInfo(size_t* free, size_t* total) { return *free = *total = size_t(1) << 33, 0; }
 
@@ -103,16 +143,39 @@ int cudaEventRecord(Event* event, Stream* stream) {
 int cudaEventSynchronize(Event* event) { return finish(event->stream); }
 int cudaEventElapsedTime(float* ms, Event* start, Event* end) { return *ms = end->ms - start->ms, 0; }
 
-int cuStreamBeginCapture_v2(Stream* stream) { return stream && !finish(stream) ? stream->captures = true, 0 : CAPTURING; }
-int cuStreamEndCapture(Stream* stream, Work** graph) {
-  return (*graph = new Work)->swap(stream->work), stream->captures = false, 0;
+int cuStreamBeginCapture_v2(Stream* stream) {
+  if (!stream || finish(stream)) return CAPTURING;
+  ++emulated_captures;
+  return stream->captures = true, stream->is_spoiled = emulated_spoils_captures, 0;
 }
-int cuGraphInstantiateWithFlags(Work** copy, Work* graph) { return *copy = new Work(*graph), 0; }
+int cuStreamEndCapture(Stream* stream, Work** graph) {
+  *graph = stream->is_spoiled ? nullptr : new Work(stream->work);
+  return *stream = {}, *graph ? 0 : CAPTURE_SPOILED;
+}
+int cuGraphInstantiateWithFlags(Executable** made, Work* graph) { return *made = new Executable{*graph, graph->data()}, 0; }
 int cuGraphDestroy(Work* graph) { return delete graph, 0; }
-int cuGraphLaunch(Work* graph, Stream* stream) {
+int cuGraphExecDestroy(Executable* graph) { return delete graph, 0; }
+int cuGraphLaunch(Executable* graph, Stream* stream) {
   ++emulated_graph_launches;
-  for (auto& task : *graph) enqueue(stream, task);
+  for (auto& task : graph->work) enqueue(stream, task);
   return 0;
+}
+// No order is promised for nodes or edges, so the last comes first.
+int cuGraphGetNodes(Work* graph, Task** nodes, size_t* count) {
+  for (size_t n = 0; nodes && n < *count; ++n) nodes[n] = &graph->back() - n;
+  return *count = graph->size(), 0;
+}
+int cuGraphGetEdges(Work* graph, Task** from, Task** to, size_t* count) {
+  for (size_t n = 0; n < *count; ++n) to[n] = &graph->back() - n, from[n] = to[n] - 1;
+  return 0;
+}
+int cuGraphKernelNodeGetParams(Task* node, KernelParams* params) {
+  Launch* own = node->target<Launch>();
+  return own ? *params = {own->kernel, {own->grid[0], 1, 1}, {own->block[0], 1, 1}, own->shared}, 0 : INVALID_VALUE;
+}
+int cuGraphExecKernelNodeSetParams(Executable* graph, Task* node, const KernelParams* params) {
+  ++emulated_node_updates;
+  return read_launch(*params, *graph->work.at(node - graph->nodes).target<Launch>());
 }
 
 // An image is what `nvcc` beside this file writes.
@@ -129,15 +192,10 @@ int cuModuleGetFunction(void** function, void* module, const char* name) {
   return !(*function = dlsym(module, symbol));
 }
 int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** arguments) {
-  std::vector<uint64_t> values;
-  for (const int* size = kernel->sizes; *size; ++size) {
-    memcpy(&values.emplace_back(), *arguments++, *size);
-    if (*size == 8 && !is_on_current_gpu((char*)values.back())) return ILLEGAL_ADDRESS;
-  }
+  Launch launch;
+  if (int error = read_launch({kernel, {config->grid[0]}, {config->block[0]}, config->shared, arguments}, launch)) return error;
   ++emulated_launches;
-  return enqueue(config->stream, [=, launch = *config]() mutable {
-    emulated_launch(kernel, values.data(), launch.grid[0], launch.block[0]);
-  });
+  return enqueue(config->stream, launch);
 }
 int cuLaunchKernel(
     const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned size, unsigned, unsigned, unsigned,
@@ -162,5 +220,4 @@ SAME(cuEventCreate, cudaEventCreate)
 SAME(cuEventDestroy_v2, cudaEventDestroy)
 SAME(cuEventRecord, cudaEventRecord)
 SAME(cuEventElapsedTime, cudaEventElapsedTime)
-SAME(cuGraphExecDestroy, cuGraphDestroy)
 }
