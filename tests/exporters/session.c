@@ -10,15 +10,15 @@ static void check(model_status status) {
   if (status) fprintf(stderr, "%s\n", model_error()), exit(1);
 }
 
-static void resize(model_context* context, int64_t tokens, int is_first) {
-  const int64_t ids[] = {1, tokens}, empty[] = {1, 2, 0, 16};
+static void resize(model_context* context, int64_t batch, int64_t tokens, int is_first) {
+  const int64_t ids[] = {batch, tokens}, empty[] = {batch, 2, 0, 16};
   const int64_t* shapes[MODEL_INPUTS] = {ids};
   for (int n = 1; n < MODEL_INPUTS && is_first; ++n) shapes[n] = empty;
   check(model_resize(context, shapes));
 }
 
 static void run(model_context* context, const int64_t* ids) {
-  float logits[600];
+  float logits[3 * 600];
   const void* inputs[MODEL_INPUTS] = {ids};
   void* outputs[MODEL_OUTPUTS] = {logits};
   check(model_run(context, inputs, outputs));
@@ -33,18 +33,26 @@ int main(void) {
   for (int n = 1; n < MODEL_INPUTS; ++n) check(model_keep(first, n, n));
   if (model_keep(first, 1, 2) != MODEL_BAD_ARGUMENT || model_trim(first, 1) != MODEL_BAD_ARGUMENT) return 2;
   check(model_last_token(first, 1));
-  resize(first, 3, 1);
+  resize(first, 1, 3, 1);
   run(first, prompt);
-  resize(first, 1, 0);
+  resize(first, 1, 1, 0);
   for (int64_t token = 0; token < 300; ++token) run(first, &token);
 
   check(model_copy(first, &second));
   check(model_trim(first, 2));
   run(first, &seven);
-  resize(second, 1, 0);
+  resize(second, 1, 1, 0);
   run(second, &seven);
-  resize(second, 1, 1);
+  resize(second, 1, 1, 1);
   run(second, &seven);
+
+  const int64_t rows[] = {2, 0};
+  resize(second, 3, 1, 1);
+  run(second, prompt);
+  if (model_select(second, prompt, 3) != MODEL_BAD_ARGUMENT) return 3;
+  check(model_select(second, rows, 2));
+  resize(second, 2, 1, 0);
+  run(second, prompt);
   model_destroy(first);
   model_destroy(second);
   return fclose(file);

@@ -202,6 +202,10 @@ def test_a_session():
     second = copy.copy(first)
     first.trim(2)
     expected += first.run([[7]]), second.run([[7]]), model.session(decoders.CACHE, last_token=True).run([[7]])
+    second.reset()
+    expected.append(second.run([[1], [2], [3]]))
+    second.select([2, 0])
+    expected.append(second.run([[1], [2]]))
     assert Path("logits").read_bytes() == b"".join(logits.tobytes() for logits, *_ in expected)
 
 

@@ -25,7 +25,7 @@ from ...runtime.standalone import POOL_OPTIONS, POOL_SOURCE, entry_symbol, needs
 from .tables import literal, write_tables
 
 FUNCTIONS = ("create", "destroy", "input", "output", "resize", "run", "error")
-_SESSION_FUNCTIONS = ("keep", "last_token", "trim", "copy")
+_SESSION_FUNCTIONS = ("keep", "last_token", "trim", "select", "copy")
 
 
 def template(file: str, name: str) -> str:

@@ -64,6 +64,8 @@ model_status model_keep(model_context* context, int output, int input);
 model_status model_last_token(model_context* context, int is_on);
 // Keeps only the first `length` positions of the KV cache.
 model_status model_trim(model_context* context, int64_t length);
+// Keeps these `count` rows of the batch, in this order. One may be repeated. Call model_resize after it.
+model_status model_select(model_context* context, const int64_t* rows, int64_t count);
 // Makes a context that goes on from the same cache, in memory of its own.
 model_status model_copy(const model_context* context, model_context** copy);
 

@@ -105,6 +105,61 @@ model_status model_trim(model_context* context, int64_t length) {
   return MODEL_OK;
 }
 
+// The first dynamic axis that a run doesn't append to, as in Python.
+static int batch_axis(const Kept* x, int n) {
+  for (int axis = 0; axis < declared[n].rank; ++axis)
+    if (!is_static(n, axis) && !(x->cache && x->cache->axis == axis)) return axis;
+  return 0;
+}
+
+// Returns a copy of some rows of what input `n` holds, or null if there is no memory.
+static char* selected(const Kept* x, int n, const int64_t* rows, int64_t count) {
+  int64_t stored[MAX_AXES];
+  memcpy(stored, x->shape, sizeof stored);
+  if (x->cache) stored[x->cache->axis] = x->capacity;
+  const int axis = batch_axis(x, n);
+  const size_t outer = elements(stored, 0, axis), unit = declared[n].element_bytes * elements(stored, axis + 1, declared[n].rank);
+  size_t bytes;
+  char* data = __builtin_mul_overflow(outer * unit, count, &bytes) ? NULL : relayq_allocate(bytes);
+  for (size_t block = 0; data && block < outer; ++block)
+    for (int64_t row = 0; row < count; ++row)
+      memcpy(data + (block * count + row) * unit, x->data + (block * stored[axis] + rows[row]) * unit, unit);
+  return data;
+}
+
+static model_status check_rows(const model_context* context, const int64_t* rows, int64_t count) {
+  bool holds_any = false;
+  for (int n = 0; n < MODEL_INPUTS; ++n) {
+    const Kept* x = &context->kept[n];
+    if (!x->is_held) continue;
+    const int axis = batch_axis(x, n);
+    if (!declared[n].rank || (x->cache && x->cache->axis == axis) || (is_static(n, axis) && count != x->shape[axis]))
+      return fail(MODEL_BAD_ARGUMENT, "'%s' can't have %" PRId64 " rows, since its batch is not dynamic.", declared[n].name, count);
+    for (int64_t row = 0; row < count; ++row)
+      if (rows[row] < 0 || rows[row] >= x->shape[axis])
+        return fail(MODEL_BAD_ARGUMENT, "'%s' has %" PRId64 " rows, and so no row %" PRId64 ".", declared[n].name, x->shape[axis], rows[row]);
+    holds_any = true;
+  }
+  return holds_any ? MODEL_OK : fail(MODEL_BAD_ARGUMENT, "The context holds no rows yet. Call model_keep and model_run first.");
+}
+
+model_status model_select(model_context* context, const int64_t* rows, int64_t count) {
+  if (!context || !rows || count < 1) return fail(MODEL_BAD_ARGUMENT, "model_select needs a context, and 1 or more rows.");
+  model_status status = check_rows(context, rows, count);
+  // All are copied before any is replaced, so that a failure changes nothing.
+  char* copies[MODEL_INPUTS + 1] = {0};
+  for (int n = 0; n < MODEL_INPUTS && !status; ++n)
+    if (context->kept[n].is_held && !(copies[n] = selected(&context->kept[n], n, rows, count))) status = no_memory();
+  for (int n = 0; n < MODEL_INPUTS; ++n) {
+    Kept* x = &context->kept[n];
+    if (!copies[n]) continue;
+    free(status ? copies[n] : x->data);
+    if (!status) x->data = copies[n], x->shape[batch_axis(x, n)] = count;
+  }
+  if (!status) forget_sizes(context);
+  return status;
+}
+
 model_status model_copy(const model_context* context, model_context** copy) {
   if (!context) return fail(MODEL_BAD_ARGUMENT, "The context is null.");
   model_status status = model_create(copy, context->threads);
