@@ -15,6 +15,7 @@ from .host.lowering import lower_host_ops
 from .passes import checks, decompose
 from .passes.attention import fuse_attention
 from .passes.borrowed import borrow_weights
+from .passes.byte_cache import read_byte_caches
 from .passes.depth_first.choice import Cores, tile_depth_first
 from .passes.dynamic_shapes.resolve import resolve
 from .passes.dynamic_shapes.stretches import hoist_stretches
@@ -70,6 +71,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("hoist_stretches", hoist_stretches),
         Pass("fold_scales", simplify.fold_scales),
         Pass("fuse_attention", partial(fuse_attention, has_kernel=needs.has_kernel)),
+        *([Pass("read_byte_caches", read_byte_caches)] if needs.serves_sessions else []),
         Pass("fuse_interpolation", partial(fuse_interpolation, has_kernel=needs.has_kernel)),
         Pass("decompose", partial(decompose.decompose, has_kernel=needs.has_kernel), is_compound),
         Pass("merge_small_groups", partial(decompose.merge_small_groups, lanes=needs.lanes)),

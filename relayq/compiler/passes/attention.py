@@ -33,12 +33,14 @@ class Attention(ops.Op):
     scores: Graph  # elementwise, from the product and the other operands
     zero_rows: Guard
     follows_bytes: bool  # whether one of the three comes from an 8-bit layer, beside whose noise 16 bits lose nothing
+    # With this table, the key and the value are int8. The last two operands, plus 128, pick each one's scale from it.
+    row_scales: Node | None = None
 
     own_names = ("attention",)
 
     def infer_type(self) -> Type:
         query, _, value, *_ = self.inputs
-        return TensorType((*query.shape[:-1], value.shape[-1]), value.dtype)
+        return TensorType((*query.shape[:-1], value.shape[-1]), "float32")
 
     @property
     def group(self) -> int:
@@ -52,6 +54,9 @@ class Attention(ops.Op):
         return dims.product((*self.shape[:-1], key.shape[-1], query.shape[-1] + self.shape[-1]))
 
     def reference(self, args: Sequence[Array]) -> Array:
+        if self.row_scales:
+            scales = (self.row_scales.value[codes.astype("int32") + 128] for codes in args[-2:])
+            args = [args[0], *map(np.multiply, args[1:3], scales), *args[3:-2]]
         key, value = (np.repeat(x, self.group, -3) if self.group > 1 else x for x in args[1:3])
         given = dict(
             zip(self.scores.inputs, (args[0].astype(self.scores.inputs[0].dtype) @ key, *args[3:]), strict=True)

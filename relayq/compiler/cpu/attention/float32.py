@@ -20,11 +20,24 @@ from ...views import View
 from ..access import floor_power_of_two
 from ..accumulators import across_lanes, new_accumulators
 from ..vector_math import narrow_exp
-from ..writer import Space, Writer, at_most
+from ..writer import Lanes, Space, Writer, at_most
 
 BLOCK = 32  # So many queries share one pass over the keys and the values.
 _VALUE_BYTES = 16 << 10  # So much of the values stays in the first-level cache while a block's queries pass.
 _SQUARE = 4  # Keys are transposed in squares of this side.
+
+
+class _ScaledRows(Space):
+    """It loads floats from a KV cache of int8. A vector must lie within one key or value."""
+
+    def __init__(self, writer: Writer, data: View, codes: View, table: Buffer) -> None:
+        super().__init__(writer, (1, *data.shape), {"data": data, "codes": codes}, separate=len(data.shape))
+        self.table = table
+
+    def load(self, key: ViewKey, at: Sequence[Expr], lanes: Lanes, shift: Expr = 0) -> Expr:
+        elements, code = super().load(key, at, lanes, shift), super().load("codes", at, {})
+        scale = tir.load(self.table, tir.cast(code, "int64") + 128)
+        return tir.cast(tir.cast(elements, "int32"), "float32") * tir.splat(scale, tir.lanes_of(elements))
 
 
 class Float32Attention:
@@ -54,6 +67,11 @@ class Float32Attention:
             return Space(writer, (1, *shape), views, separate=node.rank)
 
         self.query, self.key, self.value = (space(x.shape, {"data": x}) for x in (query, key, value))
+        if node.row_scales:
+            table = writer.constant(node.row_scales.value)
+            *others, key_codes, value_codes = others
+            self.key = _ScaledRows(writer, key, key_codes, table)
+            self.value = _ScaledRows(writer, value, value_codes, table)
         raw, *operands = node.scores.inputs
         self.operands = space(raw.shape, dict(zip(operands, others, strict=True)))
         self.expression = Kernel(node.scores.outputs[0], raw, frozenset(x for x in node.scores.nodes if not x.is_leaf))
