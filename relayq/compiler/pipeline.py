@@ -24,6 +24,7 @@ from .passes.empty import fold_empty
 from .passes.interpolation import fuse_interpolation
 from .passes.last_token import with_last_token_option
 from .passes.padding import absorb_padding, skip_unread_padding
+from .passes.siblings import join_siblings
 from .passes.signedness import set_signedness
 from .schedule import placement
 from .schedule.calls import Plan
@@ -42,6 +43,7 @@ class Needs:
     cores: Cores | None = None  # if they gain from bands
     own_passes: Sequence[Pass] = ()  # for grouped layers
     tests_borders: bool = False  # whether windows can do without stored padding
+    joins_siblings: bool = False  # whether layers on the same data gain from being one product
     borrows_weights: bool = False
     serves_sessions: bool = False
 
@@ -85,6 +87,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("hoist_over_reshapes", simplify.hoist_over_reshapes),
         Pass("split_long_reductions", decompose.split_long_reductions),
         Pass("merge_duplicates", simplify.merge_duplicates),
+        *([Pass("join_siblings", join_siblings)] if needs.joins_siblings else []),
         Pass("nest_concatenations", decompose.nest_concatenations),
         *([Pass("tile_depth_first", partial(tile_depth_first, cores=needs.cores))] if needs.cores else []),
         *([Pass("borrow_weights", borrow_weights)] if needs.borrows_weights else []),

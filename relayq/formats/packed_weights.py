@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from ..aliases import Array
+from ..ir.node import Joined
 from ..runtime.program import Packing
 
 _WIDEST = 512  # of a product. For a larger one BLAS would wake its threads, which takes far longer.
+
+
+def of_each_source(packing: Packing) -> list[Packing]:
+    """Returns a packing for each of the graph's tensors that the constant holds."""
+    twins = of_each_source(packing.twin) if packing.twin else []
+    if not isinstance(whole := packing.source, Joined):
+        return [packing, *twins]
+
+    def of_part(number: int) -> Packing:
+        return replace(packing, source=whole.parts[number], arrange=lambda x: packing.arrange(whole.around(number, x)))
+
+    return [*map(of_part, range(len(whole.parts))), *twins]
 
 
 def places(packing: Packing) -> tuple[Array, Array]:

@@ -93,7 +93,7 @@ class TableWriter:
             packing, section = weights.packing, program.constants[weights.offset :][: weights.size]
             place = _place(IN_PROGRAM, weights.offset, weights.size)
             found = self._derive(weights, section) if weights.is_derived else (section, place)
-            for each in filter(None, (packing, packing and packing.twin)):
+            for each in packed_weights.of_each_source(packing) if packing else ():
                 if found and each.source.size >= _WORTH_UNPACKING:
                     key = _digest(each.source.value), each.source.dtype
                     self._packed[key] = functools.partial(self._unpacking, each, *found)

@@ -169,6 +169,28 @@ class Constant(Node, op="const"):
         return replace(self, declared=replace(self.declared, quantization=quantization))
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Joined(Constant):
+    """A concatenation of constants that remembers them, so that a saved model can find each in a kernel's weights."""
+
+    parts: tuple[Node, ...]
+    axis: int
+
+    @staticmethod
+    def of(parts: Sequence[Node], axis: int) -> Joined:
+        def fetch() -> Array:
+            return np.concatenate([x.value for x in parts], axis)
+
+        shape = list(parts[0].dims)
+        shape[axis] = sum(x.dims[axis] for x in parts)
+        return Joined((), declared=TensorType(tuple(shape), parts[0].dtype), fetch=fetch, parts=tuple(parts), axis=axis)
+
+    def around(self, number: int, part: Array) -> Array:
+        """Returns an array of the whole's shape, with `part` in the place of that number and zeros elsewhere."""
+        pieces = [part if n == number else np.zeros(x.dims, part.dtype) for n, x in enumerate(self.parts)]
+        return np.concatenate(pieces, self.axis)
+
+
 def var(name: str, shape: Shape, dtype: str = "float32") -> Node:
     return Var((), declared=TensorType(tuple(shape), dtype), name=name)
 

@@ -56,7 +56,7 @@ def _within_limits(plan: Plan) -> Plan:
 
 def plan_on(graph: Graph, device: Gpu, serves_sessions: bool = False) -> Plan | Mismatch:
     needs = Needs(device.host, WARP_CHANNELS, "int8", ANCHORED.has, Dp4a.depth, tests_borders=True)
-    return plan_for(graph, replace(needs, serves_sessions=serves_sessions))
+    return plan_for(graph, replace(needs, joins_siblings=True, serves_sessions=serves_sessions))
 
 
 class Kernels:
