@@ -298,7 +298,7 @@ class Builder:
         self.emit(tir.While(condition, body))
 
     @contextlib.contextmanager
-    def each_thread(self, parts: int) -> Iterator[tuple[Expr, Expr]]:
+    def each_thread(self, parts: Expr | int) -> Iterator[tuple[Expr, Expr]]:
         """Run the block once on each thread of the pool, with the start and the end of that thread's `parts`."""
         self._scopes.append([])
         # TVM tells a thread nothing but the iterations that it gets of a parallel loop.

@@ -13,6 +13,7 @@ from ...runtime.memory import SLACK
 from ...runtime.variables import CAPACITY, LEFT, NEEDS_MEMORY, OUTCOME, RIGHT, TOO_LARGE, USED
 from ..schedule.calls import Assign, Call, CallPrimFunc, Define, Guarded, Loop, kernel_calls
 from ..views import View
+from . import stealing
 from .layout import Layout
 from .sizes import Sizes
 
@@ -122,9 +123,13 @@ class CallWriter:
                     b.store(goes_on, 0, self.sizes(loop.goes_on))
             return
         is_parallel = loop.is_tiled and self.parallel_tiles
-        partition = b.each_thread(count) if is_parallel else contextlib.nullcontext((0, count))
-        with partition as (start, end), b.loop(end - start) as iteration:
-            self.sizes.bind(loop.iteration, b.hidden(start + iteration))
+        with contextlib.ExitStack() as stack:
+            if is_parallel and isinstance(loop.count, int):
+                thread = stack.enter_context(stealing.each_thread(b, loop.count, loop.count))
+                start, iteration = thread.start, stack.enter_context(thread.tasks())
+            else:
+                start, iteration = 0, stack.enter_context(b.loop(count))
+            self.sizes.bind(loop.iteration, b.hidden(iteration))
             for call in loop.calls:
                 self.write(call, start)
 

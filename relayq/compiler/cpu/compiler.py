@@ -10,6 +10,7 @@ from ...compat.code import Code
 from ...ir import Graph, Mismatch, dims, ops
 from ...ir.dims import ceil_div
 from ...ir.passes.manager import Pass
+from ..codegen import stealing
 from ..codegen.control import CallSite, tvm_call_site
 from ..codegen.entry import Entry, Functions, Listener
 from ..codegen.loops import Rows
@@ -24,13 +25,14 @@ from . import attention, depthwise, elementwise, hadamard, reduction  # noqa: F4
 from .machine import Machine
 from .matmul import dispatch  # noqa: F401  It registers its kernels.
 from .matmul.groups.tables import share_tables
-from .writer import ANCHORED, PARTS, Writer, at_most
+from .writer import ANCHORED, PARTS, FirstWeights, Writer, at_most
 
 _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_copy, elementwise.write_fill)
 
 # With fewer in one sample, fetching the weights once for the whole batch matters more than the activations do.
 _USES_PER_WEIGHT = 100
 _EVEN_LOAD = 0.85
+_STEALING_FROM, _MOST_RUNS = 4, 256  # A thread of a dynamic kernel steals if it has so many runs of tasks.
 _ROWS_TOGETHER = 4  # One row's reduction then overlaps the next one's.
 # For any number of threads, a batch this large keeps enough of them busy, and at most so many get an arena.
 _ELASTIC_BATCH, _ELASTIC_WORKERS = 8, 16
@@ -75,13 +77,25 @@ def _starting_threads(name: str, writer: Writer) -> PrimFunc:
         tir.address(b.pointer_argument("uint8"), 0) if isinstance(x, View) else b.scalar_argument("size")
         for x in writer.arguments
     ]
-    is_large = functools.reduce(
-        tir.tir.Or, [b.scalar_argument("work") >= tir.index(least) for least in writer.parallel_from.values()]
-    )
-    with b.when(is_large), b.each_thread(PARTS) as partition:
-        b.call_kernel(name, [*values[:position], *partition, *values[position:]])
-    with b.when(tir.tir.Not(is_large)):
-        b.call_kernel(name, [*values[:position], tir.index(0), tir.index(PARTS), *values[position:]])
+    # This is how many times over the work repays starting the threads.
+    amounts = [tir.tir.truncdiv(b.scalar_argument("work"), least) for least in writer.parallel_from.values()]
+    amount, threads = b.hidden(functools.reduce(tir.tir.Max, amounts)), writer.machine.threads
+
+    def call(start: tir.Expr, end: tir.Expr) -> None:
+        b.call_kernel(name, [*values[:position], start, end, *values[position:]])
+
+    steals = not (writer.sets_threads_up or writer.machine.compiles_quickly)
+    is_long = amount >= tir.index(_STEALING_FROM * threads)
+    with b.when(amount < tir.index(1)):
+        call(tir.index(0), tir.index(PARTS))
+    is_divided = tir.tir.And(amount > tir.index(0), tir.tir.Not(is_long)) if steals else amount > tir.index(0)
+    with b.when(is_divided), b.each_thread(PARTS) as partition:
+        call(*partition)
+    if steals:
+        with b.when(is_long):
+            runs = b.hidden(tir.tir.Min(tir.tir.truncdiv(amount, threads) * threads, tir.index(_MOST_RUNS)))
+            with stealing.each_thread(b, runs, _MOST_RUNS) as thread, thread.tasks() as run:
+                call(*(tir.tir.truncdiv((run + n) * PARTS, runs) for n in (0, 1)))
     return b.kernel()
 
 
@@ -115,16 +129,23 @@ def write_graph(
     alone = replace(machine, threads=1, is_elastic=False)
     kernels, unlowered = Functions(f"{prefix}_kernel", on_kernel), Functions(f"{prefix}_op")
 
+    next_weights: FirstWeights | None = None
+
     def call_site(call: KernelCall) -> CallSite:
+        nonlocal next_weights
         if isinstance(call, CallPrimFunc):
             name = unlowered.add(call.node.function)
             return tvm_call_site(call, lambda b, tensors: b.call_with_tensors(name, tensors))
         writer = Writer(alone if id(call) in in_tiles else machine, plan.views, kernels.add)
+        writer.next_weights = None if is_probe else next_weights
         if isinstance(call, RowGroup):
             _write_row_group(writer, call)
         else:
             _KERNELS.write(writer, call)
+        next_weights = writer.first_weights or next_weights
         return _call_of(writer)
 
-    entry = Entry(plan, call_site, batch, workers, parallel_tiles=machine != alone)
+    # They are written from the last, so that each layer knows the next one's weights.
+    sites = {id(call): call_site(call) for call in reversed(plan.kernel_calls)}
+    entry = Entry(plan, lambda call: sites[id(call)], batch, workers, parallel_tiles=machine != alone)
     return entry, Code(kernels.by_name, unlowered.by_name, machine.target)

@@ -7,12 +7,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from ...compat import PrimFunc, tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, Node, dims
-from ...ir.dims import ceil_div, is_multiple
+from ...ir.dims import is_multiple
+from ..codegen import stealing
 from ..codegen.expressions import as_bool, evaluate, from_bool
 from ..codegen.loops import IndexSpace, KernelWriter, ViewKey, dot, stored_dtype
 from ..fusion import Kernel
@@ -25,16 +26,27 @@ from .machine import Machine
 # Waking the other threads and waiting for them takes about a microsecond.
 _PARALLEL_CYCLES = 6000
 # So many tasks divide fairly evenly among any likely number of threads.
-_TASKS = 48
+_TASKS, _TASKS_OF_A_THREAD = 48, 8
+# Stealing repays its claims if each thread has so much work, and each claim is for so much.
+_STEALING_CYCLES, _CYCLES_OF_A_CLAIM = 15000, 3000
 # A kernel is told its partition of the work in so many parts.
 PARTS = 840
 _SHORT_LOOP = 32
 # For each axis that a vector's lanes run along, this has how many do.
 Lanes = Mapping[int, int]
+Tasks = contextlib.AbstractContextManager[Expr]  # This is a loop, whose variable is the number of a task.
 
 
 def at_most(a: Expr | int, b: Expr | int) -> Expr:
     return tir.tir.Min(tir.as_index(a), tir.as_index(b))
+
+
+class FirstWeights(NamedTuple):
+    """Each thread of a layer starts with `size` bytes of `view`. Those of neighbouring threads are `stride` apart."""
+
+    view: View
+    stride: int
+    size: int
 
 
 class Writer(KernelWriter):
@@ -53,6 +65,14 @@ class Writer(KernelWriter):
         self._partition: tuple[Expr, Expr] | None = None
         self.partition_position = -1
         self.parallel_from: dict[Dim, int] = {}  # Threads pay once one of these sizes reaches its value.
+        self.sets_threads_up = False  # If so, it should be called only once on each.
+        self.first_weights: FirstWeights | None = None  # A layer sets these, for the layer before it.
+        self.next_weights: FirstWeights | None = None
+
+    def own_argument(self, value: View | int) -> Expr:
+        """Return a new argument for a number, or for the bytes of a constant."""
+        self.arguments.append(value)
+        return self.b.scalar_argument("number") if isinstance(value, int) else self.b.pointer_argument("uint8")
 
     def tile_start(self, tile: Expr, size: int, extent: Dim) -> Expr:
         """The last tile moves back to fit. It then repeats some work, with the same results, but needs no code."""
@@ -84,7 +104,9 @@ class Writer(KernelWriter):
         return start, end
 
     @contextlib.contextmanager
-    def partition(self, extents: Sequence[Dim], count: Dim, cycles: float) -> Iterator[tuple[list[Expr], Expr, Expr]]:
+    def _partition_of(
+        self, extents: Sequence[Dim], count: Dim, cycles: float
+    ) -> Iterator[tuple[list[Expr], Expr, Expr]]:
         """Loop over the running thread's part of a grid. A place on the outer axes has a start and an end on the last.
 
         The whole takes `cycles` for each of `count` things.
@@ -119,7 +141,7 @@ class Writer(KernelWriter):
             while cut > 1 and isinstance(size := dims.product(extents[cut - 1 :]), int) and size <= _SHORT_LOOP:
                 cut -= 1
             with (
-                self.partition(extents[:cut], count, cycles) as (outer, start, end),
+                self._partition_of(extents[:cut], count, cycles) as (outer, start, end),
                 self.b.loop(end - start) as turn,
                 self.loops(extents[cut:]) as inner,
             ):
@@ -132,12 +154,55 @@ class Writer(KernelWriter):
         while self.is_parallel and cycles >= _PARALLEL_CYCLES and fused < len(extents):
             fused += 1
             tasks = math.prod(extents[:fused])
-            if tasks >= max(_TASKS, 0.97 * threads * ceil_div(tasks, threads)):
+            if tasks >= max(_TASKS, _TASKS_OF_A_THREAD * threads):
                 break
-        with self.b.loop(math.prod(extents[:fused]), "parallel") as task:
+        with contextlib.ExitStack() as stack:
+            if self._steals(tasks := math.prod(extents[:fused]), cycles):
+                task = stack.enter_context(stack.enter_context(self._stealing_threads(tasks, cycles)))
+            else:
+                task = stack.enter_context(self.b.loop(tasks, "parallel"))
             outer = self.unravel(task, extents[:fused])
             with self.loops(extents[fused:]) as inner:
                 yield [*outer, *inner]
+
+    def _steals(self, tasks: int, cycles: float) -> bool:
+        is_long = cycles >= _STEALING_CYCLES * self.machine.threads
+        return self.is_parallel and not (self.rows or self.machine.compiles_quickly) and is_long and tasks > 2
+
+    @contextlib.contextmanager
+    def _stealing_threads(self, tasks: int, cycles: float) -> Iterator[Tasks]:
+        """Short tasks are claimed in runs."""
+        b, runs = self.b, min(tasks, PARTS, max(_TASKS, int(cycles / _CYCLES_OF_A_CLAIM)))
+
+        @contextlib.contextmanager
+        def loop(thread: stealing.Thread) -> Iterator[Expr]:
+            with thread.tasks() as run:
+                start, end = (b.hidden(tir.tir.truncdiv((run + n) * tasks, runs)) for n in (0, 1))
+                with b.loop(1 if runs == tasks else end - start) as turn:
+                    yield b.hidden(start + turn)
+
+        with stealing.each_thread(b, runs, runs) as thread:
+            yield loop(thread)
+
+    @contextlib.contextmanager
+    def each_thread(self, tasks: Dim, count: Dim, cycles: float) -> Iterator[Tasks]:
+        """Open a block that each thread runs once, to set itself up, and yield the loop over the tasks that it gets.
+
+        The whole takes `cycles` for each of `count` things.
+        """
+        if isinstance(tasks, int) and isinstance(count, int) and self._steals(tasks, count * cycles):
+            with self._stealing_threads(tasks, count * cycles) as own:
+                yield own
+            return
+
+        @contextlib.contextmanager
+        def loop(start: Expr, end: Expr) -> Iterator[Expr]:
+            with self.b.loop(end - start) as turn:
+                yield self.b.hidden(start + turn)
+
+        self.sets_threads_up = True
+        with self._partition_of([tasks], count, cycles) as (_, start, end):
+            yield loop(start, end)
 
     @contextlib.contextmanager
     def workspaces(self, sizes: Sequence[tuple[str, Dim]]) -> Iterator[list[Buffer]]:

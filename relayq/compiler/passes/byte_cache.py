@@ -78,7 +78,9 @@ def with_byte_caches(graph: Graph) -> Graph:
 def _stored(x: Node) -> tuple[Node, Node] | None:
     """Return the elements and the codes that `x` was decoded from, if it was."""
     match x:
-        case ops.Multiply(inputs=(ops.Cast(inputs=(elements,)), ops.Take(inputs=(table, ops.Add(inputs=(wide, shift)))))):
+        case ops.Multiply(
+            inputs=(ops.Cast(inputs=(elements,)), ops.Take(inputs=(table, ops.Add(inputs=(wide, shift)))))
+        ):
             is_table = table.is_const and np.array_equal(table.value, SCALES, equal_nan=True)
             if is_table and isinstance(wide, ops.Cast) and shift.is_const and (shift.value == 128).all():
                 codes = wide.inputs[0]

@@ -260,10 +260,14 @@ class Float32Attention:
     def write(self) -> None:
         b, (*heads, queries, _) = self.b, self.node.shape
         work = self.node.macs + dims.product(self.node.shape), self.cycles
-        with (
-            self.writer.partition([1, *heads, ceil_div(queries, BLOCK)], *work) as (head, start, end),
-            self._with_scratch(),
-        ):
-            self._pack_head(shared := [*head[:-1], b.let(head[-1] // self.node.group)])
-            with b.loop(end - start) as turn:
-                self._block(head, shared, b.let((start + turn) * BLOCK))
+        extents = [1, *heads, blocks := ceil_div(queries, BLOCK)]
+        with self.writer.each_thread(dims.product(extents), *work) as tasks, self._with_scratch():
+            b.store(packed := b.local("int64", 1), 0, tir.index(-1))
+            with tasks as task:
+                *head, block = self.writer.unravel(task, extents)
+                shared = [*head[:-1], b.let(head[-1] // self.node.group)]
+                number = b.hidden(tir.tir.truncdiv(task, self.writer.size(blocks * self.node.group)))
+                with b.when(tir.tir.NE(number, tir.load(packed, 0))):
+                    self._pack_head(shared)
+                    b.store(packed, 0, number)
+                self._block(head, shared, b.let(block * BLOCK))

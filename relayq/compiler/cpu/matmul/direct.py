@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from ..machine import CACHE_LINE
 from ..writer import Space, Writer
 from .driver import Block, Matmul, Tile
 from .packing import ExtraIterations, pack_weights
+from .prefetch import NextWeights, Stream, Turn
 from .tiling import Problem, Tiling
 
 _LONGEST_UNROLLED_RUN = 8
@@ -90,20 +91,43 @@ class DirectMatmul(Matmul):
         shape = self.groups, self.problem.channels, -1, dims.estimate(self.operands.length)
         runs = np.moveaxis(source.value.astype(self.weight_dtype, copy=False), 1, -1).reshape(shape)
         packed, self.extra = pack_weights(runs, self.micro, tiling)
-        self.packed = self.writer.constant(
-            packed, Packing(source, functools.partial(_arranged, shape, self.micro, tiling))
-        )
+        first_bytes = packed.nbytes // (self.blocks if dims.estimate(self.chunk) > 1 else 1)
+        packing = Packing(source, functools.partial(_arranged, shape, self.micro, tiling))
+        self.packed = self.weights_from(packed, packing, dims.estimate(first_bytes))
+        self.next_weights = NextWeights(self.writer) if self.writer.next_weights else None
         if self.accumulator_dtype != self.node.dtype:
             self.int32_run = longest_int32_run(runs, self.micro.depth)
 
-    def _prefetch(self, tile: Tile, block: Block, iteration: Expr) -> None:
-        """Weights come from beyond the core's caches, so the tiles of a chunk each fetch part of the next block."""
-        size, line = self.writer.size, CACHE_LINE // self.weight_size
-        part = ceil_div(self.iteration_size, self.chunk) * dims.one_if_less(1, self.chunk)
-        part = part if isinstance(part, int) else dims.combine("min", part, line)
+    def _prefetcher(self, tile: Tile, block: Block) -> Callable[[Expr], None]:
+        """Return what a k-iteration does to prefetch.
+
+        Weights come from beyond the core's caches, so the tiles of a chunk each fetch part of the next span. A thread
+        that has no more of its own to fetch turns to the next layer's.
+        """
+        b, writer, size = self.b, self.writer, self.writer.size
+        iteration_bytes, has_chunks = self.iteration_size * self.weight_size, dims.one_if_less(1, self.chunk)
+        if has_chunks == 0 and not self.next_weights:
+            return lambda iteration: None
+        part = ceil_div(iteration_bytes, self.chunk) * has_chunks
+        part = part if isinstance(part, int) else dims.combine("min", part, CACHE_LINE)
         start = (block.number + size(self.span)) * self.iterations * self.iteration_size
-        for offset in range(0, part, line) if isinstance(part, int) else [0]:
-            self.b.prefetch(self.packed, start + (tile.turn * self.iterations + iteration) * size(part) + offset)
+        start += tile.turn * self.iterations * size(part) // self.weight_size
+        stream = Stream(tir.address(self.packed, start), size(part))
+        if self.next_weights:
+            turn, is_chunked = Turn.of(writer, tile.task, dims.product(self.tasks)), size(has_chunks)
+            rounds = turn.count * (1 - is_chunked) + size(self.chunk * has_chunks)
+            done = (turn.number * (1 - is_chunked) + tile.turn) * size(self.span) + block.turn
+            total = b.hidden(rounds * size(self.span) * self.iterations)
+            later = self.next_weights.stream(turn.thread, done * self.iterations, total)
+            is_last = (turn.count - 1 - turn.number) * is_chunked < tir.index(1)
+            stream = later if has_chunks == 0 else stream.unless(b, is_last, later)
+        source, step = b.array_at(stream.address, "uint8"), b.hidden(stream.step)
+
+        def prefetch(iteration: Expr) -> None:
+            for offset in range(0, max(part, 1), CACHE_LINE) if isinstance(part, int) else [0]:
+                b.prefetch(source, iteration * step + offset)
+
+        return prefetch
 
     def walk(self, at: list[Expr]) -> Iterator[Iteration]:
         """Open the loops over the k-iterations of the tile at `at`."""
@@ -119,11 +143,13 @@ class DirectMatmul(Matmul):
         b, writer, micro, operands, vectors = self.b, self.writer, self.micro, self.operands, self.tiling.vectors
         at, slots = [*tile.batch, *corner, block.channel], ceil_div(len(rows), micro.rows) * vectors
         origin = b.let(self.space.offset("data", at) + writer.dot([block.group], [self.node.inputs[1].shape[1]]))
+        if self.is_packed:
+            prefetch = self._prefetcher(tile, block)
 
         def iterate(accumulators: Buffer, tap: list[Expr], along: Expr, needed: Sequence[int] | None = None) -> None:
             if self.is_packed:
                 iteration = b.let(writer.dot(tap, contiguous_strides(operands.taps)) * self.run + along)
-                self._prefetch(tile, block, iteration)
+                prefetch(iteration)
                 start = (block.number * self.iterations + iteration) * self.iteration_size
                 weights = micro.packed_weights(self.packed, start, vectors)
             else:

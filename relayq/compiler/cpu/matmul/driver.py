@@ -23,21 +23,25 @@ from ....compat import tir
 from ....compat.tir import Buffer, Expr
 from ....ir import Array, Dim, dims
 from ....ir.dims import ceil_div, is_multiple
+from ....runtime.program import Packing
 from ...fusion import Kernel
+from ...views import View, contiguous_strides
 from ..access import power_of_two_pieces
-from ..writer import Space, at_most
+from ..writer import FirstWeights, Space, at_most
 
 
 class Tile(NamedTuple):
     batch: Sequence[Expr]
     number: Expr
     turn: Expr  # This is its place in its chunk.
+    task: Expr
 
 
 class Block(NamedTuple):
     number: Expr  # It counts through all the groups.
     group: Expr
     channel: Expr  # This is its first output channel.
+    turn: Expr  # This is its place in its span.
 
 
 class Row(NamedTuple):
@@ -91,6 +95,22 @@ class Matmul(ABC):
         """It counts those of all the groups."""
         return self.groups * ceil_div(self.channels, self.width)
 
+    @property
+    def tasks(self) -> list[Dim]:
+        """Return the extents of the grid that the threads divide."""
+        own = [ceil_div(self.tiles, self.chunk), ceil_div(self.blocks, self.span)]
+        return [*self.batch, *own[:: -1 if self.divides_channels_first else 1]]
+
+    def weights_from(self, packed: Array, packing: Packing, first_bytes: int) -> Buffer:
+        """Return the buffer of its weights, and ask the layer before it to fetch each thread's `first_bytes`."""
+        view, threads = View.of_constant(packed, packing), self.machine.threads
+        outer, inner = (dims.estimate(x) for x in self.tasks[-2:])
+        spans = outer if self.divides_channels_first else inner if outer == 1 else 1
+        stride = packed.nbytes // min(spans, threads) if spans > 1 else 0
+        size = min(first_bytes, stride or packed.nbytes, self.machine.cache_bytes // 3)
+        self.writer.first_weights = FirstWeights(view, stride, size)
+        return self.writer.buffer(view)
+
     def chunk_for(self, data_bytes: Dim, multiple: Dim = 1) -> Dim:
         """Return the tiles whose data stays in the cache while the weights pass, in a `multiple` of equal chunks."""
         return ceil_div(self.tiles, ceil_div(data_bytes, self.machine.cache_bytes // 2 * multiple) * multiple)
@@ -108,14 +128,14 @@ class Matmul(ABC):
             count = self.run_length(first, self.span, self.blocks)
             for multiply in self.prepare(tile):
                 with b.loop(count) as turn:
-                    block = self._block(b.let(first + turn))
+                    block = self._block(b.let(first + turn), turn)
                     for row in multiply(block):
                         self._epilogue(row, block)
 
-    def _block(self, number: Expr) -> Block:
+    def _block(self, number: Expr, turn: Expr) -> Block:
         group, own = self.writer.unravel(number, [self.groups, ceil_div(self.channels, self.width)])
         first = self.writer.dot([group], [self.channels]) + self.writer.tile_start(own, self.width, self.channels)
-        return Block(number, group, self.b.let(first))
+        return Block(number, group, self.b.let(first), turn)
 
     def _epilogue(self, row: Row, block: Block) -> None:
         assert self.kernel.anchor
@@ -127,21 +147,19 @@ class Matmul(ABC):
     def _own_tiles(self) -> Iterator[tuple[Tile, Expr]]:
         """Open the loops over the running thread's tasks and their tiles. Each tile comes with its span's number."""
         b, writer, order = self.b, self.writer, -1 if self.divides_channels_first else 1
-        tasks = [*self.batch, *[ceil_div(self.tiles, self.chunk), ceil_div(self.blocks, self.span)][::order]]
+        tasks = self.tasks
+        # The threads divide the tiles too, so that a layer with few blocks still keeps them all busy.
+        extents = [*tasks, self.chunk]
         with contextlib.ExitStack() as stack:
             if setup := self.thread_setup():
-                # Each thread takes one run of tiles, so that it is set up once.
-                extents = [*tasks, self.chunk]
-                _, start, end = stack.enter_context(writer.partition([dims.product(extents)], *self.work))
+                own = stack.enter_context(writer.each_thread(dims.product(extents), *self.work))
                 stack.enter_context(setup)
-                *task, turn = writer.unravel(b.hidden(start + stack.enter_context(b.loop(end - start))), extents)
+                *task, turn = writer.unravel(stack.enter_context(own), extents)
             else:
-                task = stack.enter_context(writer.grid(tasks, *self.work))
+                *task, turn = stack.enter_context(writer.grid(extents, *self.work))
             chunk, span = task[-2:][::order]
             first = b.hidden(chunk * writer.size(self.chunk))
             count = self.run_length(first, self.chunk, self.tiles)
-            if setup:
-                stack.enter_context(b.when(isinstance(count, int) or turn < count))
-            else:
-                turn = stack.enter_context(b.loop(count))
-            yield Tile(task[:-2], b.let(first + turn), turn), span
+            stack.enter_context(b.when(isinstance(count, int) or turn < count))
+            number = b.hidden(writer.dot(task, contiguous_strides(tasks)))
+            yield Tile(task[:-2], b.let(first + turn), turn, number), span

@@ -26,6 +26,7 @@ from ..isa import MatmulKernel
 from ..machine import CACHE_LINE, Machine
 from ..writer import Space, Writer, at_most
 from .driver import Block, Matmul, Multiply, Row, Tile, channels_of_blocks
+from .prefetch import NextWeights, Turn
 from .winograd_forms import FORMS, Form, Transform
 
 _VECTORS = 2  # Each row has so many vectors of accumulators.
@@ -141,7 +142,9 @@ class WinogradMatmul(Matmul):
         self.work = dims.product(node.shape), self.inputs
         weights, arrange = node.inputs[1], functools.partial(_in_blocks, self.width)
         self.source = writer.buffer(self.data)
-        self.weights = writer.constant(arrange(form.of_weights(weights.value)), Packing(weights, arrange, form.matrix))
+        packed = arrange(form.of_weights(weights.value))
+        self.weights = self.weights_from(packed, Packing(weights, arrange, form.matrix), packed.nbytes)
+        self.next_weights = NextWeights(writer) if writer.next_weights else None
         # The points are an odd number of cache lines apart, so that they fall into different sets of the cache.
         most_rows = schedule.rows * schedule.groups
         self.data_pitch = (ceil_div(most_rows * self.inputs * 2, CACHE_LINE) | 1) * CACHE_LINE // 2
@@ -170,10 +173,10 @@ class WinogradMatmul(Matmul):
         def multiply(block: Block) -> Iterator[Row]:
             with b.loop(self.points) as point, b.loop(groups) as group:
                 with b.when(not short or group + is_short < groups):
-                    self._multiply(rows, block, point, group, groups)
+                    self._multiply(rows, tile, block, point, group, groups)
                 if short:
                     with b.when(group + is_short >= groups):
-                        self._multiply(rows - short, block, point, group, groups)
+                        self._multiply(rows - short, tile, block, point, group, groups)
             with b.loop(count // self.planes) as patch:
                 yield from self._outputs(first // self.planes + patch, b.let(patch * self.planes * self.width))
 
@@ -232,7 +235,17 @@ class WinogradMatmul(Matmul):
                 for column, value in enumerate(row_of(row)):
                     b.store(self.transformed, start + (row * points + column) * self.data_pitch + channel, value)
 
-    def _multiply(self, rows: int, block: Block, point: Expr, group: Expr, groups: Expr) -> None:
+    def _later(self, tile: Tile, block: Block, done: Expr, count: Expr) -> tuple[Buffer, Expr] | None:
+        """Return where the next layer's weights are fetched, after `done` of the block's `count` products."""
+        if not self.next_weights:
+            return None
+        b, span, pairs = self.b, self.writer.size(self.span), self.inputs // 2
+        turn = Turn.of(self.writer, tile.task, dims.product(self.tasks))
+        done, total = (turn.number * span + block.turn) * count + done, b.hidden(turn.count * span * count * pairs)
+        stream = self.next_weights.stream(turn.thread, done * pairs, total)
+        return b.array_at(stream.address, "uint8"), stream.step
+
+    def _multiply(self, rows: int, tile: Tile, block: Block, point: Expr, group: Expr, groups: Expr) -> None:
         """Multiply `rows` rows of one group by the block's weights for one point."""
         b, micro, first = self.b, self.machine.int16_kernel, group * self.schedule.rows
         assert micro
@@ -241,7 +254,10 @@ class WinogradMatmul(Matmul):
         # Each group fetches part of the next point's weights.
         earlier, part = b.let(group * (self.inputs // 2)), b.let((2 * self.width + groups - 1) // groups)
         accumulators = new_accumulators(b, "int32", micro.lanes, rows * _VECTORS)
+        later = self._later(tile, block, point * groups + group, groups * self.points)
         with b.loop(self.inputs // 2) as pair:
+            if later:
+                b.prefetch(later[0], pair * later[1])
             b.prefetch(self.weights, weights + self.inputs * self.width + (earlier + pair) * part)
             vectors = micro.packed_weights(self.weights, b.let(weights + pair * 2 * self.width), _VECTORS)
             positions = [data + row * self.inputs + 2 * pair for row in range(rows)]
