@@ -58,7 +58,9 @@ def _accumulates_in_int32(node: ops.Conv) -> bool:
 
 @ANCHORED.writes(ops.Window, when=is_per_channel)
 def write_depthwise(writer: Writer, kernel: Kernel, node: ops.Window) -> None:
-    vectors = 1 if isinstance(node, ops.Conv) else 4 // np.dtype(node.dtype).itemsize or 1
+    vectors = 4 // np.dtype(node.dtype).itemsize or 1
+    if isinstance(node, ops.Conv):
+        vectors = writer.machine.micro_kernel(DepthwiseKernel, node.inputs[0].dtype, "int8").vectors
     for lanes in writer.widths(node.shape[-1], writer.machine.lanes_for(node.dtype) * vectors):
         _write_with_lanes(writer, kernel, node, lanes)
 
@@ -81,7 +83,8 @@ def _write_with_lanes(writer: Writer, kernel: Kernel, node: ops.Window, lanes: i
         if node.inputs[1].is_const:
             packed = _channels_last(node.inputs[1].value)
             if _accumulates_in_int32(node):
-                micro = machine.micro_kernel(DepthwiseKernel, data.dtype, "int8") if lanes == machine.lanes else micro
+                best = machine.micro_kernel(DepthwiseKernel, data.dtype, "int8")
+                micro = type(best)(lanes) if lanes == best.lanes * best.vectors else micro
                 packed, dtype = micro.widen_weights(_rows_together(packed, micro.depth)), "int32"
             weight_buffer = writer.constant(packed, Packing(node.inputs[1], functools.partial(_arranged, micro.depth)))
             *weight_strides, channel_stride = contiguous_strides(packed.shape)  # type: ignore[assignment]
@@ -90,8 +93,9 @@ def _write_with_lanes(writer: Writer, kernel: Kernel, node: ops.Window, lanes: i
 
     # A micro-kernel that interleaves four rows keeps a window's worth of them in registers, beside the weights.
     is_deep = micro.depth == 4 and taps[-1] > 3
-    vectors = 2 if is_conv and machine.registers > 16 and is_multiple(channels, 2 * lanes) and not is_deep else 1
-    most = (machine.registers - 4 - (vectors + is_deep) * taps[-1]) // vectors
+    registers = (machine.registers - 4) // micro.vectors
+    vectors = 2 if is_conv and registers > 16 and is_multiple(channels, 2 * lanes) and not is_deep else 1
+    most = (registers - (vectors + is_deep) * taps[-1]) // vectors
     most = max(most, 2) if taps[-1] <= _LONGEST_UNROLLED_ROW else 4
     op = "max" if isinstance(node, ops.MaxPool) else "sum"
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...compat import tir
 from ...compat.tir import Builder, Expr
 from ...ir import Node, ops
 from ...ir.intervals import magnitude
+from ..codegen.expressions import clamp
 from . import vector_math
 from .isa import InstructionSet
 
@@ -29,9 +32,23 @@ def _int64_to_float32(x: Expr) -> Expr:
     return tir.cast(wide - tir.like(_CARRIER, wide), "float32")
 
 
-def lower_op(b: Builder, isa: InstructionSet, node: Node, args: list[Expr]) -> Expr | None:
-    """Return None for an op that a CPU lowers as every device does."""
+def _saturated(isa: InstructionSet, earlier: dict[Node, Expr], node: Node) -> Expr | None:
+    """Where `node` ends a quantization, clip and offset the narrow integers, of which more fit in a vector."""
+    if not (isa.saturate and isinstance(node, ops.Cast) and node.dtype in ("int8", "int16")):
+        return None
+    match node.inputs[0]:
+        case ops.Subtract(inputs=(ops.Cast(dtype="int32", inputs=(ops.Clip(dtype="float32") as clip,)), offset)):
+            count = np.iinfo(unsigned := f"u{node.dtype}").max + 1
+            if clip in earlier and 0 <= clip.a_min <= clip.a_max < count and offset.is_const and offset.size == 1:
+                levels = clamp(isa.saturate(earlier[clip], unsigned), clip.a_min, clip.a_max)
+                return tir.cast(levels - tir.like(int(offset.value.item()) % count, levels), node.dtype)
+    return None
+
+
+def lower_op(b: Builder, isa: InstructionSet, earlier: dict[Node, Expr], node: Node, args: list[Expr]) -> Expr | None:
+    """Return None for an op that a CPU lowers as every device does. `earlier` collects each op's first operand."""
     source, x = node.inputs[0], args[0]
+    earlier[node] = x
     if isinstance(node, ops.Multiply) and node.is_float:
         return rounded_product(*args)
     if node.op in vector_math.FUNCTIONS and node.dtype == "float32":
@@ -42,4 +59,4 @@ def lower_op(b: Builder, isa: InstructionSet, node: Node, args: list[Expr]) -> E
         return isa.to_bytes(x, isa.lanes)
     if conversion == ("int64", "float32") and magnitude(source) < 2**51:
         return _int64_to_float32(x)
-    return None
+    return _saturated(isa, earlier, node)

@@ -252,7 +252,7 @@ class Space(IndexSpace):
             return anchor if node is kernel.anchor else self.load(node, at, lanes)
 
         b = self.writer.b
-        return evaluate(b, kernel, root, operand, functools.partial(lower_op, b, self.writer.machine.isa))
+        return evaluate(b, kernel, root, operand, functools.partial(lower_op, b, self.writer.machine.isa, {}))
 
     def finish(self, kernel: Kernel, at: Sequence[Expr], lanes: Lanes, anchor: Expr = None) -> None:
         """Run the kernel's epilogue, and store its result."""

@@ -4,6 +4,7 @@ import contextlib
 import re
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 import relayq
@@ -137,3 +138,16 @@ def test_taps_that_meet_only_zeros_are_left_out(isa, tmp_path, monkeypatch):
     assert len(skipping) == 2
     if isa.qemu_cpu or not lacks(isa.target):
         nets.assert_same(expected, run(model, feed, isa, tmp_path))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_arms_saturating_conversions_clip_as_the_reference_does(dtype, tmp_path):
+    net, span, results = nets.Net(), np.iinfo(f"u{dtype}").max, []
+    for length, low, high in [(1, 0, span), (2, 0, span), (7, 3, span), (37, 0, span), (37, 17.5, 200.25)]:
+        levels = ops.cast(ops.clip(net.input(1 + 36 // length, length), low, high), "int32")
+        results.append(ops.cast(ops.subtract(levels, span // 2 + 1), dtype))
+    edges = [-np.inf, -3e9, -1, -0.5, 0.99, 17.7, 200.9, 255.5, 256, 32768, 65535.5, 65536, 3e9, 5e9, np.inf]
+    mod, feed = net.module(*results), {x.name: np.resize(np.float32(edges), x.shape) for x in net.inputs}
+    model = built(mod, SETS["neon"].target)
+    assert "uqxtn" in model.source()
+    nets.assert_same(nets.in_numpy(mod)(feed), run(model, feed, SETS["neon"], tmp_path))

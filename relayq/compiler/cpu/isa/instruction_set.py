@@ -30,6 +30,8 @@ class InstructionSet:
     registers: int = 16
     byte_dtype: str = "int8"  # The compiler stores 8-bit activations with this signedness.
     to_bytes: Callable[[Expr, int], Expr] = truncate_to_bytes
+    # This truncates float32 values to uint8 or uint16, with saturation and NaN as 0, if that beats clipping them.
+    saturate: Callable[[Expr, str], Expr] | None = None
 
     def find(self, kind: type[K], activation: str, weight: str) -> K | None:
         """Return its own micro-kernel of that kind for those operand types, if it has one."""

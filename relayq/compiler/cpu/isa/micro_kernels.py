@@ -143,6 +143,7 @@ class DepthwiseKernel(MicroKernel):
     """It multiplies lane by lane, with a channel in each lane, and takes `depth` rows of a window at once."""
 
     depth: ClassVar[int] = 1
+    vectors: ClassVar[int] = 1  # It takes so many vectors of channels as one, and is given their `lanes`.
     cycles_per_tap: ClassVar[float] = 1.0  # Each tap loads a vector of data and one of weights.
 
     def widen_weights(self, weights: Array) -> Array:
@@ -162,6 +163,11 @@ class GroupKernel(MicroKernel):
     """
 
     int8_bias: ClassVar[int] = 0
+    registers_per_row: ClassVar[int] = 4  # Each row of a tile takes these, for its accumulators and its products.
+
+    def load_data(self, buffer: Buffer, position: Expr) -> list[Expr]:
+        """Load the four bytes of each dot product of the pair, in every lane."""
+        return [in_every_lane(tir.load(buffer, position + start, 4), self.lanes) for start in (0, 4)]
 
     def multiply_add(self, accumulator: Expr, data: Sequence[Expr], weights: Sequence[Expr]) -> Expr:
         for pair in zip(weights, data, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -11,8 +12,36 @@ from ....compat import tir
 from ....compat.tir import Buffer, Expr
 from ....ir import Array
 from .instruction_set import InstructionSet
-from .micro_kernels import DepthwiseKernel, opaque
+from .micro_kernels import DepthwiseKernel, GroupKernel, opaque, weights_of_up_to
 from .rotating import Rotating
+
+
+def two_words(buffer: Buffer, position: Expr) -> Expr:
+    """Load eight bytes as two lanes. Without the fence, LLVM would load and broadcast each lane by itself."""
+    return opaque(tir.reinterpret(tir.load(buffer, position, 8), "int32x2"))
+
+
+def word_in_every_lane(words: Expr, word: int) -> Expr:
+    return tir.reinterpret(tir.shuffle([words], [word] * 4), "int8x16")
+
+
+def _widened(vector: Expr, half: int) -> Expr:
+    return tir.cast(tir.shuffle([tir.reinterpret(vector, "int8x16")], range(8 * half, 8 * half + 8)), "int16")
+
+
+def _saturate(value: Expr, dtype: str) -> Expr:
+    """The conversion saturates, and so does each narrowing."""
+    lanes = tir.lanes_of(value)
+    words = tir.llvm_intrinsic(tir.vector_dtype("uint32", lanes), "llvm.fptoui.sat", value)
+    halves = tir.cast(tir.tir.Min(words, tir.like(0xFFFF, words)), "uint16")
+    if dtype == "uint16":
+        return halves
+    # Without the fence, LLVM would merge the two narrowings into a minimum and a table lookup.
+    halves = opaque(halves) if lanes >= 4 else halves
+    return tir.cast(tir.tir.Min(halves, tir.like(0xFF, halves)), "uint8")
+
+
+aarch64_set = functools.partial(InstructionSet, architectures=("aarch64",), registers=32, saturate=_saturate)
 
 
 class Sadalp(Rotating):
@@ -24,8 +53,8 @@ class Sadalp(Rotating):
     parts = 2
     cycles = 4.0
     data_cycles = 2.0
-    scratch_registers: ClassVar[int] = 14
-    most_vectors = 3
+    scratch_registers: ClassVar[int] = 20  # For an in-order core, LLVM keeps so many products in flight.
+    most_vectors: ClassVar[int] = 2
 
     def split_weights(self, weights: Array) -> tuple[Array, Array | None]:
         """Only twice -128 * -128 overflows, so the second such weight waits for an extra k-iteration."""
@@ -43,10 +72,7 @@ class Sadalp(Rotating):
         return opaque(tir.reinterpret(tir.shuffle([tir.reinterpret(data, "int32x4")], [1, 0, 3, 2]), "int8x16"))
 
     def multiply_add(self, accumulator: Expr, data: Expr, weights: Expr) -> Expr:
-        lower, upper = (
-            tir.cast(tir.shuffle([data], half), "int16") * tir.cast(tir.shuffle([weights], half), "int16")
-            for half in (range(8), range(8, 16))
-        )
+        lower, upper = (_widened(data, half) * _widened(weights, half) for half in range(2))
         return self.add_pairs(accumulator, lower + upper)
 
     def add_pairs(self, accumulator: Expr, products: Expr) -> Expr:
@@ -87,15 +113,53 @@ class Smlal(Rotating):
 
 
 class SmlalDepthwise(DepthwiseKernel):
+    """One load and one widening serve eight channels."""
+
     activations = ("int8", "int16")
+    vectors: ClassVar[int] = 2
 
     def widen_weights(self, weights: Array) -> Array:
         """LLVM then multiplies with smlal, which most cores issue twice as often as a 32-bit mla."""
         return weights[..., 0].astype("int16")
 
+    def multiply_add(self, accumulator: Expr, rows: Sequence[Expr], weights: Expr) -> Expr:
+        return super().multiply_add(accumulator, [opaque(tir.cast(rows[0], "int16"))], weights)
+
+
+class SaddlpGroups(GroupKernel):
+    """smull and smlal add the pair's products in int16, two outputs to a vector. Pairwise adds do the rest."""
+
+    weights = weights_of_up_to(8)
+    registers_per_row = 8
+
+    def load_data(self, buffer: Buffer, position: Expr) -> list[Expr]:
+        # The fence keeps each in one whole register, for smull and smull2.
+        return list(map(opaque, super().load_data(buffer, position)))
+
+    def multiply_add(self, accumulator: Expr, data: Sequence[Expr], weights: Sequence[Expr]) -> Expr:
+        first, second = (
+            [_widened(x, half) * _widened(w, half) for half in range(2)] for x, w in zip(data, weights, strict=True)
+        )
+        # Without the outer fence, LLVM would put the adds off to the end of the loop, and spill their operands.
+        return opaque(accumulator + self.add_fours(*(opaque(x + y) for x, y in zip(first, second, strict=True))))
+
+    def add_fours(self, *halves: Expr) -> Expr:
+        pairs = (tir.llvm_intrinsic("int32x4", "llvm.aarch64.neon.saddlp", half) for half in halves)
+        return tir.llvm_intrinsic("int32x4", "llvm.aarch64.neon.addp", *pairs)
+
+
+class AddpGroups(SaddlpGroups):
+    """Four products with weights of up to 6 bits fit in int16, which saves two instructions of eight."""
+
+    weights = weights_of_up_to(6)
+
+    def add_fours(self, *halves: Expr) -> Expr:
+        pairs = tir.llvm_intrinsic("int16x8", "llvm.aarch64.neon.addp", *halves)
+        return tir.llvm_intrinsic("int32x4", "llvm.aarch64.neon.saddlp", pairs)
+
 
 class Vpadal(Sadalp):
-    scratch_registers = 7
+    scratch_registers, most_vectors = 7, 3
 
     def add_pairs(self, accumulator: Expr, products: Expr) -> Expr:
         return tir.llvm_intrinsic("int32x4", "llvm.arm.neon.vpadals", accumulator, products)
@@ -105,5 +169,9 @@ class Vmlal(Smlal):
     instruction = "llvm.arm.neon.vmulls"
 
 
-NEON = InstructionSet("neon", ("aarch64",), ("neon",), (Sadalp, Smlal, SmlalDepthwise), registers=32)
-NEON_32 = InstructionSet("neon-32", ("arm",), ("neon",), (Vpadal, Vmlal, SmlalDepthwise))
+class VmlalDepthwise(SmlalDepthwise):
+    vectors = 1
+
+
+NEON = aarch64_set("neon", features=("neon",), micro_kernels=(Sadalp, Smlal, SmlalDepthwise, AddpGroups, SaddlpGroups))
+NEON_32 = InstructionSet("neon-32", ("arm",), ("neon",), (Vpadal, Vmlal, VmlalDepthwise))

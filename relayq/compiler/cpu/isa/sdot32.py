@@ -7,11 +7,12 @@ from .sdot import Sdot, SdotGroups
 
 
 class Vsdot(Sdot):
+    scratch_registers = 2
     instruction = "llvm.arm.neon.sdot"
 
 
 class VsdotGroups(SdotGroups):
-    dot = Vsdot(4)
+    matmul = Vsdot
 
 
 SDOT_32 = InstructionSet("sdot-32", ("arm",), ("neon", "dotprod"), (Vsdot, VsdotGroups))

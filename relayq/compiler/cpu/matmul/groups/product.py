@@ -31,7 +31,7 @@ class GroupedMatmul(Matmul):
         scales = writer.constant(panels.scales, panels.scale_packing) if node.scales else weights
         points = writer.constant(panels.zero_points, panels.zero_point_packing) if node.zero_points else weights
         self.tables = weights, scales, points
-        most = 8 if self.machine.registers > 16 else 4 if self.machine.registers > 8 else 1
+        most = self.machine.registers // form.micro.registers_per_row if self.machine.registers > 8 else 1
         self.heights = [x for x in (8, 4, 2, 1) if x <= most and not (isinstance(self.rows, int) and x > self.rows)]
         depth = self.groups_per_row * form.group
         self.tiles, self.width = ceil_div(self.rows, self.heights[0]), min(form.width, node.weights.dims[2])

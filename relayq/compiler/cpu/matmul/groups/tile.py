@@ -6,7 +6,6 @@ import functools
 
 from .....compat import PrimFunc, tir
 from .....compat.tir import Expr, like
-from ...isa.micro_kernels import in_every_lane
 from ...machine import CACHE_LINE
 from .panels import DOT, PAIR, VECTORS, Form
 
@@ -44,9 +43,6 @@ class _Tile:
             result.append(self.b.let(tir.reinterpret(unpacked, tir.vector_dtype("uint8", self.form.word_bytes))))
         return result
 
-    def _spread(self, position: Expr) -> Expr:
-        return self.b.let(in_every_lane(tir.load(self.data, position, DOT), self.lanes))
-
     def _table(self, buffer: tir.Buffer, group: Expr, vector: int) -> Expr:
         return tir.load(buffer, (group * VECTORS + vector) * self.lanes, self.lanes)
 
@@ -73,7 +69,7 @@ class _Tile:
             weights = [self._unpacked(words, pair, vector) for vector in range(VECTORS)]
             for row in range(self.height):
                 start = row * self.groups * form.group + (iteration * form.pairs + pair) * (PAIR * DOT)
-                data = [self._spread(start + n * DOT) for n in range(PAIR)]
+                data = list(map(b.let, form.micro.load_data(self.data, start)))
                 for slot, own in enumerate(weights, row * VECTORS):
                     total = form.micro.multiply_add(tir.load(accumulators, slot), data, own)
                     b.store(accumulators, slot, total, 1)
