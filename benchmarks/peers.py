@@ -64,16 +64,25 @@ def _onnxruntime(model: Any, threads: int) -> Runner:
     return lambda feed: session.run(None, feed)
 
 
-def _openvino(job: Job, threads: int) -> Runner:
+def quantize_with_nncf(job: Job) -> Any:
     import nncf
     import openvino
 
     nncf.set_log_level(logging.ERROR)
     core, kind = openvino.Core(), nncf.ModelType.TRANSFORMER if _is_transformer(job) else None
     source, data = core.read_model(job.onnx.SerializeToString()), nncf.Dataset(job.calibration)
-    model = nncf.quantize(source, data, subset_size=len(job.calibration), model_type=kind)
-    hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    request = core.compile_model(model, "CPU", hints).create_infer_request()
+    return nncf.quantize(source, data, subset_size=len(job.calibration), model_type=kind)
+
+
+def compile_with_openvino(model: Any, threads: int, goal: str) -> Any:
+    import openvino
+
+    hints = {"PERFORMANCE_HINT": goal, "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    return openvino.Core().compile_model(model, "CPU", hints)
+
+
+def _openvino(job: Job, threads: int) -> Runner:
+    request = compile_with_openvino(quantize_with_nncf(job), threads, "LATENCY").create_infer_request()
     return lambda feed: [request.infer(feed)[0].copy()]
 
 

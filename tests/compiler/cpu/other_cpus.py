@@ -22,8 +22,8 @@ from relayq.compiler.cpu.matmul.groups import product as groups
 _COMPILERS = {"x86_64": "x86_64-linux-gnu-gcc", "aarch64": "aarch64-linux-gnu-gcc", "arm": "arm-linux-gnueabihf-gcc"}
 
 
-def in_qemu(model, feed, architecture, cpu, folder):
-    """qemu ends the run at any instruction that `cpu` lacks."""
+def in_qemu(model, feed, architecture, cpu, folder, steps=None):
+    """qemu ends the run at any instruction that `cpu` lacks. It runs a range of `steps`, or else all."""
     emulator, compiler = f"qemu-{architecture}", _COMPILERS[architecture]
     if not (shutil.which(emulator) and shutil.which(compiler)):
         pytest.skip(f"needs {emulator} and {compiler}")
@@ -36,7 +36,8 @@ def in_qemu(model, feed, architecture, cpu, folder):
     sizes = program.sizes_for(tuple(x.shape for x in feed.values()))
     outputs = [np.zeros(shape, x.dtype) for x, shape in zip(program.outputs, sizes.outputs, strict=True)]
     tensors = [*feed.values(), *outputs, program.constants, np.zeros(sizes.arena, "uint8")]
-    stream = np.array([len(program.steps), len(tensors)]).tobytes()
+    steps = steps or range(len(program.steps))
+    stream = np.array([steps.start, steps.stop, len(tensors)]).tobytes()
     for x in tensors:
         stream += np.array(["iuf".index(x.dtype.kind), 8 * x.itemsize, x.ndim, *x.shape]).tobytes() + x.tobytes()
     results = io.BytesIO(subprocess.check_output([emulator, "-cpu", cpu, folder / "model"], input=stream))

@@ -23,7 +23,7 @@ int __tvm_ffi_run(void* self, int64_t* arguments, int count, void* result);
 
 int main(void) {
   enum { TENSOR = 7, MOST = 32 };
-  int64_t steps = next(), count = next(), values[MOST], sizes[MOST], tagged[2 * MOST], result[2] = {0};
+  int64_t first = next(), last = next(), count = next(), values[MOST], sizes[MOST], tagged[2 * MOST], result[2] = {0};
   int codes[MOST];
   Tensor tensors[MOST];
   for (int i = 0; i < count; ++i) {
@@ -35,7 +35,7 @@ int main(void) {
     if (fread(tensor->data, 1, sizes[i], stdin) != sizes[i]) return 2;
     values[i] = (uintptr_t)tensor;
   }
-  values[count] = 0, values[count + 1] = steps;
+  values[count] = first, values[count + 1] = last;
   for (int i = 0; i < count + 2; ++i) {
     codes[i] = i < count ? TENSOR : 0;
     tagged[2 * i] = i < count ? TENSOR : 1, tagged[2 * i + 1] = values[i];
