@@ -1,8 +1,12 @@
 """Modules for the paths that only the CUDA kernels have. Their results must match bit for bit."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from relayq.ir import composites, ops
+from relayq.ir.quantization import QuantType, Storage
+from relayq.ir.quantized import GroupedMatmul, Hadamard
 from tests import dynamic_cases
 from tests.kernel_cases import IntegerNet
 
@@ -107,7 +111,40 @@ def open_rows():
     return dynamic_cases.Case(*dynamic_cases.module_of(layers))
 
 
+class Grouped(NamedTuple):
+    bits: int
+    size: int
+    length: int
+    channels: int
+    scale: float = 1 + 2**-20  # of some groups, or 0 for no scales. This one needs all of a float32.
+    has_zero_points: bool = True
+
+
+def in_groups(rows, layers):
+    """Every layer reads a front part of the same data."""
+    net, longest = IntegerNet(), max(x.length for x in layers)
+    data, results = ops.clip(net.input(rows, longest, dtype="int8"), -127, 127), []
+    scales = net.input(rows, max(x.length // x.size for x in layers), 1)
+    for bits, size, length, channels, scale, has_zero_points in layers:
+        table = (count := length // size, 1, channels)
+        weights, zero_points = (net.weights(*shape).value >> (8 - bits) for shape in [(count, size, channels), table])
+        steps = net.rng.choice([scale, 0.75, 3], table).astype("float32") if scale else np.ones(())
+        own = ops.reshape(ops.slice_axis(data, 1, range(length)), (-1, count, size))
+        operands = own, ops.slice_axis(scales, 1, range(count)), ops.const(weights)
+        kind = QuantType.of(steps, zero_points if has_zero_points else 0, Storage("int8", bits))
+        results.append(GroupedMatmul(operands, weight_type=kind))
+    return net.module(*results)
+
+
+def rotations():
+    """A group takes from two lanes to a warp. The floats are small integers, so their sums are exact."""
+    net = IntegerNet()
+    factors = [ops.const(np.arange(3 * size).reshape(3, size) % 5 - 2, "float32") for size in (16, 128, 256)]
+    return net.module(*(Hadamard((ops.cast(net.input(7, *x.dims, dtype="int8"), "float32"), x)) for x in factors))
+
+
 CASES = {
+    "rotations": rotations,
     "borders": borders,
     "few rows": few_rows,
     "by rows": by_rows,

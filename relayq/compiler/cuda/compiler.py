@@ -9,6 +9,7 @@ from ...compat import gpu, tir
 from ...compat.code import Code
 from ...errors import QuantizationError
 from ...ir import Dim, Graph, Mismatch, dims, ops
+from ...ir.passes.manager import Pass
 from ...ir.shapes.requirements import Requirement
 from ...runtime.program import LAUNCH_TABLE
 from ..codegen.control import CallSite, tvm_call_site
@@ -18,9 +19,11 @@ from ..schedule.calls import CallPrimFunc, Compute, Fill, KernelCall, Plan, RowG
 from ..schedule.dispatch import KernelSet
 from ..schedule.row_groups import group_rows
 from ..views import View
-from . import attention, depthwise, elementwise, launch_table, reduction, rows  # noqa: F401  They add kernels.
+from . import attention, depthwise, elementwise, hadamard, launch_table, reduction, rows  # noqa: F401  They add kernels.
 from .machine import Gpu, require_compiler
-from .matmul import gemm, groups  # noqa: F401  They add kernels.
+from .matmul import gemm  # noqa: F401  It adds kernels.
+from .matmul.groups import dispatch  # noqa: F401  It adds kernels.
+from .matmul.groups.panels import pad_groups
 from .matmul.warps import WARP_CHANNELS, Dp4a
 from .writer import ANCHORED, COUNTERS, Writer
 
@@ -56,7 +59,8 @@ def _within_limits(plan: Plan) -> Plan:
 
 def plan_on(graph: Graph, device: Gpu, serves_sessions: bool = False) -> Plan | Mismatch:
     needs = Needs(device.host, WARP_CHANNELS, "int8", ANCHORED.has, Dp4a.depth, tests_borders=True)
-    return plan_for(graph, replace(needs, joins_siblings=True, serves_sessions=serves_sessions))
+    needs = replace(needs, own_passes=[Pass("pad_groups", pad_groups)], joins_siblings=True)
+    return plan_for(graph, replace(needs, serves_sessions=serves_sessions))
 
 
 class Kernels:

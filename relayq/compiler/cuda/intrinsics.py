@@ -159,3 +159,21 @@ def subwarp_sum(b: KernelBuilder, value: Expr, subwarp: int, stride: int = 1) ->
     for level in range(stride.bit_length() - 1, subwarp.bit_length() - 1):
         value = b.let(value + from_partner(b, value, 1 << level))
     return value
+
+
+def sums_by_lane(b: KernelBuilder, values: Sequence[Expr], lane: Expr) -> Expr:
+    """Sums each of `values` over as many neighbouring lanes, and returns the n-th sum in the n-th of them.
+
+    Partners trade the halves that they won't keep, which takes fewer shuffles than summing all in each.
+    """
+    flip = 1
+    while len(values) > 1:
+        is_first, pairs = (lane & flip) < 1, zip(values[::2], values[1::2], strict=True)
+        trades = [(tir.tir.Select(is_first, x, y), tir.tir.Select(is_first, y, x)) for x, y in pairs]
+        values, flip = [b.let(kept + from_partner(b, given, flip)) for kept, given in trades], 2 * flip
+    return values[0]
+
+
+def fma(b: KernelBuilder, x: Expr, y: Expr, z: Expr) -> Expr:
+    """Returns `x * y + z` of float32s, with one rounding."""
+    return libdevice(b, "fmaf", x, y, z)

@@ -88,6 +88,17 @@ class Writer(KernelWriter):
         self.runs_if: Dim = 1
         self.alternatives: list[Writer] = []
 
+    def by_size(self, size: Dim, limits: Sequence[int]) -> list[tuple[Writer, int]]:
+        """Returns a writer for each number of `limits`, which rise, that `size` may exceed. The host launches one."""
+        fewest = sum(dims.known_factor(size) > limit for limit in limits)
+        if isinstance(size, int) or fewest == len(limits):
+            return [(self, fewest)]
+        exceeds = [1, *(dims.one_if_less(limit, size) for limit in limits[fewest:]), 0]
+        self.alternatives += [Writer(self.device, self.views, self.counters) for _ in limits[fewest:]]
+        for number, writer in enumerate(writers := [self, *self.alternatives]):
+            writer.runs_if = dims.Binary("-", exceeds[number], exceeds[number + 1])
+        return [(writer, number) for number, writer in enumerate(writers, fewest)]
+
     def either(self, condition: Dim) -> list[tuple[Writer, bool]]:
         """Returns a writer for each value, 1 or 0, that `condition` may have. The host launches the right one."""
         if isinstance(condition, int):

@@ -21,6 +21,7 @@ from relayq.dialects.specialize import specialize
 from relayq.formats.quantized import read_lowered
 from relayq.ir import Symbol, ops
 from tests import edge_values, nets, rms_norms
+from tests.gpu import cases as gpu_cases
 from tests.kernel_cases import case
 from tests.tvm_scripts import Script
 
@@ -77,10 +78,19 @@ def test_int16_in_the_largest_block_without_spills(arch, monkeypatch):
 
 
 @generates
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
-def test_every_weight_width_without_spills(arch):
+@pytest.mark.parametrize(("arch", "instructions"), [("sm_75", {"dp4a"}), ("sm_90", {"mma"})])
+def test_every_weight_width_without_spills(arch, instructions):
     facts = inspect_source(relayq.build(case("weight widths")[0], f"cuda -arch={arch}").source(), arch)
-    assert (facts.local_bytes, facts.instructions) == (0, {"dp4a"})
+    assert (facts.local_bytes, facts.instructions) == (0, instructions)
+
+
+@pytest.mark.slow
+@generates
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
+def test_the_longest_groups_in_every_kernel_without_spills(arch):
+    layers = [gpu_cases.Grouped(8, 256, 1024, 128), gpu_cases.Grouped(7, 16, 1024, 128)]
+    facts = inspect_source(relayq.build(gpu_cases.in_groups(Symbol("rows"), layers), f"cuda -arch={arch}").source(), arch)
+    assert (facts.local_bytes, "mma" in facts.instructions) == (0, arch != "sm_75")
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ MATH(exp) MATH(log) MATH(erf) MATH(tanh) MATH(pow) MATH(sqrt) MATH(fabs) MATH(fl
 MATH(sin) MATH(cos) MATH(atan)
 #define LIBDEVICE(name) extern "C" float __nv_##name(float x) { return name(x); }
 LIBDEVICE(expf) LIBDEVICE(logf) LIBDEVICE(erff) LIBDEVICE(tanhf) LIBDEVICE(sinf) LIBDEVICE(cosf)
+extern "C" float __nv_fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 extern "C" float __nv_powf(float x, float y) { return powf(x, y); }
 
 // Fast math takes a power by its logarithm, and flushes denormals.

@@ -41,7 +41,7 @@ def _subwarp_size(channels: int, vectors: int, processors: int) -> int:
     return max(1 << (min(wanted, vectors, WARP).bit_length() - 1), MOST_ROWS)
 
 
-def own_row(lane: Expr, totals: Sequence[Expr]) -> Expr:
+def _own_row(lane: Expr, totals: Sequence[Expr]) -> Expr:
     """Returns the total of the row whose number is `lane`, or that of the last row in later lanes."""
     return functools.reduce(lambda x, row: tir.tir.Select(lane < row, x, totals[row]), range(1, len(totals)), totals[0])
 
@@ -78,6 +78,6 @@ def write(operands: Operands) -> None:
                     total = micro.multiply_add(b, tir.load(accumulators[plane], row), word, tir.load(held, slot), plane)
                     b.store(accumulators[plane], row, total)
     results = (micro.joined([tir.load(x, row) for x in accumulators], operands.node.dtype) for row in range(rows))
-    own = own_row(lane, [intrinsics.subwarp_sum(b, result, subwarp) for result in results])
+    own = _own_row(lane, [intrinsics.subwarp_sum(b, result, subwarp) for result in results])
     with b.when(lane < writer.size(operands.rows)), writer.below(channel, channels, subwarps):
         operands.space.finish(operands.kernel, operands.at([0], lane, channel), 1, lambda _: own)

@@ -1,0 +1,52 @@
+"""Chooses a grouped layer's kernel by its number of rows. Where that is dynamic, the host chooses for each run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .....ir import dims
+from .....ir.dims import ceil_div
+from .....ir.passes.groups import GroupedDense
+from ....fusion import Kernel
+from ...machine import Gpu
+from ...writer import ANCHORED, Writer
+from . import dp4a, tensor_cores
+from .panels import PANEL, QUAD, Panels
+from .rows import Rows
+
+_FEW_ROWS = 4
+_NARROW = 2 * QUAD  # the fewest channels whose weights fill a cache line in each load
+_SHORT, _TALL, _WIDE = 16, 64, 4 * PANEL
+_TALL_BYTES = 8 << 10  # the most data in a k-iteration of a tall block, which keeps it within its registers too
+
+
+@dataclass(frozen=True)
+class Form:
+    write: Callable[[Rows], None]
+    height: int
+    width: int
+    most_rows: int | None = None
+
+
+def forms_for(panels: Panels, device: Gpu) -> list[Form]:
+    """Returns them for ever more rows."""
+    few = [Form(dp4a.write, height, _NARROW, height) for height in (1, _FEW_ROWS)]
+    if not device.copies_async:
+        return [*few, Form(dp4a.write, _SHORT, PANEL)]
+    # Tall blocks unpack and fetch the least for each product, but must be enough for half of the GPU.
+    height = min(_TALL, _TALL_BYTES // panels.depth)
+    too_few = (ceil_div(device.processors, 2 * ceil_div(panels.channels, _WIDE)) - 1) * height
+    short = Form(tensor_cores.write_one_panel, _SHORT, PANEL, max(too_few, height // 2))
+    return [*few, short, Form(tensor_cores.write_panels, height, _WIDE)]
+
+
+@ANCHORED.writes(GroupedDense)
+def write_grouped_dense(writer: Writer, kernel: Kernel, node: GroupedDense) -> None:
+    panels, count = Panels(node), dims.product(node.shape[:-1])
+    forms = forms_for(panels, writer.device)
+    for own, number in writer.by_size(count, [x.most_rows for x in forms if x.most_rows]):
+        form = forms[number]
+        has_all = form.most_rows == form.height
+        height = max(count, 1) if isinstance(count, int) and count <= _FEW_ROWS else form.height
+        form.write(Rows(own, kernel, panels, height, form.width, has_all))
