@@ -10,6 +10,8 @@ from .panels import PANEL, PARTS, QUAD
 from .rows import Rows, sharing_warps
 from .weights import LaneWeights
 
+_UNROLLED_DEPTH = 512
+
 
 def _add_group(rows: Rows, weights: LaneWeights, totals: Buffer, iteration: Expr, group: Expr, part: Expr) -> None:
     writer, b, panels = rows.writer, rows.writer.b, rows.panels
@@ -41,7 +43,9 @@ def write(rows: Rows) -> None:
     # A lane's number in its panel is also that of the channel whose total it ends with.
     panel, lane = writer.unravel(b.let(rows.first_channel + own), [rows.panels.count, PANEL])
     weights, totals = LaneWeights(writer, rows.panels, panel, lane), writer.filled("float32", rows.height * QUAD)
-    for iteration in weights.iterations(first, warps * at_once):
+    # With one row, nvcc has the registers to start the loads of several k-iterations at once.
+    most_unrolled = _UNROLLED_DEPTH // rows.panels.depth if rows.height == 1 else 1
+    for iteration in weights.iterations(first, warps * at_once, most_unrolled):
         with b.loop(rows.panels.iteration_groups, "unrolled") as group:
             _add_group(rows, weights, totals, iteration, group, b.thread & (PARTS - 1))
     shared = rows.partial_sums()

@@ -11,10 +11,10 @@ from .....ir.dims import ceil_div
 from ....codegen.loops import epilogue_views
 from ....fusion import Kernel
 from ...writer import WARP, Run, Space, Writer, at_most, int32, run_length
-from .panels import DOT, QUAD, VECTOR, Panels
-from .weights import LaneWeights
+from .panels import DOT, PARTS, QUAD, VECTOR, Panels
+from .weights import LaneWeights, load_vector
 
-_WARPS_PER_PROCESSOR, _FEWEST_WARPS, _MOST_WARPS = 32, 2, 8
+_WARPS_PER_PROCESSOR, _FEWEST_WARPS, _MOST_WARPS = 16, 2, 8
 
 
 class Rows:
@@ -42,13 +42,13 @@ class Rows:
         known = 0 if self._is_single else at_most(self._first_row + row, self.writer.size(self._count) - 1)
         return known * self.panels.groups
 
-    def word_at(self, row: Expr, iteration: Expr, word: Expr, count: int) -> tuple[Buffer, Expr]:
-        """Locates `count` words of a k-iteration."""
-        panels, group_words = self.panels, self.panels.group_size // DOT
-        word = iteration * (panels.depth // DOT) + word
+    def vector_at(self, row: Expr, iteration: Expr, vector: Expr, width: int) -> tuple[Buffer, Expr]:
+        """Locates a vector of `width` words in a k-iteration, by its number among all such vectors."""
+        panels, in_a_group = self.panels, self.panels.group_size // DOT // width
+        vector = iteration * (panels.iteration_groups * in_a_group) + vector
         if panels.groups % panels.iteration_groups:
-            word = at_most(word, panels.groups * group_words - count)
-        return self.writer.buffer(self._data, "int32"), self.writer.b.let(int32(self._start(row) * group_words + word))
+            vector = at_most(vector, panels.groups * in_a_group - 1)
+        return self.writer.buffer(self._data, "int32"), self._start(row) * in_a_group + vector
 
     def group_at(self, row: Expr, iteration: Expr, group: Expr, is_sum: bool = False) -> tuple[Buffer, Expr]:
         """Locates the scale or the sum of a group of a k-iteration."""
@@ -59,9 +59,11 @@ class Rows:
 
     def part(self, row: Expr, iteration: Expr, chunk: Expr, part: Expr) -> Buffer:
         """Loads a lane's part of a chunk."""
-        count = self.panels.chunk_words
-        source = self.word_at(row, iteration, chunk * (self.panels.chunk // DOT) + part * count, count)
-        self.writer.copy(words := self.writer.b.local("int32", count), 0, *source, count, min(count, self.load_words))
+        b, count = self.writer.b, self.panels.chunk_words
+        words, width = b.local("int32", count), min(count, self.load_words)
+        with b.loop(count // width, "unrolled") as n:
+            source = self.vector_at(row, iteration, (chunk * PARTS + part) * (count // width) + n, width)
+            load_vector(self.writer, words, n, *source, width)
         return words
 
     def finish(self, row: Expr, channel: Expr, quad: Run) -> None:

@@ -15,7 +15,7 @@ from ... import intrinsics
 from ...writer import WARP, at_most, int32
 from .panels import DOT, PANEL, PARTS, QUAD
 from .rows import Rows, sharing_warps
-from .weights import LaneWeights
+from .weights import LaneWeights, load_vector
 
 _TILE, _PAIR = 8, 2
 _SLOTS = 3  # k-iterations of data in shared memory
@@ -30,11 +30,11 @@ class _Data:
     def part(self, row: Expr, iteration: Expr, chunk: Expr, part: Expr) -> Buffer:
         return self.rows.part(row, iteration, chunk, part)
 
-    def pair(self, row: Expr, iteration: Expr, group: Expr, is_sum: bool = False) -> Buffer:
-        """Loads the scales or the sums of a group in two rows."""
+    def pair(self, pair: Expr, iteration: Expr, group: Expr, is_sum: bool = False) -> Buffer:
+        """Loads the scales or the sums of a group in a pair of rows."""
         values = self.b.local("int32" if is_sum else "float32", _PAIR)
         with self.b.loop(_PAIR, "unrolled") as n:
-            self.b.store(values, n, tir.load(*self.rows.group_at(row + n, iteration, group, is_sum)))
+            self.b.store(values, n, tir.load(*self.rows.group_at(pair * _PAIR + n, iteration, group, is_sum)))
         return values
 
 
@@ -44,7 +44,6 @@ class _SharedData(_Data):
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows)
         panels = rows.panels
-        self._extents = [panels.depth // panels.chunk, rows.height, panels.chunk // DOT]
         self._size, self._groups = rows.height * panels.depth // DOT, rows.height * panels.iteration_groups
         self._words = self.b.local("int32", _SLOTS * self._size, "shared")
         kinds = {False: "float32", True: "int32"} if panels.zero_points else {False: "float32"}
@@ -56,21 +55,23 @@ class _SharedData(_Data):
             intrinsics.commit_copies(self.b)
 
     @contextlib.contextmanager
-    def _own(self, count: int, run: int) -> Iterator[Expr]:
-        """Opens a loop over the starts of this thread's runs, among `count` elements."""
-        step = self.writer.threads * run
+    def _own(self, count: int) -> Iterator[Expr]:
+        """Opens a loop over this thread's share of `count` copies."""
+        step = self.writer.threads
         with self.b.loop(ceil_div(count, step), "unrolled") as turn:
-            place = self.b.let(turn * step + self.b.thread * run)
+            place = self.b.let(turn * step + self.b.thread)
             with self.writer.below(place, count, step):
                 yield place
 
     def _fetch(self, iteration: Expr, slot: Expr) -> None:
         b, rows, run = self.b, self.rows, self.rows.load_words
-        with self._own(self._size, run) as place:
-            chunk, row, word = self.writer.unravel(place, self._extents)
-            source = tir.address(*rows.word_at(row, iteration, chunk * self._extents[-1] + word, run))
-            intrinsics.copy_async(b, tir.address(self._words, slot * self._size + place), source, run * DOT)
-        with self._own(self._groups, 1) as place:
+        with self._own(self._size // run) as place:
+            in_a_chunk = rows.panels.chunk // DOT // run
+            chunk, row, vector = self.writer.unravel(place, [rows.panels.depth // rows.panels.chunk, rows.height, in_a_chunk])
+            data, number = rows.vector_at(row, iteration, chunk * in_a_chunk + vector, run)
+            target = tir.address(self._words, slot * self._size + place * run)
+            intrinsics.copy_async(b, target, tir.address(data, number * run), run * DOT)
+        with self._own(self._groups) as place:
             group, row = self.writer.unravel(place, [rows.panels.iteration_groups, rows.height])
             for is_sum, shared in self._by_group.items():
                 source = tir.address(*rows.group_at(row, iteration, group, is_sum))
@@ -88,14 +89,14 @@ class _SharedData(_Data):
 
     def part(self, row: Expr, iteration: Expr, chunk: Expr, part: Expr) -> Buffer:
         count = self.rows.panels.chunk_words
-        start = self._slot * self._size + ((chunk * self.rows.height + row) * PARTS + part) * count
-        self.writer.copy(words := self.b.local("int32", count), 0, self._words, start, count, count)
+        vector = self._slot * (self._size // count) + (chunk * self.rows.height + row) * PARTS + part
+        load_vector(self.writer, words := self.b.local("int32", count), 0, self._words, vector, count)
         return words
 
-    def pair(self, row: Expr, iteration: Expr, group: Expr, is_sum: bool = False) -> Buffer:
+    def pair(self, pair: Expr, iteration: Expr, group: Expr, is_sum: bool = False) -> Buffer:
         values = self.b.local("int32" if is_sum else "float32", _PAIR)
-        start = self._slot * self._groups + group * self.rows.height + row
-        self.writer.copy(values, 0, self._by_group[is_sum], start, _PAIR, _PAIR)
+        vector = self._slot * (self._groups // _PAIR) + group * (self.rows.height // _PAIR) + pair
+        load_vector(self.writer, values, 0, self._by_group[is_sum], vector, _PAIR)
         return values
 
 
@@ -123,7 +124,7 @@ class _Warp:
         writer, b, panels, weights = self.writer, self.b, self.rows.panels, self.weights
         chunks = panels.group_size // panels.chunk
         with writer.loops([panels.iteration_groups, self.tiles], "unrolled") as (group, tile):
-            sums, pair = b.local("int32", QUAD * _PAIR), tile * _TILE + self.part * _PAIR
+            sums, pair = b.local("int32", QUAD * _PAIR), tile * PARTS + self.part
             data_sums = data.pair(pair, iteration, group, is_sum=True) if panels.zero_points else None
             with writer.loops([QUAD, _PAIR], "unrolled") as (channel, n):
                 data_sum = None if data_sums is None else tir.load(data_sums, n)

@@ -28,6 +28,11 @@ def _float(value: float) -> Expr:
     return tir.constant(value, "float32")
 
 
+def load_vector(writer: Writer, registers: Buffer, first: Expr, source: Buffer, number: Expr, width: int) -> None:
+    """Loads the vector of that number. Unlike `Writer.copy`, this lets nvcc fold constants into the address."""
+    writer.b.store(registers, int32(first) * width, tir.load(source, int32(number) * width, width))
+
+
 class LaneWeights:
     """An unpacked weight fills the high bits of a signed byte, so no sum needs an offset, and each is too large alike."""
 
@@ -48,14 +53,13 @@ class LaneWeights:
         place = b.let(int32(self._panel * panels.iterations + iteration))
         loads = panels.lane_blocks * panels.weight_type.block_words // width
         with b.loop(loads, "unrolled") as load:
-            start = ((place * loads + load) * WARP + self._lane) * width
-            writer.copy(self._packed, load * width, writer.buffer(panels.weights, "int32"), start, width, width)
+            vector = (place * loads + load) * WARP + self._lane
+            load_vector(writer, self._packed, load, writer.buffer(panels.weights, "int32"), vector, width)
         for view, registers in ((panels.scales, self._packed_scales), (panels.zero_points, self._packed_zeros)):
             if view:
                 with b.loop(panels.iteration_groups, "unrolled") as group:
                     quad = (place * panels.iteration_groups + group) * (PANEL // QUAD) + self._lane // PARTS
-                    words = np.dtype(view.dtype).itemsize
-                    writer.copy(registers, group * words, writer.buffer(view, "int32"), quad * words, words, words)
+                    load_vector(writer, registers, group, writer.buffer(view, "int32"), quad, np.dtype(view.dtype).itemsize)
 
     def _unpacked(self, words: Sequence[Expr], fields: Sequence[Field]) -> Expr:
         if not self._spare_bits:
@@ -90,12 +94,12 @@ class LaneWeights:
                     zero = tir.load(self._packed_zeros, group) << 8 * (3 - channel) >> 24
                     b.store(self._zeros, group * QUAD + channel, zero * -(1 << self._spare_bits))
 
-    def iterations(self, first: Expr, stride: int) -> Iterator[Expr]:
+    def iterations(self, first: Expr, stride: int, most_unrolled: int = 1) -> Iterator[Expr]:
         """Opens a loop over the k-iterations from `first`, which is below `stride`, and yields the one in registers."""
-        b, count = self.b, self.panels.iterations
+        b, count, turns = self.b, self.panels.iterations, ceil_div(self.panels.iterations, stride)
         with b.when(stride <= count or first < count):
             self._load(first)
-        with b.loop(ceil_div(count, stride)) as turn:
+        with b.loop(turns, "unrolled" if turns <= most_unrolled else "serial") as turn:
             iteration = b.let(int32(first + turn * stride))
             with self.writer.below(iteration, count, stride):
                 self._unpack()
