@@ -7,7 +7,7 @@ import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,12 @@ from relayq.compiler.cuda.matmul.gemm import Gemm
 from relayq.compiler.cuda.matmul.product import Operands
 from relayq.compiler.fusion import Kernel
 from relayq.compiler.schedule import memory
-from relayq.compiler.schedule.calls import Compute, KernelCall, Plan
+from relayq.compiler.schedule.calls import Call, Compute, Guarded, KernelCall, Plan
 from relayq.compiler.views import Storage, View
 from relayq.ir import Array, Dim, dims, ops
+from relayq.ir.passes.groups import GroupedDense
 from relayq.runtime.sizing import bind
+from relayq.runtime.variables import LAST_ONLY
 
 from .jobs import Job
 
@@ -38,12 +40,15 @@ class _JobWriter:
     """An address is the name of a block of memory, and an offset. A constant's name is that of its array."""
 
     def __init__(self, job: Job, device: Gpu, prefix: str, arrays: dict[str, Array]) -> None:
-        plan = plan_on(job.graph, device)
+        plan = plan_on(job.graph, device, job.in_session)
         assert isinstance(plan, Plan)
         self.job, self.arrays, self.kernels = job, arrays, Kernels(plan, device, prefix)
         self.plan, self.sweeps = self.kernels.plan, set[str]()
         self.feed = [job.feed[x.name] for x in self.plan.declared]
         self.symbols = bind(self.plan.declared, tuple(map(self._shape, self.feed)))
+        # Each cache has just the room that this run needs.
+        self.symbols |= {symbol: job.expected[x.output].shape[x.axis] for symbol, x in self.plan.caches.items()}
+        self.symbols[LAST_ONLY] = int(job.in_session)
         launches = (self.kernels.launches[step] for step in self.plan.kernel_calls)
         uses = [[x.storage for launch in own for x in launch.arguments if isinstance(x, View)] for own in launches]
         size, offsets = memory.plan_arena(uses)
@@ -54,7 +59,7 @@ class _JobWriter:
         return (self.job.batch, *array.shape[1:]) if self.job.batch else array.shape
 
     def _number(self, dim: Dim) -> int:
-        return dims.estimate(dims.substitute(dim, self.symbols))
+        return dims.estimate(dims.substitute(self.plan.definitions.expanded(dim), self.symbols))
 
     def _stored(self, array: Array) -> str:
         name = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:16]
@@ -108,23 +113,48 @@ class _JobWriter:
             "tilings": [] if matvec.suits(layer) else self._tilings(kernel, layer),
         }
 
+    def _grouped_layer(self, layer: GroupedDense) -> Json:
+        rows, (groups, size, channels) = self._number(dims.product(layer.shape[:-1])), layer.weights.dims
+        shapes = {"data": [rows, groups * size], "weights": [channels, groups * size], "window": {}}
+        return {**shapes, "product": [rows, groups * size, channels], "tilings": []}
+
+    def _made(self, calls: Iterable[Call]) -> Iterator[KernelCall]:
+        for call in calls:
+            if isinstance(call, Guarded):
+                yield from self._made(call.calls if self._number(call.when) else ())
+            else:
+                assert isinstance(call, KernelCall), "The kit can't run a model that needs the host."
+                yield call
+
     def _step(self, step: KernelCall) -> Json:
         launches = [self._launch(x, {}) for x in self.kernels.launches[step] if self._number(x.blocks)]
         described = {"name": describe(step).name, "op": describe(step).op, "launches": launches}
-        if not (self.job.peer and isinstance(step, Compute) and isinstance(layer := step.kernel.anchor, ops.Layer)):
+        if not (self.job.peer and isinstance(step, Compute)):
             return described
-        if layer.multiplies_bytes and launches[0]["kernel"] not in self.sweeps:
+        if isinstance(layer := step.kernel.anchor, GroupedDense):
+            described["layer"] = self._grouped_layer(layer)
+        elif isinstance(layer, ops.Layer) and layer.multiplies_bytes and launches[0]["kernel"] not in self.sweeps:
             self.sweeps.add(launches[0]["kernel"])
             described["layer"] = self._layer(step.kernel, layer)
         return described
 
+    def _weight_bytes(self) -> int:
+        """Of the layers in groups, which a run reads whole."""
+        calls = (x for x in self.plan.calls if isinstance(x, Compute) and isinstance(x.kernel.anchor, GroupedDense))
+        views = (x for call in calls for launch in self.kernels.launches[call] for x in launch.arguments)
+        return sum(self._number(x.size) for x in {x.storage for x in views if isinstance(x, View)} if x.packing)
+
     def described(self) -> Json:
-        job, steps = self.job, list(map(self._step, self.plan.kernel_calls))
+        job, steps = self.job, [x for x in map(self._step, self._made(self.plan.calls)) if x["launches"]]
         inputs, outputs = (list(map(self._tensor, side)) for side in (self.feed, job.expected))
         for output, tolerance in zip(outputs, job.tolerances, strict=False):
             output["tolerance"] = tolerance
+        for x in self.plan.caches.values():
+            outputs[x.output]["past"] = {"input": x.input, "axis": x.axis}
         constants = [name for storage, (name, _) in self.places.items() if storage.constant is not None]
-        tensors = {"inputs": inputs, "outputs": outputs, "constants": constants, "memory": self.sizes}
+        tensors: Json = {"inputs": inputs, "outputs": outputs, "constants": constants, "memory": self.sizes}
+        if job.is_cold:
+            tensors["weight_bytes"] = self._weight_bytes()
         return {"name": job.name, "peer": job.peer, **tensors, "steps": steps}
 
     def sources(self) -> Iterable[tuple[list[str], str]]:
@@ -145,7 +175,11 @@ def _fill(folder: Path, jobs: Iterable[Job], device: Gpu) -> None:
             for names, text in writer.sources():
                 sources.writestr(f"{names[0]}.cu", text)
                 files |= dict.fromkeys(names, f"{names[0]}.cu")
-    np.savez_compressed(folder / "tensors.npz", **arrays)
+    # NumPy's own compression looks back only 32 kB, and so misses the rows that repeat.
+    with zipfile.ZipFile(folder / "tensors.npz", "w", zipfile.ZIP_LZMA) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as file:
+                np.save(file, np.asarray(array, order="C"))
     target = {"capability": device.capability, "processors": device.processors}
     (folder / "kit.json").write_text(json.dumps({**target, "files": files, "jobs": described}))
     shutil.copytree(Path(__file__).with_name("runner"), folder / "runner", ignore=shutil.ignore_patterns("__pycache__"))

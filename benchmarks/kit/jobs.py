@@ -17,7 +17,7 @@ from relayq.formats.quantized import read_lowered
 from relayq.ir import Array, Graph, Node, Symbol, composites, ops
 from relayq.ir.reference import evaluate
 from relayq.ir.shapes import sizes
-from tests import dynamic_cases, edge_values, kernel_cases, nets
+from tests import decoders, dynamic_cases, edge_values, kernel_cases, nets
 from tests.compiler.dynamic_shapes import test_attention
 from tests.gpu import cases as gpu_cases
 
@@ -25,6 +25,8 @@ _BATCHES = (1, 32)
 _SAMPLES = 3  # which a larger batch repeats, so that the kit stays small
 # Float sums differ in their last bit, so some values are rounded a step apart.
 _AFTER_FLOAT_SUMS = {"db": 40.0}
+# Weights repeat after so many rows, and a cache after so many positions, so that they compress. No tile divides a prime.
+_PERIOD = 127
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class Job:
     tolerances: Sequence[dict[str, float]] = ()  # of each output: "rtol" and "atol", or "db". By default, none.
     batch: int | None = None  # to which the first axis of the feed and of the results is repeated
     peer: dict[str, Any] | None = None  # the same network for PyTorch. Only a job that has one is timed.
+    in_session: bool = False  # whether the outputs hold their pasts already, and the logits are the last token's
+    is_cold: bool = False  # whether it is bound by its weights, and so is timed with none of them in the cache
+
+
+class _Net(nets.Net):
+    def const(self, *shape: int, mean: float = 0, spread: float = 1) -> Node:
+        distinct = (min(shape[0], _PERIOD), *shape[1:]) if len(shape) > 1 else shape
+        return ops.const(np.resize(self.rng.normal(mean, spread, distinct).astype("float32"), shape))
 
 
 def _graph(mod: Any) -> Graph:
@@ -67,13 +77,18 @@ def kernel_tests() -> Iterator[Job]:
         yield with_open_shapes(name, dynamic_cases.case(name), (3, 5, 17))
     for rows in (3, 130):
         yield with_open_shapes("rows", gpu_cases.open_rows(), (rows,))
+    grouped = gpu_cases.in_groups(Symbol("rows"), gpu_cases.GROUPED + gpu_cases.OTHER_GROUPED)
+    graph, feed = _graph(grouped), gpu_cases.feed_in_groups(grouped, _SAMPLES)
+    expected = nets.in_numpy(grouped)(feed)
+    for rows in (1, 3, 17, 4200):  # one for each kernel
+        yield Job(f"groups, {rows} rows", graph, feed, expected, [{"db": 125.0}] * len(expected), rows)
     attention = dynamic_cases.Case(*dynamic_cases.module_of(test_attention.causal_and_grouped, nets.Net()))
     for values in [(1, 1, 300), (2, 67, 131)]:
         yield with_open_shapes("attention", attention, values, [{"rtol": 0, "atol": 2e-5}])
 
 
 def resnet(depths: Sequence[int], is_bottleneck: bool, width: int = 64, side: int = 224) -> Any:
-    net = nets.Net()
+    net = _Net()
     x = nets.relu(net.conv(net.input(Symbol("batch"), 3, side, side), width, 7, "stem", strides=[2]))
     x = composites.pool("max", x, (3, 3), (2, 2), (1,))
     for stage, depth in enumerate(depths):
@@ -91,7 +106,7 @@ def resnet(depths: Sequence[int], is_bottleneck: bool, width: int = 64, side: in
 @sizes.tracking()
 def transformer(layers: int, width: int, heads: int) -> Any:
     """BERT's blocks, on embedded tokens."""
-    net, batch, tokens = nets.Net(), Symbol("batch"), Symbol("tokens")
+    net, batch, tokens = _Net(), Symbol("batch"), Symbol("tokens")
 
     def norm(x: Node, y: Node) -> Node:
         gamma, beta = net.const(width, mean=1, spread=0.1), net.const(width, spread=0.1)
@@ -131,9 +146,41 @@ def network(name: str, peer: dict[str, Any], shapes: Sequence[Sequence[int]]) ->
         yield Job(label, fixed, *samples(*shape), tolerances, batch, peer)
 
 
+def _in_groups(mod: Any, bits: int) -> Graph:
+    with relayq.qconfig(nbit_weight=bits, rotate_groups=True):
+        return _graph(relayq.quantize(mod))
+
+
+def grouped_layer(width: int, bits: int, counts: Sequence[int]) -> Iterator[Job]:
+    """A square layer in rotated groups, with the kernels that rotate and round its input."""
+    net = _Net()
+    graph = _in_groups(net.module(net.dense(net.input(Symbol("rows"), width), width, "layer")), bits)
+    feed = {"x": net.rng.standard_normal((_SAMPLES, width), "float32")}
+    expected, peer = evaluate(graph, feed), {"kind": "dense", "inputs": width, "outputs": width}
+    for rows in counts:
+        name = f"{width} x {width} weights of {bits} bits in groups, {rows} x {width}"
+        yield Job(name, graph, feed, expected, [_AFTER_FLOAT_SUMS], rows, peer, is_cold=rows == 1)
+
+
+def decoder(size: decoders.Sizes, bits: int, runs: Sequence[tuple[int, int]]) -> Iterator[Job]:
+    """Runs of a session, each with so many new tokens after so many earlier ones."""
+    graph, rng = _in_groups(decoders.decoder(size, _Net()), bits), np.random.default_rng(0)
+    for length, seen in runs:
+        feed, shape = {"ids": rng.integers(0, size.words, (1, length))}, (size.shared, size.width // size.heads)
+        for x in graph.inputs[1:]:
+            feed[x.name] = np.resize(rng.standard_normal((_PERIOD, *shape), "float32"), (1, seen, *shape)).swapaxes(1, 2)
+        logits, *presents = evaluate(graph, feed)
+        peer, expected = {"kind": "decoder", **size._asdict(), "seen": seen}, [logits[:, -1:], *presents]
+        name, tolerances = f"decoder of {bits} bits, {length} after {seen} tokens", [_AFTER_FLOAT_SUMS] * len(expected)
+        yield Job(name, graph, feed, expected, tolerances, None, peer, in_session=True, is_cold=length == 1)
+
+
 def models() -> Iterator[Job]:
     images = [(batch, 3, 224, 224) for batch in _BATCHES]
     yield from network("ResNet-18", {"kind": "resnet", "depths": [2, 2, 2, 2], "is_bottleneck": False}, images)
     yield from network("ResNet-50", {"kind": "resnet", "depths": [3, 4, 6, 3], "is_bottleneck": True}, images)
     sequences = [*((batch, 128, 768) for batch in _BATCHES), (1, 1, 768)]
     yield from network("transformer", {"kind": "transformer", "layers": 2, "width": 768, "heads": 12}, sequences)
+    for bits in (4, 8):
+        yield from grouped_layer(4096, bits, (1, 16, 512))
+    yield from decoder(decoders.Sizes(2, 1024, 16, 4, 2816, 4096), 4, [(128, 0), (1, 1024)])

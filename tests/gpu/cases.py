@@ -7,7 +7,7 @@ import numpy as np
 from relayq.ir import composites, ops
 from relayq.ir.quantization import QuantType, Storage
 from relayq.ir.quantized import GroupedMatmul, Hadamard
-from tests import dynamic_cases
+from tests import dynamic_cases, nets
 from tests.kernel_cases import IntegerNet
 
 
@@ -118,6 +118,19 @@ class Grouped(NamedTuple):
     channels: int
     scale: float = 1 + 2**-20  # of some groups, or 0 for no scales. This one needs all of a float32.
     has_zero_points: bool = True
+
+
+# They end within a k-iteration, a panel and a block, and have each kind of scale.
+GROUPED = [Grouped(4, 64, 1216, 136, 1, False), Grouped(5, 32, 160, 35), Grouped(8, 16, 336, 10, 0)]
+OTHER_GROUPED = [
+    *[Grouped(2, 128, 640, 40, 1, False), Grouped(3, 64, 512, 33), Grouped(6, 256, 768, 32, 0, False)],
+    *[Grouped(7, 16, 128, 8), Grouped(8, 256, 512, 20), Grouped(8, 64, 576, 64, 1, False), Grouped(4, 8, 24, 5)],
+]
+
+
+def feed_in_groups(mod, rows):
+    [feed] = nets.samples(mod, 1, symbol=rows)
+    return feed | {"x": np.random.default_rng(rows).integers(-128, 128, feed["x"].shape, "int8")}
 
 
 def in_groups(rows, layers):

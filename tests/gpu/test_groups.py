@@ -7,27 +7,19 @@ from relayq.ir import Symbol, ops
 from relayq.ir.quantization import QuantType, Storage
 from relayq.ir.quantized import GroupedMatmul
 from tests import nets
-from tests.gpu.cases import Grouped, in_groups
-
-# They end within a k-iteration, a panel and a block, and have each kind of scale.
-LAYERS = [Grouped(4, 64, 1216, 136, 1, False), Grouped(5, 32, 160, 35), Grouped(8, 16, 336, 10, 0)]
-OTHER_LAYERS = [
-    *[Grouped(2, 128, 640, 40, 1, False), Grouped(3, 64, 512, 33), Grouped(6, 256, 768, 32, 0, False)],
-    *[Grouped(7, 16, 128, 8), Grouped(8, 256, 512, 20), Grouped(8, 64, 576, 64, 1, False), Grouped(4, 8, 24, 5)],
-]
+from tests.gpu.cases import GROUPED, OTHER_GROUPED, Grouped, feed_in_groups, in_groups
 
 
 def check(mod, model, counts):
     for count in counts:
-        [feed], rng = nets.samples(mod, 1, symbol=count), np.random.default_rng(count)
-        feed["x"] = rng.integers(-128, 128, feed["x"].shape, "int8")
+        feed = feed_in_groups(mod, count)
         for expected, actual in zip(nets.in_numpy(mod)(feed), model.run(feed), strict=True):
             assert expected.shape == actual.shape
             assert not count or nets.sqnr(expected, actual) > 125
 
 
 @pytest.mark.parametrize(
-    "layers", [pytest.param(LAYERS, id="some"), pytest.param(OTHER_LAYERS, id="others", marks=pytest.mark.slow)]
+    "layers", [pytest.param(GROUPED, id="some"), pytest.param(OTHER_GROUPED, id="others", marks=pytest.mark.slow)]
 )
 def test_any_number_of_rows(cuda, layers):
     model = nets.built(mod := in_groups(Symbol("rows"), layers), cuda)

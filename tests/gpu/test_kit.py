@@ -7,6 +7,7 @@ import sys
 import zipfile
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from benchmarks.kit import jobs
@@ -14,6 +15,7 @@ from benchmarks.kit.folder import write_kit
 from relayq.compat import gpu
 from relayq.compiler.cuda import machine
 from relayq.compiler.cuda.matmul import tiling
+from tests import decoders
 from tests.gpu import cases
 
 pytestmark = [
@@ -69,3 +71,26 @@ def test_from_writing_to_results(cuda, tmp_path, monkeypatch):
     plant(kit, "__shfl_xor_sync(", "0 * __shfl_xor_sync(")
     done = run(kit, "--only", "rows", "--check")
     assert (done.returncode, "WRONG: open rows at (3,), output 0: 72 of 72" in done.stdout) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_decoder_and_a_layer_in_groups(cuda, tmp_path):
+    kit, device = tmp_path / "kit", replace(machine.describe({"arch": "sm_80"}), processors=8)
+    work = [*jobs.decoder(decoders.Sizes(layers=1), 4, [(9, 0), (1, 40)]), *jobs.grouped_layer(128, 4, [1])]
+    write_kit(kit, work, device)
+    done = run(kit)
+    assert done.returncode == 0, done.stdout + done.stderr
+    prompt, token, layer = json.loads((tmp_path / "results.json").read_text())["jobs"]
+    products = [{x["name"]: x["product"] for x in job["steps"] if "product" in x} for job in (prompt, token, layer)]
+    assert [products[0]["layer0.q"], products[1]["layer0.q"]] == [[9, 64, 64], [1, 64, 64]]
+    assert (products[0]["head"], products[2]["layer"]) == ([1, 64, decoders.WORDS], [1, 128, 128])
+    assert token["launches"] == prompt["launches"], "the token copies its cache"
+    # A scale of 16 bits serves 64 weights.
+    assert layer["weights_gb_per_s"] * 1e3 * layer["us"] == pytest.approx(128 * 128 * (4 + 16 / 64) / 8)
+    assert done.stdout.count("of a copy's bandwidth") == 2
+
+
+def test_the_weights_compress(cuda, tmp_path):
+    write_kit(kit := tmp_path / "kit", jobs.grouped_layer(1024, 8, [1]), machine.describe({"arch": "sm_80"}))
+    held = sum(x.nbytes for x in np.load(kit / "tensors.npz").values())
+    assert (kit / "tensors.npz").stat().st_size < held / 2

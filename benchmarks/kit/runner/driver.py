@@ -10,7 +10,7 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 
 import numpy as np
 
-_PROCESSORS, _MAJOR, _MINOR = 16, 75, 76
+_PROCESSORS, _CACHE, _MAJOR, _MINOR = 16, 38, 75, 76
 _NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
 
 
@@ -24,10 +24,11 @@ class Gpu:
         self._call("cuCtxSetCurrent", self._created("cuDevicePrimaryCtxRetain", device))
         self._call("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), device)
         self.name, self._stream = name.value.decode(), self._created("cuStreamCreate", _NON_BLOCKING)
-        values = {key: c_int() for key in (_PROCESSORS, _MAJOR, _MINOR)}
+        values = {key: c_int() for key in (_PROCESSORS, _CACHE, _MAJOR, _MINOR)}
         for key, value in values.items():
             self._call("cuDeviceGetAttribute", byref(value), key, device)
         self.processors, self.capability = values[_PROCESSORS].value, 10 * values[_MAJOR].value + values[_MINOR].value
+        self.cache_bytes = values[_CACHE].value  # of the second level
         self._start, self._end = (self._created("cuEventCreate", 0) for _ in range(2))
 
     def _call(self, name: str, *arguments: object) -> None:
@@ -96,3 +97,9 @@ class Gpu:
         self._call("cuGraphExecDestroy", executable)
         self._call("cuGraphDestroy", graph)
         return statistics.median(times)
+
+    def bandwidth(self, repeats: int) -> float:
+        """In bytes per microsecond, read and written, of a copy that is far larger than the cache."""
+        with self.memory(size := 8 * self.cache_bytes) as source, self.memory(size) as target:
+            arguments = c_void_p(target), c_void_p(source), c_size_t(size), self._stream
+            return 2 * size / self.microseconds([lambda: self._call("cuMemcpyAsync", *arguments)], repeats)

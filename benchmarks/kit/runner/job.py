@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import c_int, c_void_p
 from typing import Any
 
@@ -13,6 +13,7 @@ from .driver import Gpu
 
 Json = Any
 _JUNK, _SLACK = 0xA5, 64
+_CACHES_APART = 3
 
 
 def mismatch(expected: np.ndarray, actual: np.ndarray, tolerance: Mapping[str, float]) -> str:
@@ -28,6 +29,13 @@ def mismatch(expected: np.ndarray, actual: np.ndarray, tolerance: Mapping[str, f
     return "" if matches.all() else f"{(~matches).sum()} of {matches.size} values differ"
 
 
+def _with_room(past: np.ndarray, axis: int, shape: Sequence[int]) -> np.ndarray:
+    """As a session holds it, with junk where the run appends."""
+    room = np.full([*shape[:-1], shape[-1] * past.itemsize], _JUNK, "uint8").view(past.dtype)
+    room[(*[slice(None)] * axis, slice(past.shape[axis]))] = past
+    return room
+
+
 class Job(contextlib.ExitStack):
     """`modules` has that of each kernel."""
 
@@ -36,6 +44,8 @@ class Job(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.gpu, self.described, self._modules = gpu, described, modules
+        names = [*described["constants"], *(x["array"] for x in (*described["inputs"], *described["outputs"]))]
+        self._arrays = arrays = {name: arrays[name] for name in names}  # each is decompressed once
         inputs, self._expected = (
             [np.resize(arrays[x["array"]], x["shape"]) for x in described[side]] for side in ("inputs", "outputs")
         )
@@ -47,6 +57,11 @@ class Job(contextlib.ExitStack):
         for name, array in given.items():
             gpu.write(self._addresses[name], array)
         gpu.fill(self._addresses["counters"], self._sizes["counters"], 0)
+        self._pasts = {
+            name: _with_room(inputs[past["input"]], past["axis"], output["shape"])
+            for name, output in zip(self._outputs, described["outputs"], strict=True)
+            if (past := output.get("past"))
+        }
         self._steps = [list(map(self._launcher, step["launches"])) for step in described["steps"]]
 
     def _launcher(self, launch: Json) -> Callable[[], None]:
@@ -60,6 +75,8 @@ class Job(contextlib.ExitStack):
         """From junk, so that nothing passes on what an earlier run left."""
         for name in ("arena", "partial sums", *self._outputs):
             self.gpu.fill(self._addresses[name], self._sizes[name], _JUNK)
+        for name, past in self._pasts.items():
+            self.gpu.write(self._addresses[name], past)
         for step in steps:
             for launch in step:
                 launch()
@@ -78,7 +95,15 @@ class Job(contextlib.ExitStack):
         return self.mismatches()
 
     def microseconds(self, repeats: int) -> float:
-        return self.gpu.microseconds([launch for step in self._steps for launch in step], repeats)
+        """Where it is bound by its weights, so many copies take turns that each finds none of its own in the cache."""
+        size = self.described.get("weight_bytes")
+        others = -(-_CACHES_APART * self.gpu.cache_bytes // size) if size else 0
+        with contextlib.ExitStack() as stack:
+            jobs = [stack.enter_context(Job(self.gpu, self.described, self._arrays, self._modules)) for _ in range(others)]
+            for job in jobs:
+                job._run(())
+            launches = [launch for job in (self, *jobs) for step in job._steps for launch in step]
+            return self.gpu.microseconds(launches, repeats) / (1 + others)
 
     def time_step(self, number: int, repeats: int) -> Json:
         """And each tiling that it could have, which must give the very same result."""
@@ -87,6 +112,8 @@ class Job(contextlib.ExitStack):
         timed = {key: step[key] for key in ("name", "op")} | {"us": self.gpu.microseconds(self._steps[number], repeats)}
         if not (layer := step.get("layer")):
             return timed
+        if not layer["tilings"]:
+            return timed | {"product": layer["product"], "tilings": []}
         name, offset, size = layer["result"]
 
         def result_of(launches: Iterable[Callable[[], None]]) -> np.ndarray:

@@ -51,19 +51,21 @@ def _build(gpu: Gpu, files: dict[str, str]) -> dict[str, c_void_p]:
     return {kernel: modules[name] for kernel, name in files.items()}
 
 
-def _peer_timer(repeats: int) -> Callable[..., float | None]:
-    """It takes the name of a method of `Peers`, and that method's arguments."""
+def _peer_timer(repeats: int) -> Callable[..., dict[str, float]]:
+    """It takes the name of a method of `Peers`, and that method's arguments. It gives the time of each form that runs."""
     if not (importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()):
         print("There is no PyTorch for CUDA here, so relayq is timed alone.")
-        return lambda *arguments: None
+        return lambda *arguments: {}
     from . import peers
 
-    def microseconds(method: str, *arguments: Json) -> float | None:
-        try:
-            return peers.microseconds(getattr(peers.Peers(), method)(*arguments), repeats)
-        except RuntimeError as error:  # cuBLASLt has no kernel for some sizes
-            print(f"  PyTorch's {method} failed: {str(error).splitlines()[0]}")
-            return None
+    def microseconds(method: str, *arguments: Json) -> dict[str, float]:
+        times = {}
+        for form in peers.forms_of(arguments[0]["kind"]) if method == "network" else [peers.EAGER]:
+            try:
+                times[form] = peers.microseconds(getattr(peers.Peers(form), method)(*arguments), repeats)
+            except RuntimeError as error:  # cuBLASLt and cuDNN have no kernel for some sizes
+                print(f"  PyTorch's {method}, {form}, failed: {str(error).splitlines()[0]}")
+        return times
 
     return microseconds
 
@@ -84,7 +86,7 @@ def _row(step: Json) -> str:
     return _ROW.format(step["name"], step["op"], "x".join(map(str, step.get("product", ()))), *times, *tilings).rstrip()
 
 
-def _time(job: Job, repeats: int, time_peer: Callable[..., float | None], mismatches: list[str]) -> Json:
+def _time(job: Job, repeats: int, time_peer: Callable[..., dict[str, float]], mismatches: list[str]) -> Json:
     """A kernel that serves several steps is timed at the first."""
     described, us, steps, seen = job.described, job.microseconds(repeats), [], set[str]()
     mismatches += (f"after its CUDA graph, {words}" for words in job.mismatches())
@@ -95,22 +97,25 @@ def _time(job: Job, repeats: int, time_peer: Callable[..., float | None], mismat
         seen.add(kernel)
         steps.append(timed := job.time_step(number, repeats))
         if "layer" in step:
-            timed |= {f"{peer}_us": time_peer(peer, step["layer"]) for peer in ("float16", "int8")}
+            timed |= {f"{peer}_us": min(time_peer(peer, step["layer"]).values(), default=None) for peer in ("float16", "int8")}
             wrong = (x for x in timed["tilings"] if x["mismatch"])
             mismatches += (f"{step['name']} in tiles of {_tiling_name(x)}: {x['mismatch']}" for x in wrong)
         print(_row(timed), flush=True)
-    return {
-        "us": us,
-        "float16_us": time_peer("network", described["peer"], described["inputs"][0]["shape"]),
-        "steps": steps,
-    }
+    forms = time_peer("network", described["peer"], described["inputs"][0]["shape"])
+    result = {"us": us, "float16_us": min(forms.values(), default=None), "float16_forms": forms, "steps": steps}
+    if size := described.get("weight_bytes"):
+        result |= {"weights_gb_per_s": size / us / 1e3, "copy_gb_per_s": job.gpu.bandwidth(repeats) / 1e3}
+    return result
 
 
 def _summary(results: Sequence[Json]) -> Iterator[str]:
     for result in (x for x in results if "us" in x):
-        peer = result["float16_us"]
-        beside = f", {result['us'] / peer:.2f} of the {peer:.1f} us of PyTorch's float16" if peer else ""
-        yield f"{result['name']}: {result['us']:.1f} us in {result['launches']} launches{beside}"
+        line, forms = f"{result['name']}: {result['us']:.1f} us in {result['launches']} launches", result["float16_forms"]
+        if peer := result["float16_us"]:
+            line += f", {result['us'] / peer:.2f} of the {peer:.1f} us of PyTorch's float16 ({min(forms, key=forms.get)})"
+        if rate := result.get("weights_gb_per_s"):
+            line += f", reading weights at {rate:.0f} GB/s, {rate / result['copy_gb_per_s']:.2f} of a copy's bandwidth"
+        yield line
     wrong = [f"WRONG: {result['name']}, {words}" for result in results for words in result["mismatches"]]
     yield from wrong or [f"All {len(results)} jobs match."]
 
