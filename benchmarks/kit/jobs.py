@@ -25,7 +25,7 @@ _BATCHES = (1, 32)
 _SAMPLES = 3  # which a larger batch repeats, so that the kit stays small
 # Float sums differ in their last bit, so some values are rounded a step apart.
 _AFTER_FLOAT_SUMS = {"db": 40.0}
-# Weights repeat after so many rows, and a cache after so many positions, so that they compress. No tile divides a prime.
+# Weights repeat after so many rows, and a cache after so many positions, so that they compress. No tile has this size.
 _PERIOD = 127
 
 
@@ -168,7 +168,9 @@ def decoder(size: decoders.Sizes, bits: int, runs: Sequence[tuple[int, int]]) ->
     for length, seen in runs:
         feed, shape = {"ids": rng.integers(0, size.words, (1, length))}, (size.shared, size.width // size.heads)
         for x in graph.inputs[1:]:
-            feed[x.name] = np.resize(rng.standard_normal((_PERIOD, *shape), "float32"), (1, seen, *shape)).swapaxes(1, 2)
+            feed[x.name] = np.resize(rng.standard_normal((_PERIOD, *shape), "float32"), (1, seen, *shape)).swapaxes(
+                1, 2
+            )
         logits, *presents = evaluate(graph, feed)
         peer, expected = {"kind": "decoder", **size._asdict(), "seen": seen}, [logits[:, -1:], *presents]
         name, tolerances = f"decoder of {bits} bits, {length} after {seen} tokens", [_AFTER_FLOAT_SUMS] * len(expected)

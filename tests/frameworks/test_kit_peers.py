@@ -47,5 +47,6 @@ def test_every_relu_and_residual_is_fused(cudnn_calls):
     ],
 )
 def test_fused_attention_gives_what_eager_does(peer, shape, expected):
-    assert (eager := result("eager", peer, shape)).shape == expected
+    eager = result("eager", peer, shape)
+    assert eager.shape == expected
     assert_close(eager, result("fused, with FlashAttention", peer, shape))

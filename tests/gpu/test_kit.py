@@ -82,7 +82,7 @@ def test_a_decoder_and_a_layer_in_groups(cuda, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     prompt, token, layer = json.loads((tmp_path / "results.json").read_text())["jobs"]
     products = [{x["name"]: x["product"] for x in job["steps"] if "product" in x} for job in (prompt, token, layer)]
-    assert [products[0]["layer0.q"], products[1]["layer0.q"]] == [[9, 64, 64], [1, 64, 64]]
+    assert [products[0]["layer0.out"], products[1]["layer0.out"]] == [[9, 64, 64], [1, 64, 64]]
     assert (products[0]["head"], products[2]["layer"]) == ([1, 64, decoders.WORDS], [1, 128, 128])
     assert token["launches"] == prompt["launches"], "the token copies its cache"
     # A scale of 16 bits serves 64 weights.

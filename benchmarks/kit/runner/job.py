@@ -99,7 +99,9 @@ class Job(contextlib.ExitStack):
         size = self.described.get("weight_bytes")
         others = -(-_CACHES_APART * self.gpu.cache_bytes // size) if size else 0
         with contextlib.ExitStack() as stack:
-            jobs = [stack.enter_context(Job(self.gpu, self.described, self._arrays, self._modules)) for _ in range(others)]
+            jobs = [
+                stack.enter_context(Job(self.gpu, self.described, self._arrays, self._modules)) for _ in range(others)
+            ]
             for job in jobs:
                 job._run(())
             launches = [launch for job in (self, *jobs) for step in job._steps for launch in step]

@@ -52,7 +52,7 @@ def _build(gpu: Gpu, files: dict[str, str]) -> dict[str, c_void_p]:
 
 
 def _peer_timer(repeats: int) -> Callable[..., dict[str, float]]:
-    """It takes the name of a method of `Peers`, and that method's arguments. It gives the time of each form that runs."""
+    """It takes the name of a method of `Peers`, and its arguments, and gives the time of each form that runs."""
     if not (importlib.util.find_spec("torch") and importlib.import_module("torch").cuda.is_available()):
         print("There is no PyTorch for CUDA here, so relayq is timed alone.")
         return lambda *arguments: {}
@@ -97,7 +97,9 @@ def _time(job: Job, repeats: int, time_peer: Callable[..., dict[str, float]], mi
         seen.add(kernel)
         steps.append(timed := job.time_step(number, repeats))
         if "layer" in step:
-            timed |= {f"{peer}_us": min(time_peer(peer, step["layer"]).values(), default=None) for peer in ("float16", "int8")}
+            timed |= {
+                f"{peer}_us": min(time_peer(peer, step["layer"]).values(), default=None) for peer in ("float16", "int8")
+            }
             wrong = (x for x in timed["tilings"] if x["mismatch"])
             mismatches += (f"{step['name']} in tiles of {_tiling_name(x)}: {x['mismatch']}" for x in wrong)
         print(_row(timed), flush=True)
@@ -110,9 +112,14 @@ def _time(job: Job, repeats: int, time_peer: Callable[..., dict[str, float]], mi
 
 def _summary(results: Sequence[Json]) -> Iterator[str]:
     for result in (x for x in results if "us" in x):
-        line, forms = f"{result['name']}: {result['us']:.1f} us in {result['launches']} launches", result["float16_forms"]
+        line, forms = (
+            f"{result['name']}: {result['us']:.1f} us in {result['launches']} launches",
+            result["float16_forms"],
+        )
         if peer := result["float16_us"]:
-            line += f", {result['us'] / peer:.2f} of the {peer:.1f} us of PyTorch's float16 ({min(forms, key=forms.get)})"
+            line += (
+                f", {result['us'] / peer:.2f} of the {peer:.1f} us of PyTorch's float16 ({min(forms, key=forms.get)})"
+            )
         if rate := result.get("weights_gb_per_s"):
             line += f", reading weights at {rate:.0f} GB/s, {rate / result['copy_gb_per_s']:.2f} of a copy's bandwidth"
         yield line

@@ -1,4 +1,4 @@
-"""The same networks and layers in PyTorch, with random weights: in float16, fused or not, and as cuBLASLt's int8 product."""
+"""The same networks and layers in PyTorch, with random weights: in float16, and as cuBLASLt's int8 product."""
 
 from __future__ import annotations
 
@@ -59,7 +59,9 @@ class Peers:
         if self._form == EAGER:
             return lambda x: functional.gelu(functional.linear(x, weight, bias))
         # This is cuBLASLt's epilogue.
-        return lambda x: torch._addmm_activation(bias, x.flatten(0, 1), weight.t(), use_gelu=True).view(*x.shape[:2], -1)
+        return lambda x: torch._addmm_activation(bias, x.flatten(0, 1), weight.t(), use_gelu=True).view(
+            *x.shape[:2], -1
+        )
 
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False) -> Tensor:
         """The operands are (batch, head, token, element), and the result is (batch, token, element)."""
@@ -81,7 +83,9 @@ class Peers:
                 if is_bottleneck:
                     layers = [(inputs, inner, 1, 1), (inner, inner, 3, stride), (inner, 4 * inner, 1, 1)]
                 outputs = layers[-1][1]
-                shortcut = self._conv(inputs, outputs, 1, stride, has_relu=False) if (inputs, stride) != (outputs, 1) else None
+                shortcut = (
+                    self._conv(inputs, outputs, 1, stride, has_relu=False) if (inputs, stride) != (outputs, 1) else None
+                )
                 blocks.append(([self._conv(*layer) for layer in layers], shortcut))
                 inputs = outputs
         head = self._dense(inputs, 1000)
@@ -98,7 +102,12 @@ class Peers:
     def _transformer(self, layers: int, width: int, heads: int) -> Function:
         dense, scale = self._dense, self._random(width)
         blocks = [
-            (dense(width, 3 * width), dense(width, width), self._dense_and_gelu(width, 4 * width), dense(4 * width, width))
+            (
+                dense(width, 3 * width),
+                dense(width, width),
+                self._dense_and_gelu(width, 4 * width),
+                dense(4 * width, width),
+            )
             for _ in range(layers)
         ]
 
@@ -112,7 +121,9 @@ class Peers:
 
         return run
 
-    def _decoder(self, layers: int, width: int, heads: int, shared: int, hidden: int, words: int, seen: int) -> Function:
+    def _decoder(
+        self, layers: int, width: int, heads: int, shared: int, hidden: int, words: int, seen: int
+    ) -> Function:
         """It appends to a cache of `seen` positions in place, and gives the last token's logits."""
         depth, table, scale = width // heads, self._random(words, width, scale=0.3), self._random(width)
         sizes = [(width, width + 2 * shared * depth), (width, width), (width, 2 * hidden), (hidden, width)]
@@ -127,7 +138,8 @@ class Peers:
             for (project, out, gated, down), cache in zip(blocks, caches(*ids.shape), strict=True):
                 parts = project(functional.rms_norm(x, [width], scale)).unflatten(2, (-1, depth)).transpose(1, 2)
                 cache[:, :, seen:] = parts[:, heads:]
-                x = x + out(self._attention(parts[:, :heads], *cache.chunk(2, 1), is_causal=not seen))
+                key, value = cache.chunk(2, 1)
+                x = x + out(self._attention(parts[:, :heads], key, value, is_causal=not seen))
                 gate, up = gated(functional.rms_norm(x, [width], scale)).chunk(2, -1)
                 x = x + down(functional.silu(gate) * up)
             return functional.linear(functional.rms_norm(x[:, -1:], [width], scale), table)

@@ -89,7 +89,9 @@ def test_every_weight_width_without_spills(arch, instructions):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
 def test_the_longest_groups_in_every_kernel_without_spills(arch):
     layers = [gpu_cases.Grouped(8, 256, 1024, 128), gpu_cases.Grouped(7, 16, 1024, 128)]
-    facts = inspect_source(relayq.build(gpu_cases.in_groups(Symbol("rows"), layers), f"cuda -arch={arch}").source(), arch)
+    facts = inspect_source(
+        relayq.build(gpu_cases.in_groups(Symbol("rows"), layers), f"cuda -arch={arch}").source(), arch
+    )
     assert (facts.local_bytes, "mma" in facts.instructions) == (0, arch != "sm_75")
 
 

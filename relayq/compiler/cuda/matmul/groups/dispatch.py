@@ -18,7 +18,7 @@ from .rows import Rows
 _FEW_ROWS = 4
 _NARROW = 2 * QUAD  # the fewest channels whose weights fill a cache line in each load
 _SHORT, _TALL, _WIDE = 16, 64, 4 * PANEL
-_TALL_BYTES = 8 << 10  # the most data in a k-iteration of a tall block, which keeps it within its registers too
+_SPARE_REGISTERS = 70  # for weights, beside the totals of a tall block. With more, it could spill.
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,19 @@ class Form:
     most_rows: int | None = None
 
 
+def _registers(panels: Panels) -> int:
+    """Counts a lane's unpacked weights, scales and zero points, and the next k-iteration's packed ones."""
+    by_group = panels.iteration_groups * QUAD * (3 if panels.node.zero_points else 2)
+    return panels.lane_dots + panels.lane_words + by_group
+
+
 def forms_for(panels: Panels, device: Gpu) -> list[Form]:
     """Returns them for ever more rows."""
     few = [Form(dp4a.write, height, _NARROW, height) for height in (1, _FEW_ROWS)]
     if not device.copies_async:
         return [*few, Form(dp4a.write, _SHORT, PANEL)]
     # Tall blocks unpack and fetch the least for each product, but must be enough for half of the GPU.
-    height = min(_TALL, _TALL_BYTES // panels.depth)
+    height = _TALL if _registers(panels) <= _SPARE_REGISTERS else _TALL // 2
     too_few = (ceil_div(device.processors, 2 * ceil_div(panels.channels, _WIDE)) - 1) * height
     short = Form(tensor_cores.write_one_panel, _SHORT, PANEL, max(too_few, height // 2))
     return [*few, short, Form(tensor_cores.write_panels, height, _WIDE)]

@@ -1,8 +1,8 @@
 """A grouped layer's weights lie in panels of 32 channels, in the order in which a warp's lanes multiply them.
 
-Lane `4 * quad + part` has channels `4 * quad` to `4 * quad + 3`, and one part of each chunk of their groups. That is the
-first operand of `mma` as it is, and `dp4a` can take any order. A k-iteration reads whole groups and whole packed blocks,
-in loads that are contiguous across the warp.
+Lane `4 * quad + part` has four channels from `4 * quad`, and one part of each chunk of their groups. That is the first
+operand of `mma` as it is, and `dp4a` can take any order. A k-iteration reads whole groups and whole packed blocks, in
+loads that are contiguous across the warp.
 """
 
 from __future__ import annotations
@@ -96,6 +96,10 @@ class Panels:
     @property
     def lane_blocks(self) -> int:
         return self.lane_dots // self.weight_type.block_weights
+
+    @property
+    def lane_words(self) -> int:
+        return self.lane_blocks * self.weight_type.block_words
 
     @property
     def load_words(self) -> int:

@@ -67,7 +67,9 @@ class _SharedData(_Data):
         b, rows, run = self.b, self.rows, self.rows.load_words
         with self._own(self._size // run) as place:
             in_a_chunk = rows.panels.chunk // DOT // run
-            chunk, row, vector = self.writer.unravel(place, [rows.panels.depth // rows.panels.chunk, rows.height, in_a_chunk])
+            chunk, row, vector = self.writer.unravel(
+                place, [rows.panels.depth // rows.panels.chunk, rows.height, in_a_chunk]
+            )
             data, number = rows.vector_at(row, iteration, chunk * in_a_chunk + vector, run)
             target = tir.address(self._words, slot * self._size + place * run)
             intrinsics.copy_async(b, target, tir.address(data, number * run), run * DOT)

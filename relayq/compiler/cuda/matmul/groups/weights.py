@@ -17,7 +17,8 @@ from ...writer import WARP, Writer, int32
 from .panels import PANEL, PARTS, QUAD, Panels
 
 # Converting an integer takes a slow unit. One below 2^22 that is added to the bits of this float is added to its value.
-_CARRIER, _MOST_CARRIED = np.float32(1.5 * 2**23), 2**22
+_CARRIER, _MOST_CARRIED = 1.5 * 2**23, 2**22
+_CARRIER_BITS = int(np.float32(_CARRIER).view("int32"))
 
 
 def _in_each_byte(value: int) -> Expr:
@@ -34,24 +35,24 @@ def load_vector(writer: Writer, registers: Buffer, first: Expr, source: Buffer, 
 
 
 class LaneWeights:
-    """An unpacked weight fills the high bits of a signed byte, so no sum needs an offset, and each is too large alike."""
+    """An unpacked weight fills the high bits of a signed byte, so no sum needs an offset. `result` scales back."""
 
     def __init__(self, writer: Writer, panels: Panels, panel: Expr, lane: Expr) -> None:
         self.writer, self.b, self.panels, self._panel, self._lane = writer, writer.b, panels, panel, lane
         b, count, self._spare_bits = writer.b, panels.iteration_groups * QUAD, 8 - panels.weight_type.bits
-        self._packed = b.local("int32", panels.lane_blocks * panels.weight_type.block_words)
+        self._packed = b.local("int32", panels.lane_words)
         self._packed_scales, self._packed_zeros = b.local("int32", count), b.local("int32", count // QUAD)
         self._dots, self._scales = b.local("int32", panels.lane_dots), b.local("float32", count)
         self._zeros = b.local("int32", count)
         self._is_carried = panels.group_size * 127 * (255 if panels.zero_points else 128) < _MOST_CARRIED
-        scales = panels.node.scales.value if panels.node.scales else np.float32(1)
+        scales = panels.node.scales.value if panels.node.scales else np.ones(1, "float32")
         with np.errstate(over="ignore"):
-            self._carrier_scales_exactly = np.array_equal(scales * _CARRIER, scales * np.full(1, _CARRIER, "float64"))
+            self._carrier_scales_exactly = np.array_equal(scales * _CARRIER, scales.astype("float64") * _CARRIER)
 
     def _load(self, iteration: Expr) -> None:
         writer, b, panels, width = self.writer, self.b, self.panels, self.panels.load_words
         place = b.let(int32(self._panel * panels.iterations + iteration))
-        loads = panels.lane_blocks * panels.weight_type.block_words // width
+        loads = panels.lane_words // width
         with b.loop(loads, "unrolled") as load:
             vector = (place * loads + load) * WARP + self._lane
             load_vector(writer, self._packed, load, writer.buffer(panels.weights, "int32"), vector, width)
@@ -59,7 +60,9 @@ class LaneWeights:
             if view:
                 with b.loop(panels.iteration_groups, "unrolled") as group:
                     quad = (place * panels.iteration_groups + group) * (PANEL // QUAD) + self._lane // PARTS
-                    load_vector(writer, registers, group, writer.buffer(view, "int32"), quad, np.dtype(view.dtype).itemsize)
+                    load_vector(
+                        writer, registers, group, writer.buffer(view, "int32"), quad, np.dtype(view.dtype).itemsize
+                    )
 
     def _unpacked(self, words: Sequence[Expr], fields: Sequence[Field]) -> Expr:
         if not self._spare_bits:
@@ -113,7 +116,7 @@ class LaneWeights:
 
     def first_sum(self, group: Expr, channel: Expr, data_sum: Expr | None) -> Expr:
         """Returns what a group's accumulator starts as. Only weights with zero points need the sum of their data."""
-        start = int32(int(_CARRIER.view("int32")) if self._is_carried else 0)
+        start = int32(_CARRIER_BITS if self._is_carried else 0)
         return start if data_sum is None else start + tir.load(self._zeros, group * QUAD + channel) * data_sum
 
     def add(self, totals: Buffer, slot: Expr, accumulator: Expr, group: Expr, channel: Expr, data_scale: Expr) -> None:
