@@ -18,7 +18,7 @@ from .rows import Rows
 _FEW_ROWS = 4
 _NARROW = 2 * QUAD  # the fewest channels whose weights fill a cache line in each load
 _SHORT, _TALL, _WIDE = 16, 64, 4 * PANEL
-_SPARE_REGISTERS = 70  # for weights, beside the totals of a tall block. With more, it could spill.
+_SPARE_REGISTERS = 76  # for weights, beside the totals of a tall block. With more, it could spill.
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Form:
 
 
 def _registers(panels: Panels) -> int:
-    """Counts a lane's unpacked weights, scales and zero points, and the next k-iteration's packed ones."""
-    by_group = panels.iteration_groups * QUAD * (3 if panels.node.zero_points else 2)
+    """Counts a lane's unpacked weights, the next k-iteration's packed ones, and the values for each group."""
+    by_group = panels.iteration_groups * QUAD * (4 if panels.node.zero_points else 3)
     return panels.lane_dots + panels.lane_words + by_group
 
 

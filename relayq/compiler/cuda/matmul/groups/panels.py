@@ -24,6 +24,7 @@ PANEL, QUAD, PARTS = 32, 4, 4
 DOT = 4  # the weights in a word, once it is unpacked
 VECTOR = 4  # the words in the widest load
 _SHORTEST_GROUP, _LONGEST_CHUNK = PARTS * DOT, PARTS * DOT * VECTOR
+_MOST_GROUPS = 4  # in a k-iteration, since each takes registers
 
 
 def pad_groups(graph: Graph) -> Graph:
@@ -76,9 +77,10 @@ class Panels:
 
     @property
     def depth(self) -> int:
-        """The elements in a k-iteration. There are enough for the widest loads, unless that would pad the rows."""
+        """The elements in a k-iteration. There are enough for the widest loads, where that needs no padding."""
         widest = self.weight_type.block_weights * VECTOR * PARTS * DOT // QUAD
-        return max(self.group_size, _LONGEST_CHUNK, 0 if self.groups * self.group_size % widest else widest)
+        suits = self.groups * self.group_size % widest == 0 and widest <= _MOST_GROUPS * self.group_size
+        return max(self.group_size, _LONGEST_CHUNK, widest if suits else 0)
 
     @property
     def iterations(self) -> int:
