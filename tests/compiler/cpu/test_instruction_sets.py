@@ -151,3 +151,13 @@ def test_arms_saturating_conversions_clip_as_the_reference_does(dtype, tmp_path)
     model = built(mod, SETS["neon"].target)
     assert "uqxtn" in model.source()
     nets.assert_same(nets.in_numpy(mod)(feed), run(model, feed, SETS["neon"], tmp_path))
+
+
+@pytest.mark.parametrize("keys", [3, 13])
+def test_attention_multiplies_by_lane_on_arm(keys, tmp_path):
+    net = nets.Net()
+    scores = ops.matmul(net.input(2, 9, 10), ops.swap_last_axes(net.input(2, keys, 10)))
+    mod = net.module(ops.matmul(ops.make("nn.softmax", scores, axis=2), net.input(2, keys, 12)))
+    model, [feed] = built(mod, SETS["sdot"].target), nets.samples(mod, 1)
+    assert re.search(r"fmla.*\.s\[3\]", model.source())
+    assert nets.sqnr(*nets.in_numpy(mod)(feed), *run(model, feed, SETS["sdot"], tmp_path)) > 100

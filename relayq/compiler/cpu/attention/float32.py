@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ...passes.attention import Attention
 from ...views import View
 from ..access import floor_power_of_two
 from ..accumulators import across_lanes, new_accumulators
+from ..isa.micro_kernels import opaque
 from ..vector_math import narrow_exp
 from ..writer import Lanes, Space, Writer, at_most
 
@@ -129,17 +130,42 @@ class Float32Attention:
         assert micro
         return micro.multiply_add(total, *pairs)
 
+    def _add_products(
+        self,
+        accumulators: Buffer,
+        rows: Buffer,
+        starts: list[Expr],
+        count: Expr,
+        vectors_of: Callable[[Expr], list[Expr]],
+    ) -> None:
+        """Multiply `count` words from each of `starts` by their vectors, with an accumulator for each pair."""
+        b, together = self.b, self.writer.machine.isa.selectable_lanes
+        whole = b.let(count // together) if together > 1 else count
+        rest = [(1, whole * together, count - whole * together)] * (together > 1)
+        for length, first, turns in [(together, 0, whole), *rest]:
+            with b.loop(turns) as turn:
+                word = b.let(first + turn * length)
+                loaded = [tir.load(rows, start + word, length) for start in starts]
+                # Without the fence, LLVM would load each lane by itself.
+                held = [b.let(opaque(x)) for x in loaded] if length > 1 else loaded
+                for lane in range(length):
+                    pairs = itertools.product(held, list(map(b.let, vectors_of(word + lane))))
+                    for slot, (words, vector) in enumerate(pairs):
+                        total = self._multiply_add(tir.load(accumulators, slot), tir.shuffle([words], [lane]), vector)
+                        b.store(accumulators, slot, total, 1)
+
     def _products(self, groups: Expr) -> None:
         b, writer, dtype = self.b, self.writer, "float32" if self.packing == 1 else "int32"
         slots = list(itertools.product(range(self.rows), range(2)))
         with writer.loops([self.tiles]) as [tile], b.loop(groups) as group:
             accumulators = new_accumulators(b, dtype, self.lanes, len(slots))
-            with b.loop(self.depth) as word:
+
+            def keys(word: Expr) -> list[Expr]:
                 start = (tile * self.depth + word) * self.tile
-                keys = [b.let(tir.load(self.keys, start + half * self.lanes, self.lanes)) for half in range(2)]
-                for slot, (row, half) in enumerate(slots):
-                    query = tir.load(self.queries, (group * self.rows + row) * self.depth + word)
-                    b.store(accumulators, slot, self._multiply_add(tir.load(accumulators, slot), query, keys[half]), 1)
+                return [tir.load(self.keys, start + half * self.lanes, self.lanes) for half in range(2)]
+
+            starts = [(group * self.rows + row) * self.depth for row in range(self.rows)]
+            self._add_products(accumulators, self.queries, starts, self.depth, keys)
             for slot, (row, half) in enumerate(slots):
                 place = (group * self.rows + row) * writer.size(self.pitch) + tile * self.tile + half * self.lanes
                 b.store(self.weights, place, tir.cast(tir.load(accumulators, slot), "float32"))
@@ -210,13 +236,10 @@ class Float32Attention:
             accumulators = b.local(tir.vector_dtype(self.accumulator_dtype, width), len(slots))
             for slot in range(len(slots)):
                 b.store(accumulators, slot, self._first_accumulator(place + slot * width, width), 1)
-            with b.loop(at_most(stretch, writer.size(words) - first)) as word:
-                values = list(map(b.let, self._value_words(head, first + word, part)))
-                for slot, (row, vector) in enumerate(slots):
-                    weight = tir.load(self.weights, starts[row] + word)
-                    b.store(
-                        accumulators, slot, self._multiply_add(tir.load(accumulators, slot), weight, values[vector]), 1
-                    )
+            length = b.let(at_most(stretch, writer.size(words) - first))
+            self._add_products(
+                accumulators, self.weights, starts, length, lambda word: self._value_words(head, first + word, part)
+            )
             for slot, (row, _) in enumerate(slots):
                 own = place + slot * width
                 b.store(self.mixed, own, self._mixed_after(tir.load(accumulators, slot), own, rows[row], turn))

@@ -28,6 +28,7 @@ class InstructionSet:
     micro_kernels: tuple[type[MicroKernel], ...]
     lanes: int = 4  # A vector register has so many lanes of 32 bits.
     registers: int = 16
+    selectable_lanes: int = 1  # A multiply-add can take its factor from any of so many lanes, with no broadcast.
     byte_dtype: str = "int8"  # The compiler stores 8-bit activations with this signedness.
     to_bytes: Callable[[Expr, int], Expr] = truncate_to_bytes
     # This truncates float32 values to uint8 or uint16, with saturation and NaN as 0, if that beats clipping them.

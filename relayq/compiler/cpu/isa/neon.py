@@ -41,7 +41,9 @@ def _saturate(value: Expr, dtype: str) -> Expr:
     return tir.cast(tir.tir.Min(halves, tir.like(0xFF, halves)), "uint8")
 
 
-aarch64_set = functools.partial(InstructionSet, architectures=("aarch64",), registers=32, saturate=_saturate)
+aarch64_set = functools.partial(
+    InstructionSet, architectures=("aarch64",), registers=32, selectable_lanes=4, saturate=_saturate
+)
 
 
 class Sadalp(Rotating):
