@@ -63,22 +63,30 @@ int relayq_pool_run(RelayqPool* pool, int threads, void (*entry)(void), RelayqTe
   return status;
 }
 
-// A launch of two partitions that do nothing but wait for a given time.
+// A launch whose partitions do nothing but wait: the caller's for the first time, and the others for the second.
 typedef struct {
   double seconds[2], start, first_began, first_ended, end;
 } Trial;
 static Trial* trials;
-static int trial_count;
+static int trial_count, callers_cpu;
+
+static void move_to(int cpu) {
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  CPU_SET(cpu, &cpus);
+  sched_setaffinity(0, sizeof cpus, &cpus);
+}
 
 static int wait_out(int task, ParallelEnv* env, void* closure) {
-  // The second thread leaves the trial alone, as a kernel would only read its closure.
-  double began = seconds_now(), end = began + ((double*)closure)[task], time;
+  // The other threads leave the trial alone, as a kernel would only read its closure.
+  double began = seconds_now(), end = began + ((double*)closure)[task > 0], time;
   while ((time = seconds_now()) < end) continue;
   if (!task) trials->first_began = began, trials->first_ended = time;
   return 0;
 }
 
 static int run_trials(void) {
+  move_to(callers_cpu);
   for (; trial_count--; ++trials) {
     _Alignas(CACHE_LINE) double closure[CACHE_LINE / sizeof(double)] = {trials->seconds[0], trials->seconds[1]};
     double start = seconds_now();
@@ -88,9 +96,14 @@ static int run_trials(void) {
   return 0;
 }
 
-void time_launches(int count, Trial* table, int rows) {
+// All threads but the caller share one CPU, so every cache line that the caller needs of theirs is in another core.
+void time_launches(int threads, Trial* table, int rows, int own_cpu, int other_cpu) {
+  cpu_set_t before;
+  sched_getaffinity(0, sizeof before, &before);
+  move_to(other_cpu);
   RelayqPool* pool = relayq_pool_create(RELAYQ_SPINS);
-  trials = table, trial_count = rows;
-  run_on_pool(pool, count, (void (*)(void))run_trials, NULL, 0, 0, 0);
+  trials = table, trial_count = rows, callers_cpu = own_cpu;
+  run_on_pool(pool, threads, (void (*)(void))run_trials, NULL, 0, 0, 0);
   relayq_pool_destroy(pool);
+  sched_setaffinity(0, sizeof before, &before);
 }

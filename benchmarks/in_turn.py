@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from relayq.compat import HAS_RELAY, libraries
 from relayq.compiler.backend import Cpu
 from relayq.ir import Array, Graph, Mismatch
+from relayq.runtime.cores import usable_cpus
 from relayq.runtime.memory import address_of
 from relayq.runtime.standalone import POOL_OPTIONS, POOL_SOURCE, OnOwnThreads, Standalone
 
-_MOST_LAUNCHES, _TRIALS = 1 << 12, 2000
-PARTITION_SECONDS = 1e-5  # Each partition of a timed launch lasts so long, as those of a layer do on many cores.
+_MOST_LAUNCHES, _TRIALS = 1 << 12, 200
+_PARTITION_SECONDS = 1e-5  # Each partition of a timed launch lasts so long, as those of a layer do on many cores.
 
 
 @functools.cache
@@ -27,17 +29,6 @@ def _launcher(linker: libraries.Linker) -> bytes:
 
 def _pointer(array: Array) -> ctypes.c_void_p:
     return ctypes.c_void_p(address_of(array))
-
-
-@dataclass(frozen=True)
-class LaunchCost:
-    """The pool's caller offers each thread its partition, and checks that each has finished, one after another."""
-
-    with_two_threads: float  # These are the seconds that a launch and its barrier add to the longest partition.
-    for_each_thread: float  # The caller spends these on one other thread.
-
-    def seconds(self, threads: int) -> float:
-        return self.with_two_threads + (threads - 2) * self.for_each_thread if threads > 1 else 0.0
 
 
 class Partitioned:
@@ -72,17 +63,23 @@ class Partitioned:
         self.seconds(1, steps)
         return self._table[: library.rows_filled()].copy()
 
-    def launch_cost(self) -> LaunchCost:
-        def trials(threads: int, *seconds: float) -> Array:
-            """Return the times from the launch to the caller's partition, to its end, and to the barrier's end."""
-            table = np.zeros((_TRIALS, 6))
-            table[:, :2] = seconds
-            self._pools.library.time_launches(threads, _pointer(table), _TRIALS)
-            return np.median(table[:, 3:] - table[:, 2:3], 0)
+    def _trials(self, threads: int, *seconds: float) -> Array:
+        """Return the times from a launch to the caller's partition, to its end, and to the barrier's end."""
+        table, cpus = np.zeros((_TRIALS, 6)), usable_cpus()
+        table[:, :2] = seconds
+        self._pools.library.time_launches(threads, _pointer(table), _TRIALS, cpus[0], cpus[-1])
+        return np.median(table[:, 3:] - table[:, 2:3], 0)
 
-        def callers_own(threads: int) -> float:
-            began, ended, end = trials(threads, PARTITION_SECONDS, 0)
-            return began + end - ended
+    def _callers_seconds(self, threads: int) -> float:
+        """Time how long the caller takes to offer each thread its partition, and to see that each has finished."""
+        began, ended, end = self._trials(threads, threads * _PARTITION_SECONDS, 0)
+        return began + end - ended
 
-        together, alone = (trials(threads, PARTITION_SECONDS, PARTITION_SECONDS)[-1] for threads in (2, 1))
-        return LaunchCost(together - alone, callers_own(2) - callers_own(1))
+    def launch_seconds(self) -> float:
+        """Return what a launch and its barrier add: their time on two threads, and the caller's for any others.
+
+        It is NaN if the second core was busy.
+        """
+        together, alone = (self._trials(threads, _PARTITION_SECONDS, _PARTITION_SECONDS)[-1] for threads in (2, 1))
+        others = max(self._callers_seconds(self.threads) - self._callers_seconds(2), 0) if self.threads > 2 else 0
+        return together - alone + others if together - alone < _PARTITION_SECONDS else math.nan

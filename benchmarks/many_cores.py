@@ -19,7 +19,7 @@ from relayq.ir import Array
 from relayq.runtime.cores import usable_cores
 from relayq.tables import cell, text_table
 
-from .in_turn import PARTITION_SECONDS, LaunchCost, Partitioned
+from .in_turn import Partitioned
 
 _ROUNDS, _RUNS = 7, 4  # The first run of each round only fills the caches.
 
@@ -34,10 +34,10 @@ class Estimate:
     launches: float
 
     @staticmethod
-    def of(table: Array, cost: LaunchCost) -> Estimate:
+    def of(table: Array, launch_seconds: float) -> Estimate:
         """`table` is what `Partitioned.in_turn` gives."""
         partitions = table[:, 1:]
-        even, launches = partitions.mean(1).sum(), (len(table) - 1) * cost.seconds(partitions.shape[1])
+        even, launches = partitions.mean(1).sum(), (len(table) - 1) * launch_seconds
         return Estimate(table[:, 0].sum(), even, partitions.max(1).sum() - even, launches)
 
     @property
@@ -67,25 +67,24 @@ def report(path: str, counts: list[int], built_on: int | None, steps: int) -> No
     real = [build for build in (alone, *builds) if build.threads <= usable_cores()]
     measured = {build.threads: list[float]() for build in real}
     tables = {(build.threads, is_cold): list[Array]() for build in builds for is_cold in (False, True)}
-    costs = []
+    launches = {build.threads: list[float]() for build in builds}
     for _ in range(_ROUNDS):
-        costs.append(alone.launch_cost())
         for build in real:
             measured[build.threads] += [build.seconds(build.threads) for _ in range(_RUNS)][1:]
         for build in builds:
+            launches[build.threads].append(build.launch_seconds())
             for is_cold in (False, True):
                 tables[build.threads, is_cold] += [build.in_turn(is_cold) for _ in range(_RUNS)][1:]
-    cost = LaunchCost(*np.median([(x.with_two_threads, x.for_each_thread) for x in costs], 0))
-    if cost.with_two_threads >= PARTITION_SECONDS:
+    if any(np.isnan(x).mean() > 0.5 for x in launches.values()):
         raise SystemExit("The second thread never ran beside the first. Try again when two cores are free.")
     one, medians, rows = np.median(measured[1]), {key: np.median(x, 0) for key, x in tables.items()}, []
     for threads in (build.threads for build in builds):
+        cost = float(np.nanmedian(launches[threads]))
         warm, cold = (Estimate.of(medians[threads, is_cold], cost) for is_cold in (False, True))
         speed_ups = one / warm.seconds, one / cold.seconds, one / np.median(x) if (x := measured.get(threads)) else None
         parts = (f"{1e3 * x:.3f}" for x in (warm.even, warm.waiting, warm.serial, warm.launches))
         rows.append([str(threads), *(cell(x, ".2f") for x in speed_ups), str(len(medians[threads, False]) - 1), *parts])
-    print(f"\n{path}: one thread takes {1e3 * one:.2f} ms. A launch and its barrier take", end=" ")
-    print(f"{1e6 * cost.with_two_threads:.2f} us on two threads, and {1e6 * cost.for_each_thread:.3f} for each other.")
+    print(f"\n{path}: one thread takes {1e3 * one:.2f} ms.")
     header = ["threads", "estimated speed-up", "with cold caches", "measured", "launches"]
     print(text_table([*header, "ms: work", "waiting", "serial", "launching"], rows))
     for build in builds if steps else ():

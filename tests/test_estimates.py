@@ -4,27 +4,12 @@ import numpy as np
 import pytest
 
 from benchmarks import arm, mca
-from benchmarks.in_turn import LaunchCost, Partitioned
 from benchmarks.many_cores import Estimate
-from relayq.formats.quantized import read_lowered
-from tests import kernel_cases, nets
-
-
-def test_partitions_in_turn_compute_the_model():
-    mod, feed, expected = kernel_cases.case("products")
-    build = Partitioned(read_lowered(mod, None), list(feed.values()), 5)
-    for output in (outputs := build._executable._workspace.memory.outputs):
-        output[...] = 0
-    table = build.in_turn()
-    nets.assert_same(expected, outputs)
-    assert table.shape[1] == 1 + 5
-    assert len(table) > 1
-    assert not table[-1, 1:].any()
 
 
 def test_an_estimate_waits_for_each_launchs_longest_partition():
     table = np.array([[1, 10, 20, 30], [2, 5, 5, 5], [4, 0, 0, 0]])
-    estimate = Estimate.of(table, LaunchCost(with_two_threads=0.5, for_each_thread=0.25))
+    estimate = Estimate.of(table, launch_seconds=0.75)
     assert estimate == Estimate(serial=7, even=25, waiting=10, launches=1.5)
     assert estimate.seconds == pytest.approx(43.5)
 

@@ -171,8 +171,9 @@ class Writer(KernelWriter):
 
     @contextlib.contextmanager
     def _stealing_threads(self, tasks: int, cycles: float) -> Iterator[Tasks]:
-        """Short tasks are claimed in runs."""
-        b, runs = self.b, min(tasks, PARTS, max(_TASKS, int(cycles / _CYCLES_OF_A_CLAIM)))
+        """Short tasks are claimed in runs, of which every thread gets the same number."""
+        b, threads, wanted = self.b, self.machine.threads, min(PARTS, max(_TASKS, int(cycles / _CYCLES_OF_A_CLAIM)))
+        runs = min(tasks, dims.ceil_div(wanted, threads) * threads)
 
         @contextlib.contextmanager
         def loop(thread: stealing.Thread) -> Iterator[Expr]:

@@ -21,7 +21,7 @@ from ..access import floor_power_of_two
 from ..accumulators import longest_int32_run, new_accumulators
 from ..isa import MatmulKernel, Weights
 from ..machine import CACHE_LINE
-from ..writer import Space, Writer
+from ..writer import Space, Writer, at_most
 from .driver import Block, Matmul, Tile
 from .packing import ExtraIterations, pack_weights
 from .prefetch import NextWeights, Stream, Turn
@@ -83,7 +83,9 @@ class DirectMatmul(Matmul):
         self.iteration_size = tiling.vectors * self.micro.columns * self.micro.depth
         weight_bytes, data_bytes = self.problem.weight_bytes(self.micro), positions * self.problem.row_bytes
         # If all the weights stay in a thread's cache, it keeps its rows from layer to layer.
-        are_resident = dims.one_if_less(weight_bytes, 2 * data_bytes) * (weight_bytes <= self.machine.cache_bytes // 3)
+        # But each thread then fetches them all, and more threads have fewer rows to repay that.
+        are_few = dims.one_if_less(weight_bytes * max(self.machine.threads, 2) // 2, 2 * data_bytes)
+        are_resident = are_few * (weight_bytes <= self.machine.cache_bytes // 3)
         self.chunk = dims.choose(are_resident, 1, self.chunk_for(data_bytes))
         if not self.is_packed:
             return
@@ -114,13 +116,15 @@ class DirectMatmul(Matmul):
         start += tile.turn * self.iterations * size(part) // self.weight_size
         stream = Stream(tir.address(self.packed, start), size(part))
         if self.next_weights:
-            turn, is_chunked = Turn.of(writer, tile.task, dims.product(self.tasks)), size(has_chunks)
-            rounds = turn.count * (1 - is_chunked) + size(self.chunk * has_chunks)
-            done = (turn.number * (1 - is_chunked) + tile.turn) * size(self.span) + block.turn
+            turn, is_chunked = Turn.of(writer, tile.place, dims.product(self.grid)), size(has_chunks)
+            # So many of a thread's last tiles do that. It may have fewer than a chunk.
+            rounds = b.hidden(at_most(turn.count, turn.count * (1 - is_chunked) + size(self.chunk * has_chunks)))
+            past = b.hidden(turn.number + rounds - turn.count)
             total = b.hidden(rounds * size(self.span) * self.iterations)
-            later = self.next_weights.stream(turn.thread, done * self.iterations, total)
-            is_last = (turn.count - 1 - turn.number) * is_chunked < tir.index(1)
-            stream = later if has_chunks == 0 else stream.unless(b, is_last, later)
+            later = self.next_weights.stream(
+                turn.thread, (past * size(self.span) + block.turn) * self.iterations, total
+            )
+            stream = later if has_chunks == 0 else stream.unless(b, past >= tir.index(0), later)
         source, step = b.array_at(stream.address, "uint8"), b.hidden(stream.step)
 
         def prefetch(iteration: Expr) -> None:

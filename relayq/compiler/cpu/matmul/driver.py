@@ -3,8 +3,8 @@
 The rows of a result are cut into tiles, and its output channels into blocks. A task is a chunk of tiles by a span of
 blocks:
 
-    for each task, which the threads divide among them:
-        for each tile of its chunk:
+    for each task:
+        for each tile of its chunk (the threads divide these two loops among them):
             for each block of its span:
                 multiply the tile by the block
                 for each row: run the fused ops, and store the result
@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     batch: Sequence[Expr]
     number: Expr
     turn: Expr  # This is its place in its chunk.
-    task: Expr
+    place: Expr  # This is its place in the grid that the threads divide.
 
 
 class Block(NamedTuple):
@@ -96,17 +96,18 @@ class Matmul(ABC):
         return self.groups * ceil_div(self.channels, self.width)
 
     @property
-    def tasks(self) -> list[Dim]:
-        """Return the extents of the grid that the threads divide."""
+    def grid(self) -> list[Dim]:
+        """The threads divide the tasks and their tiles, so that a layer with few blocks still keeps them all busy."""
         own = [ceil_div(self.tiles, self.chunk), ceil_div(self.blocks, self.span)]
-        return [*self.batch, *own[:: -1 if self.divides_channels_first else 1]]
+        return [*self.batch, *own[:: -1 if self.divides_channels_first else 1], self.chunk]
 
     def weights_from(self, packed: Array, packing: Packing, first_bytes: int) -> Buffer:
         """Return the buffer of its weights, and ask the layer before it to fetch each thread's `first_bytes`."""
         view, threads = View.of_constant(packed, packing), self.machine.threads
-        outer, inner = (dims.estimate(x) for x in self.tasks[-2:])
+        outer, inner = (dims.estimate(x) for x in self.grid[-3:-1])
         spans = outer if self.divides_channels_first else inner if outer == 1 else 1
-        stride = packed.nbytes // min(spans, threads) if spans > 1 else 0
+        # Threads that share a span each fetch a part of it.
+        stride = packed.nbytes // threads if spans > 1 else 0
         size = min(first_bytes, stride or packed.nbytes, self.machine.cache_bytes // 3)
         self.writer.first_weights = FirstWeights(view, stride, size)
         return self.writer.buffer(view)
@@ -147,9 +148,7 @@ class Matmul(ABC):
     def _own_tiles(self) -> Iterator[tuple[Tile, Expr]]:
         """Open the loops over the running thread's tasks and their tiles. Each tile comes with its span's number."""
         b, writer, order = self.b, self.writer, -1 if self.divides_channels_first else 1
-        tasks = self.tasks
-        # The threads divide the tiles too, so that a layer with few blocks still keeps them all busy.
-        extents = [*tasks, self.chunk]
+        extents = self.grid
         with contextlib.ExitStack() as stack:
             if setup := self.thread_setup():
                 own = stack.enter_context(writer.each_thread(dims.product(extents), *self.work))
@@ -161,5 +160,5 @@ class Matmul(ABC):
             first = b.hidden(chunk * writer.size(self.chunk))
             count = self.run_length(first, self.chunk, self.tiles)
             stack.enter_context(b.when(isinstance(count, int) or turn < count))
-            number = b.hidden(writer.dot(task, contiguous_strides(tasks)))
-            yield Tile(task[:-2], b.let(first + turn), turn, number), span
+            place = b.hidden(writer.dot([*task, turn], contiguous_strides(extents)))
+            yield Tile(task[:-2], b.let(first + turn), turn, place), span

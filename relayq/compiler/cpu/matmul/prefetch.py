@@ -26,19 +26,19 @@ class Stream(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """This places a task among those of its thread, if there are as many threads as the code is tuned for."""
+    """This places a tile among those of its thread, if there are as many threads as the code is tuned for."""
 
     thread: Expr
     number: Expr
     count: Expr
 
     @staticmethod
-    def of(writer: Writer, task: Expr, tasks: Dim) -> Turn:
-        b, threads, total = writer.b, writer.machine.threads, tir.as_index(writer.size(tasks))
+    def of(writer: Writer, place: Expr, places: Dim) -> Turn:
+        b, threads, total = writer.b, writer.machine.threads, tir.as_index(writer.size(places))
         count = b.hidden(tir.tir.truncdiv(total + (threads - 1), threads))
-        thread = b.hidden(tir.tir.truncdiv(tir.as_index(task), count))
+        thread = b.hidden(tir.tir.truncdiv(tir.as_index(place), count))
         first = b.hidden(thread * count)
-        return Turn(thread, b.hidden(task - first), b.hidden(at_most(count, total - first)))
+        return Turn(thread, b.hidden(place - first), b.hidden(at_most(count, total - first)))
 
 
 class NextWeights:

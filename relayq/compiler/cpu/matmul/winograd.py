@@ -240,7 +240,7 @@ class WinogradMatmul(Matmul):
         if not self.next_weights:
             return None
         b, span, pairs = self.b, self.writer.size(self.span), self.inputs // 2
-        turn = Turn.of(self.writer, tile.task, dims.product(self.tasks))
+        turn = Turn.of(self.writer, tile.place, dims.product(self.grid))
         done, total = (turn.number * span + block.turn) * count + done, b.hidden(turn.count * span * count * pairs)
         stream = self.next_weights.stream(turn.thread, done * pairs, total)
         return b.array_at(stream.address, "uint8"), stream.step
