@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from ..compat import Tensor
 from ..errors import QuantizationError
@@ -15,11 +16,12 @@ from ..ir.shapes.formulas import Formulas
 from ..ir.shapes.requirements import Requirement
 from .variables import LAST_ONLY
 
+T = TypeVar("T")
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 def shapes_of(tensors: Iterable[Tensor]) -> Shapes:
-    return tuple(tuple(x.shape) for x in tensors)
+    return tuple([tuple(x.shape) for x in tensors])
 
 
 def symbol_places(inputs: Sequence[Node]) -> dict[Symbol, tuple[int, int]]:
@@ -65,6 +67,13 @@ class RunSizes:
         return sum(self.macs) + self.arena + sum(map(math.prod, self.inputs))
 
 
+def _numbered(items: Sequence[T]) -> tuple[list[T], list[int]]:
+    """Return the distinct items, and the number of each item among those."""
+    numbers: dict[T, int] = {}
+    places = [numbers.setdefault(item, len(numbers)) for item in items]
+    return list(numbers), places
+
+
 class Sizer:
     """`shapes` must have the ranks and the static dimensions of the program's inputs."""
 
@@ -81,36 +90,48 @@ class Sizer:
         self._before: tuple[int, RunSizes] | None = None
         self._after: tuple[list[int], RunSizes] | None = None
         self._checked = Formulas(dim for x in requirements for dim in (x.left, x.right))
-        self._sizes = Formulas([*(dim for x in outputs for dim in x.shape), arena, *macs])
+        # A decoder has dozens of inputs and outputs of one shape, which each token should work out only once.
+        self._input_forms = _numbered([x.shape for x in inputs])[1]
+        self._shapes, self._output_forms = _numbered([x.shape for x in outputs])
+        self._macs, self._mac_forms = _numbered(list(macs))
+        self._sizes = Formulas([*itertools.chain(*self._shapes), arena, *self._macs])
         self._read = [number for number, x in enumerate(variables) if x in self._sizes.symbols]
         self._depends_on_data = any(variables[number] != LAST_ONLY for number in self._read)
 
-    def refusal(self, shapes: Shapes, last_only: int = 0) -> str:
+    def _bound(self, shapes: Shapes) -> dict[Symbol, int]:
+        firsts: dict[object, int] = {}
+        forms = zip(self._input_forms, shapes, strict=True)
+        numbers = dict.fromkeys(map(firsts.setdefault, forms, itertools.count()))
+        return bind([self._inputs[n] for n in numbers], tuple(shapes[n] for n in numbers))
+
+    def refusal(self, shapes: Shapes) -> str:
         """Say why the program can't take these shapes. If it can, the text is empty."""
-        sides = self._checked(bind(self._inputs, shapes) | {LAST_ONLY: last_only})
+        return self._refusal(shapes, self._bound(shapes))
+
+    def _refusal(self, shapes: Shapes, symbols: dict[Symbol, int]) -> str:
+        sides = self._checked(symbols)
         for wanted, left, right in zip(self._requirements, sides[::2], sides[1::2], strict=True):
             if not wanted.holds(left, right):
-                symbols = {*dims.symbols(wanted.left), *dims.symbols(wanted.right)} - {LAST_ONLY}
-                cause = _described(self._inputs, shapes, map(symbol_places(self._inputs).__getitem__, symbols))
+                named = {*dims.symbols(wanted.left), *dims.symbols(wanted.right)}
+                cause = _described(self._inputs, shapes, map(symbol_places(self._inputs).__getitem__, named))
                 return f"The model can't take this request: {cause}, so {wanted.need(left, right)}."
         return ""
 
-    def _evaluated(self, shapes: Shapes, variables: Sequence[int]) -> RunSizes:
-        symbols = bind(self._inputs, shapes) | dict(zip(self._variables, variables, strict=True))
-        values = iter(self._sizes(symbols))
-        outputs = tuple(tuple(max(next(values), 0) for _ in x.shape) for x in self._outputs)
-        return RunSizes(shapes, outputs, next(values), tuple(values))
+    def _evaluated(self, shapes: Shapes, symbols: dict[Symbol, int], variables: Sequence[int]) -> RunSizes:
+        """`variables` has the values of those that the sizes read."""
+        values = iter(self._sizes(symbols | {self._variables[n]: x for n, x in zip(self._read, variables, strict=True)}))
+        distinct = [tuple(max(next(values), 0) for _ in shape) for shape in self._shapes]
+        outputs, arena, macs = tuple(map(distinct.__getitem__, self._output_forms)), next(values), list(values)
+        return RunSizes(shapes, outputs, arena, tuple(map(macs.__getitem__, self._mac_forms)))
 
     def __call__(self, shapes: Shapes, last_only: int = 0) -> RunSizes:
         """Return the sizes before a run, with 0 for whatever depends on data. Raise if the shapes don't fit."""
         if (last := self._before) and last[0] == last_only and last[1].inputs == shapes:
             return last[1]
-        if refusal := self.refusal(shapes, last_only):
+        if refusal := self._refusal(shapes, symbols := self._bound(shapes)):
             raise QuantizationError(f"{refusal} Resize or pad the input.")
-        self._before = last = (
-            last_only,
-            self._evaluated(shapes, [last_only * (x == LAST_ONLY) for x in self._variables]),
-        )
+        variables = [last_only * (self._variables[number] == LAST_ONLY) for number in self._read]
+        self._before = last = last_only, self._evaluated(shapes, symbols, variables)
         return last[1]
 
     def after(self, before: RunSizes, variables: Sequence[int]) -> RunSizes:
@@ -119,5 +140,5 @@ class Sizer:
             return before
         key = [variables[number] for number in self._read]
         if not ((last := self._after) and last[0] == key and last[1].inputs == before.inputs):
-            self._after = last = key, self._evaluated(before.inputs, variables)
+            self._after = last = key, self._evaluated(before.inputs, self._bound(before.inputs), key)
         return last[1]
