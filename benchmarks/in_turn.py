@@ -1,10 +1,12 @@
-"""Times each thread's partition of a program for any number of threads, on one core, and times the pool's launches."""
+"""Times each thread's partition of a program for any number of threads, on two cores, and times the pool's launches."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import math
+import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +21,7 @@ from relayq.runtime.memory import address_of
 from relayq.runtime.standalone import POOL_OPTIONS, POOL_SOURCE, OnOwnThreads, Standalone
 
 _MOST_LAUNCHES, _TRIALS = 1 << 12, 200
+_SPINNING_SECONDS = 0.02  # The threads of the last run are asleep after these.
 _PARTITION_SECONDS = 1e-5  # Each partition of a timed launch lasts so long, as those of a layer do on many cores.
 
 
@@ -29,6 +32,11 @@ def _launcher(linker: libraries.Linker) -> bytes:
 
 def _pointer(array: Array) -> ctypes.c_void_p:
     return ctypes.c_void_p(address_of(array))
+
+
+def two_cpus() -> tuple[int, int]:
+    """However the system numbers them, the first and the last are not two hardware threads of one core."""
+    return usable_cpus()[0], usable_cpus()[-1]
 
 
 class Partitioned:
@@ -42,6 +50,7 @@ class Partitioned:
         code = Standalone(program.library or libraries.export(program.module, linker), _launcher(linker), HAS_RELAY)
         self.threads, self.steps, self._pools = threads, program.steps, code.pools
         code.pools.library.seconds_of_run.restype = ctypes.c_double
+        code.pools.library.use_cpus(*two_cpus())
         self._executable = OnOwnThreads(replace(program, module=code), 1)
         self._executable.run_in_place(inputs)
         self._table = np.zeros((_MOST_LAUNCHES, 1 + threads))
@@ -52,6 +61,15 @@ class Partitioned:
         steps, self._pools.own.threads = steps or range(len(self.steps)), threads
         self._executable._call(self._executable._workspace.arguments, steps.start, steps.stop)
         return self._pools.library.seconds_of_run()
+
+    def seconds_on(self, cpu: int) -> float:
+        """Run on one thread, on that CPU."""
+        before = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {cpu})
+        try:
+            return self.seconds()
+        finally:
+            os.sched_setaffinity(0, before)
 
     def in_turn(self, is_cold: bool = False, steps: range | None = None) -> Array:
         """Return a row for each launch: the serial seconds before it, and those of each partition.
@@ -65,9 +83,9 @@ class Partitioned:
 
     def _trials(self, threads: int, *seconds: float) -> Array:
         """Return the times from a launch to the caller's partition, to its end, and to the barrier's end."""
-        table, cpus = np.zeros((_TRIALS, 6)), usable_cpus()
+        table = np.zeros((_TRIALS, 6))
         table[:, :2] = seconds
-        self._pools.library.time_launches(threads, _pointer(table), _TRIALS, cpus[0], cpus[-1])
+        self._pools.library.time_launches(threads, _pointer(table), _TRIALS)
         return np.median(table[:, 3:] - table[:, 2:3], 0)
 
     def _callers_seconds(self, threads: int) -> float:
@@ -80,6 +98,7 @@ class Partitioned:
 
         It is NaN if the second core was busy.
         """
+        time.sleep(_SPINNING_SECONDS)
         together, alone = (self._trials(threads, _PARTITION_SECONDS, _PARTITION_SECONDS)[-1] for threads in (2, 1))
         others = max(self._callers_seconds(self.threads) - self._callers_seconds(2), 0) if self.threads > 2 else 0
         return together - alone + others if together - alone < _PARTITION_SECONDS else math.nan

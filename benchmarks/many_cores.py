@@ -2,9 +2,9 @@
 
 python -m benchmarks.many_cores model.rq ... [--threads 4 16 64] [--built-on 2] [--steps 10]
 
-Each model is compiled as it would be on a machine with that many cores. One core then runs each thread's partition of
-each parallel loop in turn. The estimate adds up the serial code, and each loop's longest partition, launch and barrier.
-It assumes equal cores at this one's clock, each with this one's bandwidth to the shared cache and to memory.
+Each model is compiled as it would be on a machine with that many cores. Two cores then take turns at the threads'
+partitions of each parallel loop. The estimate adds up the serial code, and each loop's longest partition, launch and
+barrier. It assumes that every core has the clock, and the bandwidth to the shared cache and to memory, of these.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from relayq.ir import Array
 from relayq.runtime.cores import usable_cores
 from relayq.tables import cell, text_table
 
-from .in_turn import Partitioned
+from .in_turn import Partitioned, two_cpus
 
 _ROUNDS, _RUNS = 7, 4  # The first run of each round only fills the caches.
 
@@ -64,11 +64,14 @@ def report(path: str, counts: list[int], built_on: int | None, steps: int) -> No
     inputs = model._given_or_made_up(None)
     alone = Partitioned(model._graph, inputs, 1)
     builds = [Partitioned(model._graph, inputs, threads, built_on) for threads in sorted({2, *counts})]
-    real = [build for build in (alone, *builds) if build.threads <= usable_cores()]
+    real = [build for build in builds if build.threads <= usable_cores()]
     measured = {build.threads: list[float]() for build in real}
     tables = {(build.threads, is_cold): list[Array]() for build in builds for is_cold in (False, True)}
+    lone = {cpu: list[float]() for cpu in two_cpus()}
     launches = {build.threads: list[float]() for build in builds}
     for _ in range(_ROUNDS):
+        for cpu, seconds in lone.items():
+            seconds += [alone.seconds_on(cpu) for _ in range(_RUNS)][1:]
         for build in real:
             measured[build.threads] += [build.seconds(build.threads) for _ in range(_RUNS)][1:]
         for build in builds:
@@ -77,14 +80,15 @@ def report(path: str, counts: list[int], built_on: int | None, steps: int) -> No
                 tables[build.threads, is_cold] += [build.in_turn(is_cold) for _ in range(_RUNS)][1:]
     if any(np.isnan(x).mean() > 0.5 for x in launches.values()):
         raise SystemExit("The second thread never ran beside the first. Try again when two cores are free.")
-    one, medians, rows = np.median(measured[1]), {key: np.median(x, 0) for key, x in tables.items()}, []
+    each = [np.median(seconds) for seconds in lone.values()]
+    one, medians, rows = np.mean(each), {key: np.median(x, 0) for key, x in tables.items()}, []
     for threads in (build.threads for build in builds):
         cost = float(np.nanmedian(launches[threads]))
         warm, cold = (Estimate.of(medians[threads, is_cold], cost) for is_cold in (False, True))
         speed_ups = one / warm.seconds, one / cold.seconds, one / np.median(x) if (x := measured.get(threads)) else None
         parts = (f"{1e3 * x:.3f}" for x in (warm.even, warm.waiting, warm.serial, warm.launches))
         rows.append([str(threads), *(cell(x, ".2f") for x in speed_ups), str(len(medians[threads, False]) - 1), *parts])
-    print(f"\n{path}: one thread takes {1e3 * one:.2f} ms.")
+    print(f"\n{path}: one thread takes {1e3 * each[0]:.2f} ms on one core, and {1e3 * each[1]:.2f} on the other.")
     header = ["threads", "estimated speed-up", "with cold caches", "measured", "launches"]
     print(text_table([*header, "ms: work", "waiting", "serial", "launching"], rows))
     for build in builds if steps else ():
