@@ -90,7 +90,7 @@ def products(instructions: Sequence[str]) -> int:
 
 def spills(instructions: Sequence[str]) -> int:
     """Count the loads and stores of vector registers on the stack."""
-    return sum(bool(re.match(r"(ld|st)\w+\s+[qd]\d.*\[(sp|x29)", text)) for text in instructions)
+    return sum(bool(re.match(r"(ld|st)\w+\s+[qd]\d.*\[sp", text)) for text in instructions)
 
 
 def _peak(simulator: mca.Simulator, instruction: str) -> float:

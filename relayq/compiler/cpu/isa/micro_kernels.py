@@ -68,6 +68,7 @@ class MatmulKernel(MicroKernel):
     latency: ClassVar[int] = 4
     scratch_registers: ClassVar[int] = 1
     most_vectors: ClassVar[int] = 4  # A row of a tile has at most so many vectors of accumulators.
+    spills_if_unrolled: ClassVar[bool] = False  # LLVM would unroll a short layer, and copy its weights to the stack.
     slowdown: ClassVar[float] = 1.0  # Whole layers were measured to take so many times what `cycles` predicts.
 
     @property

@@ -20,6 +20,7 @@ class Sdot(Rotating):
 
     parts = 2
     cycles = 1.0
+    spills_if_unrolled = True
     scratch_registers: ClassVar[int] = 5
     instruction: ClassVar[str] = "llvm.aarch64.neon.sdot"
 
@@ -86,6 +87,7 @@ class Smmla(HoldingRows):
     data_cycles = 0.5
     scratch_registers = 4
     most_vectors = 8
+    spills_if_unrolled = True
 
     def load_data(self, buffer: Buffer, positions: Sequence[Expr]) -> Expr:
         return tir.shuffle([tir.load(buffer, position, self.depth) for position in positions], range(16))

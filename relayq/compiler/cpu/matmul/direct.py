@@ -135,6 +135,10 @@ class DirectMatmul(Matmul):
 
     def walk(self, at: list[Expr]) -> Iterator[Iteration]:
         """Open the loops over the k-iterations of the tile at `at`."""
+        if self.micro.spills_if_unrolled and not self.operands.taps and isinstance(self.run, int) and self.run > 1:
+            with self.b.loop(self.writer.own_argument(self.run)) as along:
+                yield [], along, None
+            return
         is_short = self.operands.taps and dims.estimate(self.run) <= _LONGEST_UNROLLED_RUN
         with (
             self.writer.loops(self.operands.taps) as tap,
