@@ -19,6 +19,7 @@ from ...ir import Array, Node, ops
 from ...ir.quantization import QuantType
 from ...progress import with_progress
 from ...runtime.probes import ProbeOnThisCpu
+from ...runtime.sizing import shapes_of
 from ...runtime.workers import numpy_workers
 from ..annotate import Annotations, annotate
 from ..branches import Results
@@ -32,6 +33,7 @@ from . import alternatives, roundings
 from .sqnr import Reference, noise_of
 
 _MOST_SPLITS = 20
+_MACS_OF_A_PASS, _FEWEST_SAMPLES = 50 * 10**9, 2
 # A set of layers is left whole if it has less than this part of the noise that the floor allows.
 _ALL_ARE_HARMLESS, _SET_IS_HARMLESS = 1 / 2, 1 / 8
 # Other ranges are not tried for a layer with less than this part.
@@ -95,6 +97,13 @@ def _halves(inputs: Sequence[_Input]) -> list[Sequence[_Input]]:
     return [order[:count], order[count:]]
 
 
+def _affordable(reference: Reference, probe: ProbeOnThisCpu) -> Reference:
+    """Return the samples that each split is measured on. A costly one has many positions, over which noise averages."""
+    macs = max(sum(probe.program.sizes_for(shapes_of(feed)).macs) for feed in reference.feeds)
+    count = max(_MACS_OF_A_PASS // max(macs, 1), _FEWEST_SAMPLES)
+    return Reference(reference.tensors, reference.feeds[:count], reference.expected[:count])
+
+
 def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> Observations:
     """Measures on the feeds that `collector` kept, with ranges that were not fitted to those, so that clipping counts.
 
@@ -111,18 +120,19 @@ def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> 
     if not (inputs := list(_inputs(calibrator, annotations, probe))):
         return {}
 
+    few = _affordable(reference, probe)
     with numpy_workers() as workers:
 
-        def noise(chosen: Sequence[_Input]) -> float:
-            edits = {x.layer.name: functools.partial(x.rounded, chosen is inputs) for x in chosen}
+        def noise(chosen: Sequence[_Input], samples: Reference = few) -> float:
+            edits = {x.layer.name: functools.partial(x.rounded, samples is reference) for x in chosen}
 
             def outputs(feed: Sequence[Array]) -> Results:
                 results = taps.probe.results(probe.run_edited(feed, edits))
                 return list(map(copy.copy, results[len(taps.sites) :][: len(reference.tensors)]))
 
-            return noise_of(reference.db(workers.each(outputs, reference.feeds)))
+            return noise_of(samples.db(workers.each(outputs, samples.feeds)))
 
-        sets: list[tuple[float, Sequence[_Input]]] = [(noise(inputs), inputs)]
+        sets: list[tuple[float, Sequence[_Input]]] = [(noise(inputs, reference), inputs)]
         is_harmless = sets[0][0] < _ALL_ARE_HARMLESS * noise_of(floor)
         for _ in with_progress(range(0 if is_harmless else _MOST_SPLITS), "measuring sensitivity", "splits"):
             worst = max((x for x in sets if len(x[1]) > 1), key=lambda x: x[0], default=None)
