@@ -15,7 +15,7 @@ from ...runtime.cores import default_threads
 from ...runtime.workers import Workers
 
 # Each part starts LLVM anew, and the linker takes about as long as a few kernels do.
-_KERNELS_IN_A_PART, _MIN_TO_LINK = 4, 8
+_KERNELS_IN_A_PART, _MIN_TO_LINK = 8, 8
 _BYTES_PER_KERNEL = 1 << 16  # several times what one takes
 
 

@@ -56,7 +56,8 @@ def for_epilogue(writer: Writer, kernel: Kernel, accumulators: Buffer, count: in
     A long epilogue hides their trip through the stack, and a copy of it for each row would keep LLVM busy.
     """
     length = sum(_FUNCTION_LENGTH if node.op in vector_math.FUNCTIONS else 1 for node in kernel.inlined)
-    if length <= _LONGEST_UNROLLED and not writer.machine.compiles_quickly:
+    # With AVX-512, no epilogue was measured to be slower in a loop.
+    if length <= _LONGEST_UNROLLED and writer.machine.lanes < 16 and not writer.machine.compiles_quickly:
         return accumulators, "unrolled"
     on_stack = writer.b.local(dtype_of(tir.load(accumulators, 0)), count)
     with writer.b.loop(count, "unrolled") as slot:

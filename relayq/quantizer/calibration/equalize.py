@@ -13,7 +13,7 @@ import numpy as np
 
 from ...config import QConfig, for_layer
 from ...ir import Array, ops
-from .geometry import channel_gains, grouped_weights
+from .geometry import channel_gains, grouped_weights, tap_peaks
 from .observers import Ranges
 from .ranges import Range
 
@@ -42,11 +42,10 @@ def _fractions(usage: Array, strength: float, margin: float) -> Array:
 
 class Reader:
     def __init__(self, layer: ops.Layer, energy: Array, config: QConfig) -> None:
-        weights = grouped_weights(layer)
-        self.peaks = np.abs(weights).max(3)
+        self.peaks = tap_peaks(layer)
         self.gain = channel_gains(layer)
         self.signal = self.gain @ energy or 1
-        self.energy = energy * weights.shape[3]
+        self.energy = energy * grouped_weights(layer).shape[3]
         self.per_tensor = config.weight_scale != "channel"
         self.weight_noise = 4.0 ** (1 - config.nbit_weight) / 12
         self.weight_noise *= _COMPENSATED_NOISE if config.weight_rounding == "compensated" else 1

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,6 +15,9 @@ from ...ir import Array, Node, ops
 _LONGEST_BLOCK = 1152
 _MIN_VECTORS, _MAX_VECTORS = 16, 256  # of a sample
 _DEPTHWISE_VECTORS = 20
+_FEW_TAPS = 25
+# Several stages ask for these, and each would read all the weights again.
+_gains: weakref.WeakKeyDictionary[Node, Array] = weakref.WeakKeyDictionary()
 
 
 def with_matrices(nodes: Iterable[Node]) -> list[ops.Layer]:
@@ -36,8 +41,19 @@ def grouped_weights(layer: ops.Layer) -> Array:
 
 def channel_gains(layer: ops.Layer) -> Array:
     """Return the energy of the weights that multiply each input channel."""
-    weights = grouped_weights(layer)
-    return np.einsum("goct,goct->gc", weights, weights, dtype="float64").ravel()
+    if layer not in _gains:
+        weights = grouped_weights(layer)
+        _gains[layer] = np.einsum("goct,goct->gc", weights, weights, dtype="float64").ravel()
+    return _gains[layer]
+
+
+def tap_peaks(layer: ops.Layer) -> Array:
+    """Return the largest magnitude among the taps, as (group, output, input channel)."""
+    magnitudes = np.abs(grouped_weights(layer))
+    if magnitudes.shape[3] > _FEW_TAPS:
+        return magnitudes.max(3)
+    # NumPy's own reduction would pay for each short run of taps.
+    return functools.reduce(np.maximum, np.moveaxis(magnitudes, 3, 0))
 
 
 def importance(readers: Sequence[Node], channels: int) -> Array:
