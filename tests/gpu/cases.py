@@ -102,6 +102,19 @@ def by_rows():
     return net.module(*(steps(net.input(*shape, dtype="int8"), dtype) for shape, dtype in shapes.items()))
 
 
+def many_rows():
+    """So many that each thread holds several runs. One result is both kept in registers and an output."""
+    net = IntegerNet()
+
+    def steps(x):
+        centered = ops.subtract(x := ops.cast(x, "float32"), ops.reduce(ops.Max, x, [-1]))
+        spread = ops.reduce(ops.Min, centered, [-1])
+        levels = ops.clip(ops.subtract(ops.multiply(centered, 1.7), spread), 1, 254)
+        return centered, spread, ops.cast(ops.cast(levels, "int32"), "uint8")
+
+    return net.module(*(y for shape in [(70, 776), (300, 68), (3, 9001)] for y in steps(net.input(*shape, dtype="int8"))))
+
+
 def open_rows():
     def layers(net):
         x, weights = net.input(dynamic_cases.A, 2500, dtype="int8"), net.weights(24, 2500)
@@ -161,6 +174,7 @@ CASES = {
     "borders": borders,
     "few rows": few_rows,
     "by rows": by_rows,
+    "many rows": many_rows,
     "int16": int16_layers,
     "int16, few rows": int16_few_rows,
 }

@@ -18,6 +18,7 @@ from ..pipeline import Needs, plan_for
 from ..schedule.calls import CallPrimFunc, Compute, Fill, KernelCall, Plan, RowGroup
 from ..schedule.dispatch import KernelSet
 from ..schedule.row_groups import group_rows
+from ..schedule.sharing import calls_by_storage
 from ..views import View
 from . import attention, depthwise, elementwise, hadamard, launch_table, reduction, rows  # noqa: F401  They add kernels.
 from .machine import Gpu, require_compiler
@@ -69,6 +70,7 @@ class Kernels:
     def __init__(self, plan: Plan, device: Gpu, prefix: str) -> None:
         self.plan, self.device = _within_limits(group_rows(plan, _LONGEST_ROW)), device
         self._functions, self._definitions = Functions(f"{prefix}_kernel"), set[str]()
+        self._calls_by_storage = calls_by_storage(self.plan)
         self._counters = View.whole(ops.var("", (COUNTERS,), "int32"))
         on_gpu: list[KernelCall] = [call for call in self.plan.kernel_calls if not isinstance(call, CallPrimFunc)]
         self.launches = {call: self._write(call) for call in on_gpu}
@@ -97,7 +99,9 @@ class Kernels:
     def _write(self, call: KernelCall) -> list[Launch]:
         writer = self.writer()
         if isinstance(call, RowGroup):
-            rows.write_rows(writer, call.kernels)
+            results = (x.result for x in call.kernels)
+            private = {x for x in results if self._calls_by_storage[self.plan.views[x].storage] == {call}}
+            rows.write_rows(writer, call.kernels, private)
         else:
             _KERNELS.write(writer, call)
         return list(map(self.add, (writer, *writer.alternatives)))

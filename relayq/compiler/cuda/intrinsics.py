@@ -10,6 +10,7 @@ from ...compat.tir import Expr
 
 _INLINE = "static __device__ __forceinline__"
 _WHOLE_WARP = 0xFFFFFFFF
+_SIGN_BITS = 0x80808080 - 2**32  # of a word's four bytes
 
 _DP4A_UNSIGNED = f"""
 {_INLINE} int relayq_dp4a_unsigned(int data, int weights, int total) {{
@@ -18,11 +19,28 @@ _DP4A_UNSIGNED = f"""
 }}
 """
 
-_LOAD_MATRICES = f"""
-{_INLINE} void relayq_load_matrices(int* words, const int* row) {{
-  unsigned address = __cvta_generic_to_shared(row);
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{%0, %1, %2, %3}}, [%4];"
-      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+_FLOAT16 = f"""
+{_INLINE} int relayq_float16_pair(float low, float high) {{
+  int pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}}
+{_INLINE} void relayq_mma_float16(float* upper, float* lower, int a0, int a1, int a2, int a3, int b0, int b1) {{
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}}
+"""
+
+# The last byte that `cvt.pack` is given becomes the lowest, and its third operand fills the high half.
+_PACK_BYTES = f"""
+{_INLINE} void relayq_pack_bytes(void* to, float a, float b, float c, float d, int flips) {{
+  int first = __float2int_rz(a), second = __float2int_rz(b), third = __float2int_rz(c), fourth = __float2int_rz(d);
+  int none = 0, high, word;
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(high) : "r"(fourth), "r"(third), "r"(none));
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(second), "r"(first), "r"(high));
+  *(int*)to = word ^ flips;
 }}
 """
 
@@ -69,6 +87,30 @@ def _mma_definition(name: str, data_type: str) -> str:
 """
 
 
+def _load_matrices_definition(name: str, modifier: str) -> str:
+    return f"""
+template <int bytes> {_INLINE} void {name}(int* words, const int* row) {{
+  unsigned address = __cvta_generic_to_shared(row);
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{%0, %1, %2, %3}}, [%4 + %5];"
+      : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address), "n"(bytes) : "memory");
+}}
+"""
+
+
+def _float_instruction(b: KernelBuilder, instruction: str, *operands: Expr) -> Expr:
+    name, names = f"relayq_{instruction.replace('.', '_')}", "xy"[: len(operands)]
+    parameters, inputs = (", ".join(map(form.format, names)) for form in ("float {}", '"f"({})'))
+    places = ", ".join(f"%{n}" for n in range(len(operands) + 1))
+    b.definitions.add(f"""
+{_INLINE} float {name}({parameters}) {{
+  float result;
+  asm("{instruction} {places};" : "=f"(result) : {inputs});
+  return result;
+}}
+""")
+    return tir.tir.call_pure_extern("float32", name, *operands)
+
+
 def _do(b: KernelBuilder, definition: str, name: str, *operands: Expr) -> None:
     b.definitions.add(definition)
     b.emit(tir.tir.Evaluate(tir.tir.call_extern("void", name, *operands)))
@@ -78,6 +120,37 @@ def libdevice(b: KernelBuilder, name: str, *operands: Expr) -> Expr:
     """Calls a float32 function by its name in libdevice, which fast math doesn't replace with an approximation."""
     b.definitions.add(f'extern "C" __device__ float __nv_{name}({", ".join(["float"] * len(operands))});\n')
     return tir.tir.call_pure_extern("float32", f"__nv_{name}", *operands)
+
+
+def quick_exp2(b: KernelBuilder, x: Expr) -> Expr:
+    """Returns a power of two in one instruction, which may be two units off in its last place, and has no denormals."""
+    return b.let(_float_instruction(b, "ex2.approx.ftz.f32", x))
+
+
+def quick_reciprocal(b: KernelBuilder, x: Expr) -> Expr:
+    """Takes one instruction, may be one unit off in its last place, and has no denormals."""
+    return b.let(_float_instruction(b, "rcp.approx.ftz.f32", x))
+
+
+def extreme(b: KernelBuilder, op: str, x: Expr, y: Expr) -> Expr:
+    """Returns the "max" or "min" of two float32s, which is NaN if either is. It needs sm_80."""
+    return _float_instruction(b, f"{op}.NaN.f32", x, y)
+
+
+def pack_bytes(b: KernelBuilder, target: Expr, values: Sequence[Expr], is_signed: bool) -> None:
+    """Truncates four float32s to bytes from 0 to 255, or 128 less if `is_signed`. They saturate, and a NaN is 0."""
+    _do(b, _PACK_BYTES, "relayq_pack_bytes", target, *values, _SIGN_BITS if is_signed else 0)
+
+
+def float16_pair(b: KernelBuilder, low: Expr, high: Expr) -> Expr:
+    """Rounds two float32s to the halves of a word."""
+    b.definitions.add(_FLOAT16)
+    return tir.tir.call_pure_extern("int32", "relayq_float16_pair", low, high)
+
+
+def mma_float16(b: KernelBuilder, upper: Expr, lower: Expr, left: Sequence[Expr], right: Sequence[Expr]) -> None:
+    """Multiplies 16 rows by 8 columns by 16 float16s, into float32 accumulators that lie as those of `mma` do."""
+    _do(b, _FLOAT16, "relayq_mma_float16", upper, lower, *left, *right)
 
 
 def permute_bytes(b: KernelBuilder, low: Expr, high: Expr, picks: int) -> Expr:
@@ -104,9 +177,13 @@ def mma(
     _do(b, _mma_definition(name, data_type), name, upper, lower, *data, *weights)
 
 
-def load_matrices(b: KernelBuilder, words: Expr, row: Expr) -> None:
-    """Lane `8 * m + g` points to four words of shared memory. Lane `4 * g + t` gets word `t` of them as `words[m]`."""
-    _do(b, _LOAD_MATRICES, "relayq_load_matrices", words, row)
+def load_matrices(b: KernelBuilder, words: Expr, row: Expr, shift: int = 0, transposes: bool = False) -> None:
+    """Lane `8 * m + g` points to four words of shared memory. Lane `4 * g + t` gets word `t` of them as `words[m]`.
+
+    The words lie `shift` after `row`, which costs no instruction. Each matrix of 16-bit elements may be transposed.
+    """
+    name, modifier = ("relayq_load_transposed", ".trans") if transposes else ("relayq_load_matrices", "")
+    _do(b, _load_matrices_definition(name, modifier), f"{name}<{4 * shift}>", words, row)
 
 
 def copy_async(b: KernelBuilder, shared: Expr, source: Expr, size: int) -> None:

@@ -25,6 +25,20 @@ class Gpu:
     def copies_async(self) -> bool:
         return self.capability >= 80
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Tells whether it has `mma` in the shapes that the kernels use."""
+        return self.capability >= 80
+
+    @property
+    def has_nan_extremes(self) -> bool:
+        """Tells whether one instruction gives a maximum or minimum that keeps NaN."""
+        return self.capability >= 80
+
+    @property
+    def packs_bytes(self) -> bool:
+        return self.capability >= 72
+
 
 def require_compiler() -> None:
     """Raises an error that names what is missing, unless TVM can generate CUDA and a compiler is at hand."""

@@ -8,7 +8,6 @@ from ...compat import tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, dims, ops
 from ...ir.dims import ceil_div
-from ..codegen.expressions import COMBINE
 from ..codegen.loops import epilogue_views
 from ..fusion import Kernel
 from .writer import ANCHORED, THREADS, USUAL_SIZE, WARP, Space, Writer, at_most, run_length
@@ -40,7 +39,7 @@ def _across_group(
 
 @ANCHORED.writes(ops.Reduction)
 def write_reduction(writer: Writer, kernel: Kernel, node: ops.Reduction) -> None:
-    b, [source], combine = writer.b, node.inputs, COMBINE[node.op]
+    b, [source], combine = writer.b, node.inputs, writer.combiner(node.op, node.dtype)
     views = epilogue_views(writer, kernel) | {x: writer.views[x] for x in kernel.operands(source)}
     space = Space(writer, source.shape, views)
     pairs = list(zip(space.extents, space.strides[kernel.result], strict=True))

@@ -11,9 +11,9 @@ import numpy as np
 
 from ...compat import gpu, tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Dim, Node, dims
+from ...ir import Dim, Node, dims, ops
 from ...ir.dims import ceil_div, is_multiple
-from ..codegen.expressions import as_bool, evaluate, from_bool
+from ..codegen.expressions import COMBINE, as_bool, clamp, evaluate, from_bool
 from ..codegen.loops import IndexSpace, KernelWriter, ViewKey, stored_dtype
 from ..fusion import Kernel
 from ..schedule.dispatch import AnchorKernels
@@ -42,6 +42,23 @@ def _lower_for_cuda(b: gpu.KernelBuilder, node: Node, args: list[Expr]) -> Expr 
     if node.dtype == "float32":
         return intrinsics.libdevice(b, f"{_LIBRARY[node.op]}f", *args)
     return tir.tir.call_pure_extern(node.dtype, _LIBRARY[node.op], *args)
+
+
+def _last_clip(kernel: Kernel) -> ops.Clip | None:
+    """If the kernel ends by clipping floats to levels from 0 to 255, and truncating them to bytes, returns the clip."""
+    match kernel.result:
+        case ops.Cast(dtype="uint8", inputs=[whole]):
+            steps = [kernel.result, whole]
+        case ops.Cast(dtype="int8", inputs=[ops.Subtract(inputs=[whole, offset]) as shifted]) if offset.is_const:
+            if (offset.value != 128).any():
+                return None
+            steps = [kernel.result, shifted, whole]
+        case _:
+            return None
+    match whole:
+        case ops.Cast(dtype="int32", inputs=[ops.Clip(dtype="float32") as clip]) if 0 <= clip.a_min <= clip.a_max <= 255:
+            return clip if kernel.inlined.issuperset([*steps, clip]) else None
+    return None
 
 
 def widest_access(dtype: str, *multiples: Dim) -> int:
@@ -107,6 +124,11 @@ class Writer(KernelWriter):
         self.runs_if, other.runs_if = dims.Binary("-", 1, condition), condition
         return [(self, False), (other, True)]
 
+    def combiner(self, op: str, dtype: str) -> Callable[[Expr, Expr], Expr]:
+        """Returns the function that takes one step of that reduction."""
+        is_native = op != "sum" and dtype == "float32" and self.device.has_nan_extremes
+        return functools.partial(intrinsics.extreme, self.b, op) if is_native else COMBINE[op]
+
     def fill(self, registers: Buffer, count: int, value: Expr) -> None:
         with self.b.loop(count, "unrolled") as slot:
             self.b.store(registers, slot, value)
@@ -148,29 +170,37 @@ class Space(IndexSpace):
         view, (*outer, last) = self.views[key], self.strides[key]
         return widest_access(stored_dtype(view.dtype), count, view.offset, *outer, *shifts) if last == 1 else 1
 
-    def load(self, key: ViewKey, at: Sequence[Expr], count: int, shift: Expr = 0, shifts: Sequence[Dim] = ()) -> Run:
-        """Loads the run at `at`, moved by `shift`, which must be a sum of multiples of `shifts`."""
-        b, dtype, step = self.writer.b, self.views[key].dtype, self.writer.size(self.strides[key][-1])
+    def _fetch(self, key: ViewKey, at: Sequence[Expr], count: int, shift: Expr, shifts: Sequence[Dim]) -> Run:
+        """Returns the run as it is stored."""
+        b, step = self.writer.b, self.writer.size(self.strides[key][-1])
         source, start = self.buffer(key), b.let(self.offset(key, at) + shift)
         if (width := self._width(key, count, shifts)) > 1:
-            self.writer.copy(registers := b.local(stored_dtype(dtype), count), 0, source, start, count, width)
+            self.writer.copy(registers := self._registers(key, count), 0, source, start, count, width)
             source, start = registers, 0
+        return lambda lane: tir.load(source, start + lane * step)
 
-        def element(lane: Expr) -> Expr:
-            value = tir.load(source, start + lane * step)
-            return as_bool(value) if dtype == "bool" else value
+    def _put(self, key: ViewKey, at: Sequence[Expr], count: int, registers: Buffer) -> None:
+        b, target, width = self.writer.b, self.buffer(key), self._width(key, count)
+        start = b.let(self.offset(key, at))
+        if width > 1:
+            self.writer.copy(target, start, registers, 0, count, width)
+            return
+        with b.loop(count, "unrolled") as lane:
+            b.store(target, start + lane * self.writer.size(self.strides[key][-1]), tir.load(registers, lane))
 
-        return element
+    def _registers(self, key: ViewKey, count: int) -> Buffer:
+        return self.writer.b.local(stored_dtype(self.views[key].dtype), count)
+
+    def load(self, key: ViewKey, at: Sequence[Expr], count: int, shift: Expr = 0, shifts: Sequence[Dim] = ()) -> Run:
+        """Loads the run at `at`, moved by `shift`, which must be a sum of multiples of `shifts`."""
+        stored = self._fetch(key, at, count, shift, shifts)
+        return (lambda lane: as_bool(stored(lane))) if self.views[key].dtype == "bool" else stored
 
     def store(self, key: ViewKey, at: Sequence[Expr], count: int, run: Run) -> None:
-        b, dtype, width = self.writer.b, self.views[key].dtype, self._width(key, count)
-        target, start = self.buffer(key), b.let(self.offset(key, at))
-        first_stop, offset = (b.local(stored_dtype(dtype), count), 0) if width > 1 else (target, start)
+        b, is_bool, registers = self.writer.b, self.views[key].dtype == "bool", self._registers(key, count)
         with b.loop(count, "unrolled") as lane:
-            value = from_bool(run(lane), stored_dtype("bool")) if dtype == "bool" else run(lane)
-            b.store(first_stop, offset + lane * self.writer.size(self.strides[key][-1]), value)
-        if width > 1:
-            self.writer.copy(target, start, first_stop, 0, count, width)
+            b.store(registers, lane, from_bool(run(lane), stored_dtype("bool")) if is_bool else run(lane))
+        self._put(key, at, count, registers)
 
     def evaluate(self, kernel: Kernel, root: Node, at: Sequence[Expr], count: int, anchor: Run | None = None) -> Run:
         """Returns the elementwise expression of `root`, given the values of the kernel's anchor."""
@@ -181,7 +211,20 @@ class Space(IndexSpace):
 
     def finish(self, kernel: Kernel, at: Sequence[Expr], count: int, anchor: Run | None = None) -> None:
         """Runs the kernel's epilogue, and stores its result."""
-        self.store(kernel.result, at, count, self.evaluate(kernel, kernel.result, at, count, anchor))
+        b, result = self.writer.b, kernel.result
+        if count % 4 or not self.writer.device.packs_bytes or not (clip := _last_clip(kernel)):
+            self.store(result, at, count, self.evaluate(kernel, result, at, count, anchor))
+            return
+        run, floats = self.evaluate(kernel, clip.inputs[0], at, count, anchor), b.local("float32", count)
+        with b.loop(count, "unrolled") as lane:
+            # Packing saturates, so only narrower bounds take instructions.
+            is_whole = (clip.a_min, clip.a_max) == (0, 255)
+            b.store(floats, lane, run(lane) if is_whole else clamp(run(lane), clip.a_min, clip.a_max, keeps_nan=False))
+        registers = self._registers(result, count)
+        with b.loop(count // 4, "unrolled") as word:
+            values = [tir.load(floats, 4 * word + n) for n in range(4)]
+            intrinsics.pack_bytes(b, tir.address(registers, 4 * word), values, is_signed=result.dtype == "int8")
+        self._put(result, at, count, registers)
 
     @contextlib.contextmanager
     def runs(self, longest: int = 4) -> Iterator[tuple[list[Expr], int]]:

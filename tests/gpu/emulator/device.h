@@ -47,6 +47,10 @@ typedef Vector<float, 4> float4;
 
 template <class A, class B> auto max(A a, B b) { return a != a || a < b ? b : a; }
 template <class A, class B> auto min(A a, B b) { return a != a || b < a ? b : a; }
+inline float fmaxf(float a, float b) { return max(a, b); }
+inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
+inline int __float2int_rz(float x) { return x != x ? 0 : x >= 0x1p31f ? INT32_MAX : x <= -0x1p31f ? INT32_MIN : int(x); }
 inline float __fmul_rn(float a, float b) { volatile float rounded = a * b; return rounded; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fsqrt_rn(float a) { return sqrtf(a); }
@@ -103,11 +107,34 @@ inline void dp4a_u32_s32(int& d, int a, int b, int c) {
   }
 MMA(s8, false) MMA(u8, true)
 
-inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(int& r0, int& r1, int& r2, int& r3, unsigned row) {
-  Matrices own = {(const int*)generic(row)};
-  emulated_pause(AT_LDMATRIX, &own);
-  r0 = own.words[0], r1 = own.words[1], r2 = own.words[2], r3 = own.words[3];
+inline void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(
+    float& d0, float& d1, float& d2, float& d3, int a0, int a1, int a2, int a3, int b0, int b1,
+    float c0, float c1, float c2, float c3) {
+  Float16Fragments own = {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}};
+  emulated_pause(AT_FLOAT16_MMA, &own);
+  d0 = own.c[0], d1 = own.c[1], d2 = own.c[2], d3 = own.c[3];
 }
+
+#define LDMATRIX(layout, transposes) \
+  inline void ldmatrix_sync_aligned_m8n8_##layout##_shared_b16(int& r0, int& r1, int& r2, int& r3, unsigned row, int shift) { \
+    Matrices own = {(const int*)generic(row + shift), transposes}; \
+    emulated_pause(AT_LDMATRIX, &own); \
+    r0 = own.words[0], r1 = own.words[1], r2 = own.words[2], r3 = own.words[3]; \
+  }
+LDMATRIX(x4, false) LDMATRIX(x4_trans, true)
+
+inline void cvt_rn_f16x2_f32(int& d, float a, float b) {
+  _Float16 halves[] = {_Float16(b), _Float16(a)};
+  __builtin_memcpy(&d, halves, sizeof d);
+}
+inline void cvt_pack_sat_u8_s32_b32(int& d, int a, int b, int c) {
+  d = unsigned(c) << 16 | min(max(a, 0), 255) << 8 | min(max(b, 0), 255);
+}
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
+inline void ex2_approx_ftz_f32(float& d, float a) { d = flushed(__builtin_exp2f(a)); }
+inline void rcp_approx_ftz_f32(float& d, float a) { d = flushed(1 / flushed(a)); }
+inline void max_NaN_f32(float& d, float a, float b) { d = a != a || b != b ? CUDART_NAN_F : max(a, b); }
+inline void min_NaN_f32(float& d, float a, float b) { d = a != a || b != b ? CUDART_NAN_F : min(a, b); }
 
 inline void cp_async_ca_shared_global(unsigned to, const void* from, int size) { emulated_copy(generic(to), from, size); }
 inline void cp_async_cg_shared_global(unsigned to, const void* from) { emulated_copy(generic(to), from, 16); }

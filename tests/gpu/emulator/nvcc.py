@@ -13,7 +13,7 @@ CHECKS = ["-fexpensive-optimizations", "-fsanitize=alignment,bounds", "-fsanitiz
 def as_call(asm):
     """`asm("op {%0, ...};" : "r"(x), ...)` as a call of the function that emulates `op`."""
     instruction, places, constraints = asm.groups()
-    operands = re.findall(r'"[+=]?[rln]"\(([^()]*)\)', constraints)
+    operands = re.findall(r'"[+=]?[rlnf]"\(([^()]*)\)', constraints)
     return f"{instruction.replace('.', '_')}({', '.join(operands[int(n)] for n in re.findall('%([0-9]+)', places))});"
 
 

@@ -66,13 +66,38 @@ void multiply(Thread* warp) {
   }
 }
 
-// Lane 8 * m + r names row r of matrix m, and lane 4 * r + w gets word w of that row.
+// The fragments of mma.m16n8k16, where each word is two float16s.
+void multiply_float16(Thread* warp) {
+  float a[16][16], b[8][16];
+  for (int lane = 0; lane < 32; ++lane) {
+    int group = lane / 4, member = lane % 4;
+    _Float16 left[8], right[4];
+    auto own = (Float16Fragments*)warp[lane].operands;
+    memcpy(left, own->a, sizeof left), memcpy(right, own->b, sizeof right);
+    for (int i = 0; i < 8; ++i) a[i < 2 || (4 <= i && i < 6) ? group : group + 8][member * 2 + i % 2 + (i >= 4 ? 8 : 0)] = left[i];
+    for (int i = 0; i < 4; ++i) b[group][member * 2 + i % 2 + (i >= 2 ? 8 : 0)] = right[i];
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      int row = lane / 4 + (i < 2 ? 0 : 8), column = lane % 4 * 2 + i % 2;
+      for (int k = 0; k < 16; ++k) ((Float16Fragments*)warp[lane].operands)->c[i] += a[row][k] * b[column][k];
+    }
+  }
+}
+
+// Lane 8 * m + r names row r of matrix m, and lane 4 * r + w gets word w of that row, or of column r if it transposes.
 void load_matrices(Thread* warp) {
   for (int lane = 0; lane < 32; ++lane) {
     for (int matrix = 0; matrix < 4; ++matrix) {
-      const int* row = ((Matrices*)warp[8 * matrix + lane / 4].operands)->row;
-      emulated_require(uintptr_t(row) % 16 == 0, "a row of ldmatrix is misaligned");
-      ((Matrices*)warp[lane].operands)->words[matrix] = row[lane % 4];
+      auto own = (Matrices*)warp[lane].operands;
+      uint16_t pair[2];
+      for (int half = 0; half < 2; ++half) {
+        int across = lane / 4, along = lane % 4 * 2 + half;
+        const int* row = ((Matrices*)warp[8 * matrix + (own->transposes ? along : across)].operands)->row;
+        emulated_require(uintptr_t(row) % 16 == 0, "a row of ldmatrix is misaligned");
+        memcpy(&pair[half], (const char*)row + 2 * (own->transposes ? across : along), 2);
+      }
+      memcpy(&own->words[matrix], pair, 4);
     }
   }
 }
@@ -90,7 +115,8 @@ void run_warp(unsigned first) {
       emulated_require(warp[lane].state == warp->state, "only part of a warp reached an instruction that needs all");
     }
     if (warp->state >= AT_BARRIER) return;
-    (warp->state == AT_MMA ? multiply : warp->state == AT_LDMATRIX ? load_matrices : shuffle)(warp);
+    static void (*const by_state[])(Thread*) = {multiply, multiply_float16, load_matrices, shuffle};
+    by_state[warp->state](warp);
   }
 }
 

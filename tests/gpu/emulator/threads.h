@@ -1,7 +1,8 @@
 // What the kernels, the scheduler of their threads and the driver share.
-enum State { AT_MMA, AT_LDMATRIX, AT_SHUFFLE, AT_BARRIER, DONE };
+enum State { AT_MMA, AT_FLOAT16_MMA, AT_LDMATRIX, AT_SHUFFLE, AT_BARRIER, DONE };
 struct Fragments { int a[4], b[2], c[4]; bool a_is_unsigned; };
-struct Matrices { const int* row; int words[4]; };
+struct Float16Fragments { int a[4], b[2]; float c[4]; };
+struct Matrices { const int* row; bool transposes; int words[4]; };
 struct Shuffle { uint64_t bits; int source; };
 struct Kernel { void (*thread)(uint64_t* arguments); const int* sizes; int float_flags; };
 struct Index { unsigned x; };

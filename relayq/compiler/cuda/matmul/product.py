@@ -43,7 +43,7 @@ def _arranged(micro: MultiplyAdd, weights: Array) -> Array:
 
 def _micro_kernel(node: ops.Layer, device: Gpu) -> MultiplyAdd:
     """Chooses by the operands' types and the GPU's instructions."""
-    for_bytes = TensorCores if device.capability >= 80 else Dp4a
+    for_bytes = TensorCores if device.has_tensor_cores else Dp4a
     if [x.dtype for x in (*node.inputs, node)] == ["int8", "int8", "int32"]:
         return for_bytes("int32")
     if has_byte_planes(node):
