@@ -84,7 +84,8 @@ class _JobWriter:
 
     def _launch(self, launch: Launch, own: dict[Storage, tuple[str, int]]) -> Json:
         arguments, blocks = [self._argument(x, own) for x in launch.arguments], self._number(launch.blocks)
-        return {"kernel": launch.name, "arguments": arguments, "blocks": blocks, "threads": launch.threads}
+        sizes = {"blocks": blocks, "threads": launch.threads, "shared_bytes": launch.shared_bytes}
+        return {"kernel": launch.name, "arguments": arguments, **sizes}
 
     def _tilings(self, kernel: Kernel, layer: ops.Layer) -> Json:
         """The cost model's choice comes first. The arena has no room for the others' partial sums."""

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from . import HAS_RELAY, cuda_compilers, dtype_of, own_pass_context, tvm
-from .tir import _CPU, _PREFIX, Builder, Expr, _int32, _module, _pointer, _sequence, _text, bytes_of, tensor_at, tir
+from .tir import _CPU, _PREFIX, Buffer, Builder, Expr, address, _int32, _module, _pointer, _sequence, _text, bytes_of, tensor_at, tir
 
 _LAUNCH_AXES = ["blockIdx.x", "threadIdx.x"]
+STATIC_SHARED_BYTES = 48 << 10  # the most that a kernel may declare. A launch can give it more.
 _DEVICE_KERNEL_LAUNCH, _THREAD_INDEX, _MEMCPY_DEFAULT = 2, 1, 4
 
 
@@ -41,11 +45,19 @@ class KernelBuilder(Builder):
         super().__init__()
         self.block, self.thread = (tir.Var(axis, "int32") for axis in _LAUNCH_AXES)
         self.definitions: set[str] = set()  # CUDA C that the kernel calls
+        self.dynamic_shared_bytes = 0
 
     def let(self, value: Expr | int) -> Expr:
         if isinstance(value, int | tir.Var | tir.IntImm | tir.FloatImm):
             return value
         return self._bind(tir.Var("v", dtype_of(value)), value)
+
+    def shared_arrays(self, dtype: str, sizes: Sequence[int]) -> list[Buffer]:
+        """Allocate all of a kernel's shared memory, which is dynamic if it is too large to be static."""
+        if (total := sum(sizes) * np.dtype(dtype).itemsize) <= STATIC_SHARED_BYTES:
+            return [self.local(dtype, size, "shared") for size in sizes]
+        self.dynamic_shared_bytes, whole = total, self.local(dtype, sum(sizes), "shared.dyn")
+        return [self.array_at(address(whole, start), dtype) for start in itertools.accumulate([0, *sizes[:-1]])]
 
     def barrier(self) -> None:
         self.emit(tir.Evaluate(tir.call_intrin("int32", f"{_PREFIX}.tvm_storage_sync", "shared")))
@@ -57,21 +69,22 @@ class KernelBuilder(Builder):
         ):
             along = tir.IterVar((_int32(0), _int32(extent)), variable, _THREAD_INDEX, axis)
             body = tir.AttrStmt(along, "thread_extent", _int32(extent), body)
-        attrs = {"noalias": True, "is_global_func": True, "kernel_launch_params": _LAUNCH_AXES}
+        parameters = [*_LAUNCH_AXES, *[f"{_PREFIX}.use_dyn_shared_memory"] * bool(self.dynamic_shared_bytes)]
+        attrs = {"noalias": True, "is_global_func": True, "kernel_launch_params": parameters}
         # Left to aim at more blocks for each multiprocessor, ptxas spills a few registers.
         attrs["launch_bounds_min_blocks_per_sm"] = 1
         function = tir.PrimFunc(self._params, body).with_attr("calling_conv", _DEVICE_KERNEL_LAUNCH)
         return function.with_attr({f"{_PREFIX}.{key}": value for key, value in attrs.items()})
 
 
-def launch(b: Builder, name: str, arguments: Sequence[Expr], blocks: Expr | int, threads: int) -> None:
-    """Each argument is an address or a size. CUDA refuses a grid of no blocks."""
+def launch(b: Builder, name: str, arguments: Sequence[Expr], blocks: Expr | int, threads: int, shared: int) -> None:
+    """Each argument is an address or a size, and `shared` counts dynamic bytes. CUDA refuses a grid of no blocks."""
 
     def narrowed(x: Expr | int) -> Expr:
         return _int32(x) if isinstance(x, int) else tir.Cast("int32", x) if isinstance(x, tir.Var) else x
 
     with b.when(isinstance(blocks, int) or blocks > 0):
-        b.emit(tir.Evaluate(tir.call_packed(name, *map(narrowed, (*arguments, blocks, threads)))))
+        b.emit(tir.Evaluate(tir.call_packed(name, *map(narrowed, (*arguments, blocks, threads, *[shared] * bool(shared))))))
 
 
 def copy(b: Builder, direction: str, tensor: tuple[Expr, Sequence[Expr], str], host: Expr, size: Expr) -> None:

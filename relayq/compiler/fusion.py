@@ -24,16 +24,21 @@ class Kernel:
     result: Node
     anchor: Node | None
     inlined: frozenset[Node]  # the elementwise ops that it computes on the way, `result` among them
+    partner: Node | None = None  # a second layer that it computes, whose result only its epilogue reads
+
+    @property
+    def anchors(self) -> list[Node]:
+        return [node for node in (self.anchor, self.partner) if node]
 
     def operands(self, root: Node) -> list[Node]:
         """Return the stored tensors that the elementwise expression of `root` reads."""
         members = topological([root], stop=lambda node: node not in self.inlined)
         reached = [source for member in members for source in member.inputs] or [root]
-        return [node for node in dict.fromkeys(reached) if node not in self.inlined and node is not self.anchor]
+        return [node for node in dict.fromkeys(reached) if node not in self.inlined and node not in self.anchors]
 
     @property
     def reads(self) -> list[Node]:
-        sources = self.anchor.inputs if self.anchor else ()
+        sources = (source for anchor in self.anchors for source in anchor.inputs)
         return [node for root in (self.result, *sources) for node in self.operands(root)]
 
     @property

@@ -37,11 +37,44 @@ def force(monkeypatch, block, splits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("block", "splits"), [*zip(tiling.BLOCKS, [2, 1, 3, 1, 4, 16], strict=True)], ids=str)
+@pytest.mark.parametrize(
+    ("cuda", "block", "splits"),
+    [
+        (capability, block, splits)
+        for block, splits in zip(tiling.BLOCKS, [1, 2, 1, 2, 1, 3, 1, 4, 16], strict=True)
+        for capability in (80, 75)[: 1 if block.strips > 1 else 2]
+    ],
+    indirect=["cuda"],
+    ids=str,
+)
 def test_each_block_shape(cuda, block, splits, monkeypatch):
     force(monkeypatch, block, splits)
     mod, feed, expected = case("convolutions")
     nets.assert_same(expected, nets.built(mod, cuda).run(feed))
+
+
+@once
+def test_the_largest_block_takes_dynamic_shared_memory(cuda, monkeypatch, tmp_path):
+    force(monkeypatch, tiling.BLOCKS[0], 1)
+    net = IntegerNet()
+    image = ops.pad_spatial(net.input(1, 48, 13, 11, dtype="int8"), (1, 1, 1, 1), -77)
+    mod, feed, expected = with_results(net.module(net.sums(image, 264, 3, 3)))
+    (model := nets.built(mod, cuda)).save(tmp_path / "model.rq")
+    assert "extern __shared__" in model.source()
+    # A run that repeats is a CUDA graph.
+    for run in [model.run] * 3 + [relayq.load(tmp_path / "model.rq").run]:
+        nets.assert_same(expected, run(feed))
+
+
+@pytest.mark.parametrize(("cuda", "batch"), [(80, 3), (75, Symbol("batch"))], indirect=["cuda"], ids=str)
+def test_a_shortcut_is_computed_beside_the_layer_that_it_is_added_to(cuda, batch):
+    net = nets.Net()
+    x = nets.relu(net.conv(net.input(batch, 3, 9, 9), 336, 1))
+    y = net.conv(nets.relu(net.conv(x, 16, 1, strides=[2])), 72)
+    qmod = nets.quantized(net.module(net.conv(nets.relu(ops.add(net.conv(x, 72, 1, strides=[2]), y)), 8, 1)))
+    model, [feed] = nets.built(qmod, cuda), nets.samples(qmod, 1, symbol=3)
+    assert [step.op for step in model._whole.program.steps].count("nn.conv2d") == 4
+    nets.assert_same(nets.in_numpy(qmod)(feed), model.run(feed))
 
 
 @pytest.mark.parametrize("name", gpu_cases.CASES)
@@ -55,7 +88,7 @@ def test_cases_of_its_own(cuda, name):
     assert name != "by rows" or [op for op, _ in steps] == ["rows"] * 4
 
 
-@pytest.mark.parametrize(("block", "splits"), [(tiling.BLOCKS[2], 1), (tiling.BLOCKS[3], 3)], ids=str)
+@pytest.mark.parametrize(("block", "splits"), [(tiling.Block(4, 1, 2), 1), (tiling.Block(2, 2, 2), 3)], ids=str)
 def test_int16_in_large_blocks(cuda, block, splits, monkeypatch):
     force(monkeypatch, block, splits)
     mod, feed, expected = with_results(gpu_cases.int16_layers())

@@ -11,6 +11,7 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 import numpy as np
 
 _PROCESSORS, _CACHE, _MAJOR, _MINOR = 16, 38, 75, 76
+_MOST_DYNAMIC_SHARED = 8
 _NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
 
 
@@ -70,13 +71,15 @@ class Gpu:
         return self._created("cuModuleLoadData", image)
 
     def launcher(
-        self, module: c_void_p, kernel: str, blocks: int, threads: int, values: Sequence[c_int | c_void_p]
+        self, module: c_void_p, kernel: str, blocks: int, threads: int, shared: int, values: Sequence[c_int | c_void_p]
     ) -> Callable[[], None]:
         function = self._created("cuModuleGetFunction", module, kernel.encode())
+        if shared:
+            self._call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED, shared)
 
         def launch() -> None:
             pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-            self._call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, self._stream, pointers, None)
+            self._call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared, self._stream, pointers, None)
 
         return launch
 

@@ -70,15 +70,19 @@ class KernelWriter:
         pairs = zip(coordinates, strides, strict=True)
         return sum(at * self.size(stride) for at, stride in pairs if stride and not (isinstance(at, int) and not at))
 
+    def divided(self, op: str, position: Expr, extent: Expr | int) -> Expr:
+        """Return the "div" or the "mod" of a position."""
+        return (tir.tir.truncdiv if op == "div" else tir.tir.truncmod)(position, extent)
+
     def unravel(self, position: Expr, extents: Sequence[Dim]) -> list[Expr]:
         """Split a flat position into coordinates. None of `extents` may be 0."""
         coordinates = []
         for axis, extent in enumerate(extents):
             inner = 1 if extent == 1 else dims.product(extents[axis + 1 :])
-            part = position if inner == 1 else tir.tir.truncdiv(position, self.size(inner))
+            part = position if inner == 1 else self.divided("div", position, self.size(inner))
             wraps = extent != 1 and any(outer != 1 for outer in extents[:axis])
             coordinates.append(
-                0 if extent == 1 else self.b.let(tir.tir.truncmod(part, self.size(extent)) if wraps else part)
+                0 if extent == 1 else self.b.let(self.divided("mod", part, self.size(extent)) if wraps else part)
             )
         return coordinates
 

@@ -22,7 +22,7 @@ def _of_several(parts: Sequence[calls.Call], times: Dim) -> StepInfo:
 def describe(call: calls.Call) -> StepInfo:
     match call:
         case calls.Compute(kernel) if kernel.anchor and isinstance(kernel.anchor, ops.Layer):
-            macs = dims.product(kernel.anchor.shape) * kernel.anchor.depth
+            macs = dims.product(kernel.anchor.shape) * sum(x.depth for x in kernel.anchors if isinstance(x, ops.Layer))
             return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[1].dtype, macs)
         case calls.Compute(kernel) if isinstance(kernel.anchor, Attention):
             return StepInfo(kernel.name, kernel.anchor.op, kernel.anchor.inputs[0].dtype, kernel.anchor.macs)

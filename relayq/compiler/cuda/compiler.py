@@ -25,6 +25,7 @@ from .machine import Gpu, require_compiler
 from .matmul import gemm  # noqa: F401  It adds kernels.
 from .matmul.groups import dispatch  # noqa: F401  It adds kernels.
 from .matmul.groups.panels import pad_groups
+from .matmul.shortcuts import join_shortcuts
 from .matmul.warps import WARP_CHANNELS, Dp4a
 from .writer import ANCHORED, COUNTERS, Writer
 
@@ -41,6 +42,7 @@ class Launch:
     arguments: Sequence[View | Dim]
     blocks: Dim
     threads: int
+    shared_bytes: int  # of dynamic shared memory
 
 
 def _within_limits(plan: Plan) -> Plan:
@@ -68,7 +70,7 @@ class Kernels:
     """Writes a plan's kernels, and keeps the `launches` of each of its calls that runs on the GPU."""
 
     def __init__(self, plan: Plan, device: Gpu, prefix: str) -> None:
-        self.plan, self.device = _within_limits(group_rows(plan, _LONGEST_ROW)), device
+        self.plan, self.device = _within_limits(join_shortcuts(group_rows(plan, _LONGEST_ROW))), device
         self._functions, self._definitions = Functions(f"{prefix}_kernel"), set[str]()
         self._calls_by_storage = calls_by_storage(self.plan)
         self._counters = View.whole(ops.var("", (COUNTERS,), "int32"))
@@ -94,7 +96,7 @@ class Kernels:
         self._definitions |= writer.b.definitions
         blocks = writer.blocks if writer.runs_if == 1 else dims.Binary("*", writer.blocks, writer.runs_if)
         function = writer.b.device_kernel(blocks if isinstance(blocks, int) else _MOST_BYTES, writer.threads)
-        return Launch(self._functions.add(function), writer.arguments, blocks, writer.threads)
+        return Launch(self._functions.add(function), writer.arguments, blocks, writer.threads, writer.b.dynamic_shared_bytes)
 
     def _write(self, call: KernelCall) -> list[Launch]:
         writer = self.writer()
@@ -115,7 +117,7 @@ def _launching(launches: Sequence[Launch]) -> CallSite:
     def write(b: tir.Builder, values: list[tir.Expr]) -> None:
         left = iter(values)
         for launch in launches:
-            gpu.launch(b, launch.name, [next(left) for _ in launch.arguments], next(left), launch.threads)
+            gpu.launch(b, launch.name, [next(left) for _ in launch.arguments], next(left), launch.threads, launch.shared_bytes)
 
     return CallSite([x for launch in launches for x in (*launch.arguments, launch.blocks)], write)
 

@@ -12,6 +12,12 @@ _INLINE = "static __device__ __forceinline__"
 _WHOLE_WARP = 0xFFFFFFFF
 _SIGN_BITS = 0x80808080 - 2**32  # of a word's four bytes
 
+# TVM's analyzer would fail on the casts, wherever it can't tell that a position is not negative.
+_UNSIGNED = f"""
+{_INLINE} int relayq_div(unsigned a, unsigned b) {{ return a / b; }}
+{_INLINE} int relayq_mod(unsigned a, unsigned b) {{ return a % b; }}
+"""
+
 _DP4A_UNSIGNED = f"""
 {_INLINE} int relayq_dp4a_unsigned(int data, int weights, int total) {{
   asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(data), "r"(weights));
@@ -120,6 +126,18 @@ def libdevice(b: KernelBuilder, name: str, *operands: Expr) -> Expr:
     """Calls a float32 function by its name in libdevice, which fast math doesn't replace with an approximation."""
     b.definitions.add(f'extern "C" __device__ float __nv_{name}({", ".join(["float"] * len(operands))});\n')
     return tir.tir.call_pure_extern("float32", f"__nv_{name}", *operands)
+
+
+def unsigned(b: KernelBuilder, op: str, x: Expr, divisor: Expr) -> Expr:
+    """Returns the "div" or the "mod" of two int32s that are not negative."""
+    b.definitions.add(_UNSIGNED)
+    return tir.tir.call_pure_extern("int32", f"relayq_{op}", x, divisor)
+
+
+def bits_of(x: Expr, mask: int) -> Expr:
+    """Returns a float32 with only those of its bits."""
+    bits = tir.tir.call_pure_extern("int32", "__float_as_int", x) & mask
+    return tir.tir.call_pure_extern("float32", "__int_as_float", bits)
 
 
 def quick_exp2(b: KernelBuilder, x: Expr) -> Expr:

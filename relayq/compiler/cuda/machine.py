@@ -36,6 +36,11 @@ class Gpu:
         return self.capability >= 80
 
     @property
+    def shared_bytes(self) -> int:
+        """The most for a block. A saved model runs on later GPUs too, and some of those have only 99 kB."""
+        return 96 << 10 if self.capability >= 80 else gpu.STATIC_SHARED_BYTES
+
+    @property
     def packs_bytes(self) -> bool:
         return self.capability >= 72
 

@@ -124,6 +124,10 @@ class Writer(KernelWriter):
         self.runs_if, other.runs_if = dims.Binary("-", 1, condition), condition
         return [(self, False), (other, True)]
 
+    def divided(self, op: str, position: Expr, extent: Expr | int) -> Expr:
+        """No position is negative, and dividing without a sign takes fewer instructions."""
+        return intrinsics.unsigned(self.b, op, int32(position), int32(extent))
+
     def combiner(self, op: str, dtype: str) -> Callable[[Expr, Expr], Expr]:
         """Returns the function that takes one step of that reduction."""
         is_native = op != "sum" and dtype == "float32" and self.device.has_nan_extremes
@@ -202,20 +206,20 @@ class Space(IndexSpace):
             b.store(registers, lane, from_bool(run(lane), stored_dtype("bool")) if is_bool else run(lane))
         self._put(key, at, count, registers)
 
-    def evaluate(self, kernel: Kernel, root: Node, at: Sequence[Expr], count: int, anchor: Run | None = None) -> Run:
-        """Returns the elementwise expression of `root`, given the values of the kernel's anchor."""
+    def evaluate(self, kernel: Kernel, root: Node, at: Sequence[Expr], count: int, *anchors: Run) -> Run:
+        """Returns the elementwise expression of `root`, given the values of the kernel's anchors."""
         runs = {node: self.load(node, at, count) for node in kernel.operands(root)}
-        runs.update({kernel.anchor: anchor} if kernel.anchor and anchor else {})
+        runs.update(zip(kernel.anchors, anchors, strict=False))
         lower = functools.partial(_lower_for_cuda, self.writer.b)
         return lambda lane: evaluate(self.writer.b, kernel, root, lambda node: runs[node](lane), lower)
 
-    def finish(self, kernel: Kernel, at: Sequence[Expr], count: int, anchor: Run | None = None) -> None:
+    def finish(self, kernel: Kernel, at: Sequence[Expr], count: int, *anchors: Run) -> None:
         """Runs the kernel's epilogue, and stores its result."""
         b, result = self.writer.b, kernel.result
         if count % 4 or not self.writer.device.packs_bytes or not (clip := _last_clip(kernel)):
-            self.store(result, at, count, self.evaluate(kernel, result, at, count, anchor))
+            self.store(result, at, count, self.evaluate(kernel, result, at, count, *anchors))
             return
-        run, floats = self.evaluate(kernel, clip.inputs[0], at, count, anchor), b.local("float32", count)
+        run, floats = self.evaluate(kernel, clip.inputs[0], at, count, *anchors), b.local("float32", count)
         with b.loop(count, "unrolled") as lane:
             # Packing saturates, so only narrower bounds take instructions.
             is_whole = (clip.a_min, clip.a_max) == (0, 255)

@@ -50,8 +50,11 @@ def test_int8_instructions_without_spills(arch, instruction):
 
 @pytest.mark.slow
 @generates
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90"])
-@pytest.mark.parametrize("block", tiling.BLOCKS, ids=str)
+@pytest.mark.parametrize(
+    ("arch", "block"),
+    [(f"sm_{n}", block) for n in (75, 80, 86, 90) for block in tiling.BLOCKS if n > 75 or block.strips == 1],
+    ids=str,
+)
 def test_each_tiling_without_spills(arch, block, monkeypatch):
     monkeypatch.setattr(tiling.Problem, "choices", lambda self: [tiling.Tiling(block, min(2, self.iterations))])
     facts = inspect_source(relayq.build(case("fused epilogues")[0], f"cuda -arch={arch}").source(), arch)
@@ -104,12 +107,23 @@ def test_open_attention_and_decoding_without_spills(arch):
 
 
 @pytest.mark.slow
-def test_resnet_50_takes_at_most_58_launches():
+def test_resnet_50_takes_at_most_54_launches():
     graph = specialize(read_lowered(jobs.resnet([3, 4, 6, 3], is_bottleneck=True), None), {"x": (1, 3, 224, 224)})
     qmod = relayq.quantize(mod := dialect.write(graph), dataset=nets.samples(mod, 1))
     device = machine.describe({"arch": "sm_80"})
     kernels = Kernels(plan_on(read_lowered(qmod, None), device), device, "")
-    assert sum(map(len, kernels.launches.values())) == len(kernels.plan.calls) <= 58
+    assert sum(map(len, kernels.launches.values())) == len(kernels.plan.calls) <= 54
+
+
+@pytest.mark.slow
+@generates
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_the_most_accumulators_without_spills(arch):
+    """These shapes get the largest blocks, for a shortcut beside its layer and for attention's widest heads too."""
+    resnet, bert = jobs.resnet([1, 1], is_bottleneck=True, side=32), jobs.transformer(1, 256, 2)
+    for qmod, shape in [(nets.quantized(resnet), (512, 3, 32, 32)), (nets.quantized(bert, False), (64, 128, 256))]:
+        fixed = dialect.write(specialize(read_lowered(qmod, None), {"x": shape}))
+        assert inspect_source(relayq.build(fixed, f"cuda -arch={arch}").source(), arch).local_bytes == 0
 
 
 def test_padding_takes_no_launch(qmod):

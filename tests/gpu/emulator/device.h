@@ -89,6 +89,7 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip) {
 
 // An address in shared memory has 32 bits.
 static char shared_window;
+alignas(16) static char dynamic_shared[MOST_SHARED];
 inline uint64_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - &shared_window; }
 inline char* generic(unsigned address) { return &shared_window + int(address); }
 
@@ -148,7 +149,7 @@ template <class... Types, int... I> void call(void (*kernel)(Types...), uint64_t
 
 template <class... Types> Kernel describe(void (*)(Types...), void (*thread)(uint64_t*)) {
   static const int sizes[] = {sizeof(Types)..., 0};
-  return {thread, sizes, emulated_float_flags};
+  return {thread, sizes, emulated_float_flags, dynamic_shared, 48 << 10};
 }
 
 template <class... Types> void call(void (*kernel)(Types...), uint64_t* arguments) {

@@ -24,7 +24,7 @@ struct Launch {
   const Kernel* kernel;
   unsigned grid[3], block[3], shared;
   std::vector<uint64_t> values;
-  void operator()() { emulated_launch(kernel, values.data(), grid[0], block[0]); }
+  void operator()() { emulated_launch(kernel, values.data(), grid[0], block[0], shared); }
 };
 struct KernelParams { const Kernel* kernel; unsigned grid[3], block[3], shared; void **arguments, **extra; };
 
@@ -65,7 +65,7 @@ int read_launch(const KernelParams& given, Launch& launch) {
     memcpy(&launch.values.emplace_back(), *argument++, *size);
     if (*size == 8 && gpu_of((char*)launch.values.back()) != current) return ILLEGAL_ADDRESS;
   }
-  return given.grid[0] ? 0 : INVALID_VALUE;
+  return given.grid[0] && given.shared <= given.kernel->allowed_shared ? 0 : INVALID_VALUE;
 }
 }  // namespace
 
@@ -191,6 +191,10 @@ int cuModuleGetFunction(void** function, void* module, const char* name) {
   snprintf(symbol, sizeof symbol, "%s_emulated", name);
   return !(*function = dlsym(module, symbol));
 }
+int cuFuncSetAttribute(Kernel* kernel, int attribute, int value) {
+  enum { MOST_DYNAMIC_SHARED = 8 };
+  return attribute == MOST_DYNAMIC_SHARED && value <= MOST_SHARED ? kernel->allowed_shared = value, 0 : INVALID_VALUE;
+}
 int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** arguments) {
   Launch launch;
   if (int error = read_launch({kernel, {config->grid[0]}, {config->block[0]}, config->shared, arguments}, launch)) return error;
@@ -198,9 +202,9 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** ar
   return enqueue(config->stream, launch);
 }
 int cuLaunchKernel(
-    const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned size, unsigned, unsigned, unsigned,
+    const Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned size, unsigned, unsigned, unsigned shared,
     Stream* stream, void** arguments) {
-  LaunchConfig config = {{blocks}, {size}, 0, stream};
+  LaunchConfig config = {{blocks}, {size}, shared, stream};
   return cuLaunchKernelEx(&config, kernel, arguments);
 }
 

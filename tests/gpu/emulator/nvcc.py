@@ -18,6 +18,7 @@ def as_call(asm):
 
 
 def for_a_cpu(source):
+    source = re.sub(r"extern __shared__ .*?(\w+) (\w+)\[\];", r"\1* \2 = (\1*)dynamic_shared;", source)
     source = re.sub(r"alignas\(\d+\)", "__attribute__((aligned(16)))", re.sub(r"#include <.*>", "", source))
     source = re.sub(r'asm(?: volatile)?\("([\w.]+)(.*?);"(.*?)\);', as_call, source, flags=re.DOTALL)
     kernels = "".join(f"EMULATE({name})\n" for name in set(re.findall(r"\) (\w+_kernel\w*)\(", source)))

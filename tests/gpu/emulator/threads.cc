@@ -164,11 +164,14 @@ void emulated_wait(int pending) {
   }
 }
 
-void emulated_launch(const Kernel* given, uint64_t* values, unsigned blocks, unsigned size) {
+void emulated_launch(const Kernel* given, uint64_t* values, unsigned blocks, unsigned size, unsigned shared) {
   emulated_require(size % 32 == 0 && size <= 1024, "a block is not made of up to 32 whole warps");
   kernel = given, arguments = values;
   unsigned flags = __builtin_ia32_stmxcsr();
   __builtin_ia32_ldmxcsr(flags | kernel->float_flags);
+  memset(kernel->dynamic_shared, 0x5A, MOST_SHARED);
   for (blockIdx.x = blocks; blockIdx.x--;) run_block(size);
+  for (char* spare = kernel->dynamic_shared + shared; shared && spare < kernel->dynamic_shared + MOST_SHARED; ++spare)
+    emulated_require(*spare == 0x5A, "a kernel wrote past its dynamic shared memory");
   __builtin_ia32_ldmxcsr(flags);
 }

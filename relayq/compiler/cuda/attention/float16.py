@@ -2,6 +2,7 @@
 
 Each query, key and value is scaled by a power of two of its own before it is rounded, so none leaves float16's range.
 A value's scale moves into its weights, and each query's weights are in turn scaled by the largest of them so far.
+An error in a large score would be magnified, so queries and keys are each the sum of two float16s, or planes.
 
 A warp takes 16 queries, and a block shares each tile of keys and values. Lane `4 * g + t` has queries `g` and `g + 8`.
 Of their scores it has keys `2 * t` and `2 * t + 1` of every 8, and of their results channels `4 * t` on of every 16.
@@ -10,6 +11,7 @@ Of their scores it has keys `2 * t` and `2 * t + 1` of every 8, and of their res
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -28,7 +30,7 @@ _SIDE = 16  # of the squares that two `mma`s take: a warp's queries, and a step 
 _RUN, _QUAD = 4, 4  # the elements that a lane reads together, and the lanes that share a query
 _TOP = 2.0**14  # to which a largest magnitude is scaled, or to less than twice that
 _TINY = 2.0**-110  # the smallest scale, which leaves its reciprocal room
-_EXPONENT_BITS = 0x7F800000
+_EXPONENT_BITS, _FLOAT16_BITS = 0x7F800000, -(1 << 13)  # of a float32
 
 
 def _across(writer: Writer, combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr], lanes: int) -> Expr:
@@ -63,15 +65,19 @@ class _Vector:
                 with b.loop(count, "unrolled") as n:
                     b.store(self._floats, turn * _RUN + piece * count + n, run(n))
 
-    def rounded(self) -> tuple[Buffer, Expr]:
-        """Returns two words of float16s for each turn, and their scale."""
+    def rounded(self, planes: int) -> tuple[list[Buffer], Expr]:
+        """Returns two words of float16s for each turn in each plane, and their scale."""
         b, floats = self.writer.b, [tir.load(self._floats, n) for n in range(self.turns * _RUN)]
         peak = _across(self.writer, _larger, [float32(_TINY * _TOP), *map(tir.tir.abs, floats)], self.lanes)
-        bits = b.let(tir.tir.call_pure_extern("int32", "__float_as_int", peak) & _EXPONENT_BITS)
-        scale = b.let(tir.tir.call_pure_extern("float32", "__int_as_float", bits) * float32(1 / _TOP))
-        factor, words = intrinsics.quick_reciprocal(b, scale), b.local("int32", 2 * self.turns)
-        for word in range(2 * self.turns):
-            b.store(words, word, intrinsics.float16_pair(b, *(x * factor for x in floats[2 * word :][:2])))
+        scale = b.let(intrinsics.bits_of(peak, _EXPONENT_BITS) * float32(1 / _TOP))
+        factor, words = intrinsics.quick_reciprocal(b, scale), [b.local("int32", 2 * self.turns) for _ in range(planes)]
+        with b.loop(2 * self.turns, "unrolled") as word:
+            pair = [b.let(tir.load(self._floats, 2 * word + n) * factor) for n in (0, 1)]
+            for plane in words[:-1]:
+                high = [b.let(intrinsics.bits_of(x, _FLOAT16_BITS)) for x in pair]
+                b.store(plane, word, intrinsics.float16_pair(b, *high))
+                pair = [x - part for x, part in zip(pair, high, strict=True)]
+            b.store(words[-1], word, intrinsics.float16_pair(b, *pair))
         return words, scale
 
 
@@ -82,28 +88,30 @@ class _Tile:
     which lanes hold a query, and it gives a lane four neighbouring channels of a result.
     """
 
-    def __init__(self, vectors: Vectors, keys: int) -> None:
+    def __init__(self, vectors: Vectors, keys: int, planes: int) -> None:
         self.writer, self.b = writer, b = vectors.writer, vectors.writer.b
         self.own_key, lane = writer.unravel(b.thread, [keys, lanes := writer.threads // keys])
         self.vector = _Vector(vectors, lanes, lane)
         # The four spare words keep the rows of an `ldmatrix` in different banks.
         self.pitch = self.vector.turns * lanes * 2 + 4
-        self.words, self.scales = b.local("int32", keys * self.pitch, "shared"), b.local("float32", keys, "shared")
+        self.planes = [b.local("int32", keys * self.pitch, "shared") for _ in range(planes)]
+        self.scales = b.local("float32", keys, "shared")
 
     def share(self) -> None:
         b, vector = self.b, self.vector
-        words, scale = vector.rounded()
+        planes, scale = vector.rounded(len(self.planes))
         first = b.let(self.own_key * self.pitch + (vector.lane >> 2) * (_SIDE // 2) + (vector.lane & 3))
         with self.writer.loops([vector.turns, 2], "unrolled") as (turn, half):
-            b.store(self.words, first + turn * vector.lanes * 2 + half * _QUAD, tir.load(words, 2 * turn + half))
+            for shared, words in zip(self.planes, planes, strict=True):
+                b.store(shared, first + turn * vector.lanes * 2 + half * _QUAD, tir.load(words, 2 * turn + half))
         with b.when(vector.lane < 1):
             b.store(self.scales, self.own_key, scale)
 
-    def square(self, lane: Expr, first_key: int, step: int, transposes: bool) -> list[list[Expr]]:
+    def square(self, lane: Expr, plane: int, first_key: int, step: int, transposes: bool) -> list[list[Expr]]:
         """Loads 16 keys by 16 channels, as the right operands of two `mma`s: for 8 keys each, or for 8 channels."""
         b, words, (low, high) = self.b, self.b.local("int32", 4), ((lane >> 3) & 1, lane >> 4)
         key_half, channel_half = (low, high) if transposes else (high, low)
-        row = tir.address(self.words, ((lane & 7) + 8 * key_half) * self.pitch + 4 * channel_half)
+        row = tir.address(self.planes[plane], ((lane & 7) + 8 * key_half) * self.pitch + 4 * channel_half)
         intrinsics.load_matrices(b, tir.address(words, 0), row, first_key * self.pitch + step * _SIDE // 2, transposes)
         return [[tir.load(words, first), tir.load(words, first + 1)] for first in (0, 2)]
 
@@ -125,7 +133,7 @@ class Float16Attention:
         self.head = head = Head(writer, kernel, node, warps * _SIDE)
         warp, self.lane = writer.unravel(self.b.thread, [warps, WARP])
         self.member, self.rows = self.lane & 3, [self.b.let(warp * _SIDE + (self.lane >> 2) + n) for n in (0, 8)]
-        self.key, self.value = _Tile(head.key, self.keys), _Tile(head.value, self.keys)
+        self.key, self.value = _Tile(head.key, self.keys, planes=2), _Tile(head.value, self.keys, planes=1)
         self.own_keys, self.own_channels = self.keys // _QUAD, self.value.vector.steps * _RUN
         self.maxima, self.totals = writer.filled("float32", 2, LOWEST), writer.filled("float32", 2)
         # A query's sums of weighted values are its accumulators times its peak, over `_TOP`.
@@ -137,15 +145,18 @@ class Float16Attention:
             for tile in (self.key, self.value):
                 tile.vector.fetch(self.head.key_at(first_key + tile.own_key))
 
-    def _products(self, queries: Sequence[Buffer]) -> list[Buffer]:
-        """Returns this lane's dot products for each of its queries, before their scales."""
+    def _products(self, queries: Sequence[Sequence[Buffer]]) -> list[Buffer]:
+        """Returns this lane's dot products for each of its queries, before their scales.
+
+        The product of the two low planes is too small to matter.
+        """
         products = [self.writer.filled("float32", self.own_keys) for _ in queries]
-        for step in range(self.key.vector.steps):
-            left = [tir.load(words, 2 * step + half) for half in (0, 1) for words in queries]
-            for first in range(0, self.keys, _SIDE):
-                for half, right in enumerate(self.key.square(self.lane, first, step, transposes=False)):
-                    upper, lower = (tir.address(x, first // _QUAD + 2 * half) for x in products)
-                    intrinsics.mma_float16(self.b, upper, lower, left, right)
+        for step, first, plane in itertools.product(range(self.key.vector.steps), range(0, self.keys, _SIDE), (0, 1)):
+            square = self.key.square(self.lane, plane, first, step, transposes=False)
+            for query_plane, (half, right) in itertools.product(range(2 - plane), enumerate(square)):
+                left = [tir.load(query[query_plane], 2 * step + word) for word in (0, 1) for query in queries]
+                upper, lower = (tir.address(x, first // _QUAD + 2 * half) for x in products)
+                intrinsics.mma_float16(self.b, upper, lower, left, right)
         return products
 
     def _exp(self, x: Expr) -> Expr:
@@ -176,7 +187,7 @@ class Float16Attention:
         for first in range(0, self.keys, _SIDE):
             left = [tir.load(words, first // 8 + half) for half in (0, 1) for words in weights]
             for step in range(self.value.vector.steps):
-                for half, right in enumerate(self.value.square(self.lane, first, step, transposes=True)):
+                for half, right in enumerate(self.value.square(self.lane, 0, first, step, transposes=True)):
                     upper, lower = (tir.address(x, _RUN * step + 2 * half) for x in self.accumulators)
                     intrinsics.mma_float16(self.b, upper, lower, left, right)
 
@@ -202,7 +213,7 @@ class Float16Attention:
         for vector, at in zip(vectors, places, strict=True):
             vector.fetch(at)
         self._fetch(int32(0))
-        queries, query_scales = zip(*(x.rounded() for x in vectors), strict=True)
+        queries, query_scales = zip(*(x.rounded(planes=2) for x in vectors), strict=True)
         with self.writer.loops([ceil_div(head.keys, self.keys)]) as [turn]:
             first_key = b.let(int32(turn * self.keys))
             self.key.share()

@@ -54,8 +54,13 @@ class Gather:
             self._filled_word = int(np.full(self.depth, self.fill, view.dtype).view("int32")[0])
         self.origins = [b.local("int32", count) for _ in range(1 + len(matrix.border.axes if matrix.border else ()))]
         with b.loop(count, "unrolled") as turn:
-            for origins, value in zip(self.origins, matrix.origin(b.let(row(turn))), strict=True):
+            origin, *corner = matrix.origin(b.let(row(turn)))
+            for origins, value in zip(self.origins, [self._in_source(origin), *corner], strict=True):
                 b.store(origins, turn, int32(value))
+
+    def _in_source(self, elements: Expr) -> Expr:
+        """Converts an offset to the units of `source`."""
+        return int32(elements) >> (self.depth.bit_length() - 1) if self.words_per_load else elements
 
     def _loads(self, vector: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr | bool]]:
         """Opens loops over the loads of that vector of each row.
@@ -71,14 +76,12 @@ class Gather:
         with b.loop(VECTOR_WORDS * depth // size, "unrolled") as load:
             element = b.let(int32(vector * (VECTOR_WORDS * depth) + load * size))
             at = writer.unravel(element, matrix.extents)
-            offset = b.let(writer.dot(at, matrix.strides))
+            offset = b.let(self._in_source(writer.dot(at, matrix.strides)))
             conditions = [] if is_multiple(length, self.micro.tile_depth) else [element < writer.size(length)]
             with b.loop(self.count, "unrolled") as turn:
                 origin, *corner = (tir.load(origins, turn) for origins in self.origins)
                 inside = matrix.border.conditions(corner, at) if matrix.border else []
-                position = b.let(origin + offset)
-                start = position >> (depth.bit_length() - 1) if self.words_per_load else position
-                yield turn, load, start, all_of([*conditions, *inside])
+                yield turn, load, b.let(origin + offset), all_of([*conditions, *inside])
 
     def _insert(self, registers: Buffer, first_slot: Expr, number: Expr, element: Expr) -> None:
         """Puts element `number` of a vector in its word, in place of the fill."""
@@ -104,12 +107,16 @@ class Gather:
     def into_shared(self, shared: Buffer, place_of: Callable[[Expr], Expr], vector: Expr) -> None:
         """Starts asynchronous copies of that vector of each row, which pass through no register."""
         b, words = self.writer.b, self.words_per_load
-        filled = self.writer.filled(self.micro.word, words, self._filled_word)
         for turn, load, start, is_inside in self._loads(vector):
-            place = b.let(place_of(turn) + load * words)
+            target = tir.address(shared, b.let(place_of(turn) + load * words))
             with b.when(is_inside):
-                target, source = tir.address(shared, place), tir.address(self.source, start)
-                intrinsics.copy_async(b, target, source, self.bytes_per_load)
+                intrinsics.copy_async(b, target, tir.address(self.source, start), self.bytes_per_load)
+
+    def fill_shared(self, shared: Buffer, place_of: Callable[[Expr], Expr], vector: Expr) -> None:
+        """Stores the fill wherever `into_shared` copies nothing."""
+        b, words = self.writer.b, self.words_per_load
+        filled = self.writer.filled(self.micro.word, words, self._filled_word)
+        for turn, load, _, is_inside in self._loads(vector):
             if is_inside is not True:
                 with b.when(tir.tir.Not(is_inside)):
-                    self.writer.copy(shared, place, filled, 0, words, words)
+                    self.writer.copy(shared, b.let(place_of(turn) + load * words), filled, 0, words, words)

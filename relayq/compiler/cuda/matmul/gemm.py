@@ -18,7 +18,11 @@ from . import matvec
 from .product import Operands
 from .staging import Stage, pipeline
 from .tiling import Tiling
-from .warps import LANE_CHANNELS, VECTOR_WORDS, WARP_CHANNELS, SharedTiles
+from .warps import LANE_CHANNELS, TILE_WORDS, VECTOR_WORDS, WARP_CHANNELS, SharedTiles
+
+
+def _within(count: int, most: Dim) -> int:
+    return min(count, most) if isinstance(most, int) else count
 
 
 class Gemm:
@@ -28,7 +32,7 @@ class Gemm:
         self.operands, self.writer, self.b, self.block = operands, operands.writer, operands.writer.b, tiling.block
         rows, channels = ceil_div(operands.rows, self.block.rows), ceil_div(operands.channels, self.block.channels)
         self.counts = [*operands.batch, rows, operands.product.groups, channels]
-        self.results_per_thread = 2 * self.block.tiles * LANE_CHANNELS
+        self.results_per_thread = 2 * self.block.tiles * self.block.strips * LANE_CHANNELS
         tiles = dims.product(self.counts)
         self.splits: Dim = tiling.splits
         if isinstance(tiles, int):
@@ -48,32 +52,44 @@ class Gemm:
         available = dims.Binary("//", self.most_split_blocks, dims.Binary("max", tiles, 1))
         return dims.Binary("max", dims.Binary("min", available, most), 1)
 
+    def _own_iterations(self, operands: Operands, split: Expr) -> tuple[Expr, Expr, Dim]:
+        """Returns the first k-iteration of that split, their count, and a bound on the count that is known now."""
+        b, count, most = self.b, self.writer.size(operands.iterations), operands.iterations
+        if self.splits == 1:
+            return 0, count, most
+        first, end = (b.let(self.writer.divided("div", (split + n) * count, self.writer.size(self.splits))) for n in (0, 1))
+        return first, b.let(end - first), ceil_div(most, self.splits) if isinstance(self.splits, int) else most
+
     def write(self) -> None:
-        writer, b, block, operands, micro = self.writer, self.b, self.block, self.operands, self.operands.micro
-        tile, first, count, most = b.block, 0, writer.size(operands.iterations), operands.iterations
+        writer, b, block, micro = self.writer, self.b, self.block, self.operands.micro
+        tile, split = b.block, 0
         if self.splits != 1:
-            splits = writer.size(self.splits)
-            tile, split = b.let(tir.tir.truncdiv(b.block, splits)), b.let(tir.tir.truncmod(b.block, splits))
-            first, end = (b.let(tir.tir.truncdiv((split + n) * count, splits)) for n in (0, 1))
-            count, most = b.let(end - first), ceil_div(most, self.splits) if isinstance(self.splits, int) else most
+            tile, split = (b.let(writer.divided(op, b.block, writer.size(self.splits))) for op in ("div", "mod"))
         *batch, row_block, own_group, channel_block = writer.unravel(tile, self.counts)
         group, first_row, first_channel = [*batch, own_group], row_block * block.rows, channel_block * block.channels
         row_warp, channel_warp, lane = writer.unravel(b.thread, [block.row_warps, block.channel_warps, WARP])
-        row, channel = row_warp * 16 * block.tiles, channel_warp * WARP_CHANNELS
-        accumulators = [writer.filled(micro.word, self.results_per_thread) for _ in range(micro.planes)]
+        row, channel = row_warp * 16 * block.tiles, channel_warp * WARP_CHANNELS * block.strips
 
-        ahead = operands.problem.ahead(block)
-        ahead, slots = (min(n, most) if isinstance(most, int) else n for n in (ahead, ahead + 1))
-        stage = functools.partial(Stage, writer, slots=slots, micro=micro)
-        data = [stage(matrix, block.rows) for matrix in operands.data(group, first_row)]
-        weights = stage(operands.weights(group, first_channel), block.channels)
-        for slot in pipeline(writer, (*data, weights), ahead, first, count, most):
-            starts = slot * data[0].size, slot * weights.size
-            shared = SharedTiles([x.shared for x in data], weights.shared, *starts, row, channel, lane)
-            micro.multiply_tiles(writer, accumulators, shared, block.tiles)
-        with self._splits_added(accumulators, tile):
+        layers = {x: self._own_iterations(x, split) for x in (self.operands, *self.operands.partners)}
+        ahead = self.operands.problem.ahead(block)
+        slots = max(_within(ahead + 1, most) for *_, most in layers.values())
+        heights = [*[block.rows] * micro.planes, block.channels]
+        arrays = b.shared_arrays(micro.word, [slots * height * TILE_WORDS for height in heights])
+        results = []
+        for operands, (first, count, most) in layers.items():
+            if results:
+                # Slower warps may still be reading the last layer's k-tiles.
+                b.barrier()
+            results.append([writer.filled(micro.word, self.results_per_thread) for _ in range(micro.planes)])
+            matrices = [*operands.data(group, first_row), operands.weights(group, first_channel)]
+            stages = [Stage(writer, *x, micro) for x in zip(matrices, heights, arrays, strict=True)]
+            for slot in pipeline(writer, stages, _within(ahead, most), first, count, most):
+                starts = slot * stages[0].size, slot * stages[-1].size
+                shared = SharedTiles(arrays[:-1], arrays[-1], *starts, row, channel, lane, block.strips)
+                micro.multiply_tiles(writer, results[-1], shared, block.tiles)
+        with self._splits_added(results[0], tile):
             own_channel = first_channel + channel + LANE_CHANNELS * (lane & 3)
-            self._finish(accumulators, group, first_row + row + (lane >> 2), own_channel)
+            self._finish(results, group, first_row + row + (lane >> 2), own_channel)
 
     @contextlib.contextmanager
     def _splits_added(self, accumulators: Sequence[Buffer], tile: Expr) -> Iterator[None]:
@@ -113,22 +129,23 @@ class Gemm:
             yield
 
     def _finish(
-        self, accumulators: Sequence[Buffer], group: Sequence[Expr], first_row: Expr, first_channel: Expr
+        self, results: Sequence[Sequence[Buffer]], group: Sequence[Expr], first_row: Expr, first_channel: Expr
     ) -> None:
+        """`results` has the accumulators of each plane of each layer."""
         b, writer, block, operands = self.b, self.writer, self.block, self.operands
         count = run_length(operands.channels, LANE_CHANNELS)
 
-        def result(slot: Expr) -> Expr:
-            return operands.micro.joined([tir.load(x, slot) for x in accumulators], operands.node.dtype)
+        def result(accumulators: Sequence[Buffer], slot: Expr, lane: Expr) -> Expr:
+            return operands.micro.joined([tir.load(x, slot + lane) for x in accumulators], operands.node.dtype)
 
-        with writer.loops([2 * block.tiles, LANE_CHANNELS // count], "unrolled") as (i, run):
-            row, channel = b.let(first_row + 8 * i), b.let(first_channel + run * count)
+        with writer.loops([block.strips, 2 * block.tiles, LANE_CHANNELS // count], "unrolled") as (strip, i, run):
+            row, channel = b.let(first_row + 8 * i), b.let(first_channel + strip * WARP_CHANNELS + run * count)
             with (
                 writer.below(row, operands.rows, block.rows),
                 writer.below(channel, operands.channels, block.channels),
             ):
-                slot, at = LANE_CHANNELS * i + run * count, operands.at(group, row, channel)
-                operands.space.finish(operands.kernel, at, count, lambda lane: result(slot + lane))
+                slot, at = LANE_CHANNELS * (2 * block.tiles * strip + i) + run * count, operands.at(group, row, channel)
+                operands.space.finish(operands.kernel, at, count, *(functools.partial(result, x, slot) for x in results))
 
 
 @ANCHORED.writes(ops.Layer)

@@ -73,12 +73,15 @@ class Operands:
         self.batch, self._positions = batch_and_positions(self.space)
         self.rows, self.channels = dims.product(self._positions), node.shape[-1] // product.groups
         self.iterations = ceil_div(math.prod(product.taps) * product.length, micro.tile_depth)
+        others = kernel.anchors[1:] if node is kernel.anchor else []
+        self.partners: list[Operands] = [Operands(writer, kernel, x) for x in others if isinstance(x, ops.Layer)]
 
     @property
     def problem(self) -> Problem:
-        sizes = self.rows, self.channels, dims.product([*self.batch, self.product.groups]), self.iterations
+        iterations = sum(x.iterations for x in (self, *self.partners))
+        sizes = self.rows, self.channels, dims.product([*self.batch, self.product.groups]), iterations
         rows, channels, repeats, iterations = (max(dims.estimate(x, USUAL_SIZE), 1) for x in sizes)
-        return Problem(rows, channels, repeats, iterations, self.micro, self.writer.device)
+        return Problem(rows, channels, repeats, iterations, self.micro, self.writer.device, 1 + len(self.partners))
 
     def at(self, group: Sequence[Expr], row: Expr, channel: Expr) -> list[Expr]:
         """Returns the coordinates of one result in `space`."""

@@ -2,6 +2,7 @@
 
 A k-iteration reads a k-tile of `TILE_WORDS` words from each of `16 * tiles` rows of data and 32 rows of weights, in
 shared memory. Lane `4 * g + t` holds the accumulators of rows `g + 8 * i` and of channels `8 * t + c`, at `8 * i + c`.
+On tensor cores a warp may have a second such strip of 32 channels, whose accumulators follow those of the first.
 
 No instruction multiplies int16 by int8 on the tensor cores, so such data has two planes: its signed high bytes, and its
 unsigned low bytes. Each plane has int32 accumulators of its own, which the epilogue joins. A k-iteration then reads two
@@ -10,6 +11,7 @@ k-tiles of data for one of weights, and takes the planes apart in registers.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -27,6 +29,8 @@ VECTOR_WORDS, TILE_WORDS = 4, 16
 TILE_VECTORS = TILE_WORDS // VECTOR_WORDS
 WARP_CHANNELS, LANE_CHANNELS = 32, 8
 LOW_PLANE = 1
+SWIZZLE_ROWS = 32  # after which the swizzle repeats
+_PAIRS = LANE_CHANNELS // 2
 _HIGH_BYTES, _LOW_BYTES = 0x7531, 0x6420
 
 
@@ -46,6 +50,7 @@ class SharedTiles:
     first_row: Expr  # the warp's
     first_channel: Expr
     lane: Expr
+    strips: int
 
     def data_position(self, b: KernelBuilder, row: Expr, vector: Expr) -> Expr:
         return b.let(self.data_start + swizzled(b.let(self.first_row + row), vector))
@@ -126,23 +131,33 @@ class TensorCores(Dp4a):
 
     products_per_cycle = 2048
 
-    def multiply_tiles(self, writer: Writer, accumulators: Sequence[Buffer], shared: SharedTiles, tiles: int) -> None:
-        b, lane, pairs = writer.b, shared.lane, LANE_CHANNELS // 2
-        columns = b.local(self.word, pairs * VECTOR_WORDS)
-        rows = [b.local(self.word, VECTOR_WORDS) for _ in shared.data]
-        with b.loop(pairs, "unrolled") as pair:
+    def _columns(self, b: KernelBuilder, shared: SharedTiles) -> list[Buffer]:
+        """Loads the weights of each pair of a lane's channels, in each strip."""
+        lane, columns = shared.lane, []
+        for strip, pair in itertools.product(range(shared.strips), range(_PAIRS)):
             # Column g of the instruction's tile goes to lane t = g / 2, which owns channels 8 * t onward.
             channel = LANE_CHANNELS * ((lane & 7) >> 1) + 2 * pair + (lane & 1)
             source = tir.address(shared.weights, shared.weights_position(b, channel, lane >> 3))
-            intrinsics.load_matrices(b, tir.address(columns, pair * VECTOR_WORDS), source)
-        with writer.loops([2, tiles], "unrolled") as (half, tile):
-            position = shared.data_position(b, 16 * tile + (lane & 15), 2 * half + (lane >> 4))
-            for registers, source in zip(rows, shared.data, strict=True):
-                intrinsics.load_matrices(b, tir.address(registers, 0), tir.address(source, position))
-            fragments = zip(*(self.split(b, rows, k) for k in range(VECTOR_WORDS)), strict=True)
-            for plane, data in enumerate(fragments):
-                with b.loop(pairs, "unrolled") as pair:
-                    slots = (LANE_CHANNELS * (2 * tile + i) + 2 * pair for i in (0, 1))
+            columns.append(b.local(self.word, VECTOR_WORDS))
+            intrinsics.load_matrices(b, tir.address(columns[-1], 0), source, strip * WARP_CHANNELS * TILE_WORDS)
+        return columns
+
+    def _rows(self, b: KernelBuilder, shared: SharedTiles, tile: int, half: int) -> list[Sequence[Expr]]:
+        """Loads half the k-tile of 16 rows, and returns the fragments of each plane."""
+        # Sixteen rows on, the swizzle has swapped the halves. So two addresses and constants reach every tile.
+        position = shared.data_position(b, shared.lane & 15, 2 * (half ^ (tile & 1)) + (shared.lane >> 4))
+        rows = [b.local(self.word, VECTOR_WORDS) for _ in shared.data]
+        for registers, source in zip(rows, shared.data, strict=True):
+            intrinsics.load_matrices(b, tir.address(registers, 0), tir.address(source, position), 16 * tile * TILE_WORDS)
+        return list(zip(*(self.split(b, rows, k) for k in range(VECTOR_WORDS)), strict=True))
+
+    def multiply_tiles(self, writer: Writer, accumulators: Sequence[Buffer], shared: SharedTiles, tiles: int) -> None:
+        b, columns = writer.b, self._columns(writer.b, shared)
+        for half, tile in itertools.product(range(2), range(tiles)):
+            for plane, data in enumerate(self._rows(b, shared, tile, half)):
+                for number, column in enumerate(columns):
+                    strip, pair = divmod(number, _PAIRS)
+                    slots = (LANE_CHANNELS * (2 * (strip * tiles + tile) + i) + 2 * pair for i in (0, 1))
                     upper, lower = (tir.address(accumulators[plane], slot) for slot in slots)
-                    weights = [tir.load(columns, pair * VECTOR_WORDS + 2 * half + k) for k in (0, 1)]
+                    weights = [tir.load(column, 2 * half + k) for k in (0, 1)]
                     intrinsics.mma(b, upper, lower, data, weights, is_unsigned=plane == LOW_PLANE)
