@@ -12,7 +12,22 @@ from typing import Any
 import numpy as np
 
 from . import HAS_RELAY, cuda_compilers, dtype_of, own_pass_context, tvm
-from .tir import _CPU, _PREFIX, Buffer, Builder, Expr, address, _int32, _module, _pointer, _sequence, _text, bytes_of, tensor_at, tir
+from .tir import (
+    _CPU,
+    _PREFIX,
+    Buffer,
+    Builder,
+    Expr,
+    _int32,
+    _module,
+    _pointer,
+    _sequence,
+    _text,
+    address,
+    bytes_of,
+    tensor_at,
+    tir,
+)
 
 _LAUNCH_AXES = ["blockIdx.x", "threadIdx.x"]
 STATIC_SHARED_BYTES = 48 << 10  # the most that a kernel may declare. A launch can give it more.
@@ -84,7 +99,9 @@ def launch(b: Builder, name: str, arguments: Sequence[Expr], blocks: Expr | int,
         return _int32(x) if isinstance(x, int) else tir.Cast("int32", x) if isinstance(x, tir.Var) else x
 
     with b.when(isinstance(blocks, int) or blocks > 0):
-        b.emit(tir.Evaluate(tir.call_packed(name, *map(narrowed, (*arguments, blocks, threads, *[shared] * bool(shared))))))
+        b.emit(
+            tir.Evaluate(tir.call_packed(name, *map(narrowed, (*arguments, blocks, threads, *[shared] * bool(shared)))))
+        )
 
 
 def copy(b: Builder, direction: str, tensor: tuple[Expr, Sequence[Expr], str], host: Expr, size: Expr) -> None:

@@ -112,7 +112,9 @@ def many_rows():
         levels = ops.clip(ops.subtract(ops.multiply(centered, 1.7), spread), 1, 254)
         return centered, spread, ops.cast(ops.cast(levels, "int32"), "uint8")
 
-    return net.module(*(y for shape in [(70, 776), (300, 68), (3, 9001)] for y in steps(net.input(*shape, dtype="int8"))))
+    return net.module(
+        *(y for shape in [(70, 776), (300, 68), (3, 9001)] for y in steps(net.input(*shape, dtype="int8")))
+    )
 
 
 def open_rows():

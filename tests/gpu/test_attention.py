@@ -99,8 +99,8 @@ def test_each_spelling_on_tensor_cores(cuda, after_8_bits, make):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(130, 128, 64, 64, (8,)), pytest.param((128, 45, 128, 40, (8,)), marks=pytest.mark.slow), (9, 21, 80, 126, ())],
-    ids=["eight warps", "eight warps and wide heads", "four warps"],
+    [(130, 128, 64, 64, (8,)),  (9, 21, 80, 126, ())],
+    ids=["many queries", "wide heads"],
 )
 def test_fixed_shapes_on_tensor_cores(cuda, after_8_bits, sizes):
     case, model = fused(lambda net: plain(net, *sizes), cuda)
@@ -116,7 +116,9 @@ def test_operands_outside_the_range_of_float16(cuda, after_8_bits):
 
     def scaled(*factors, bias=0):
         feed = case.feed(7, 70)
-        return {name: np.float32(feed[name] * x) for name, x in zip("xyz", factors, strict=True)} | {"u": feed["u"] + bias}
+        return {name: np.float32(feed[name] * x) for name, x in zip("xyz", factors, strict=True)} | {
+            "u": feed["u"] + bias
+        }
 
     hidden = np.arange(70) % 9 == 0
     huge, mask = np.where(hidden, 1e30, 1), np.where(hidden, np.float32(-np.inf), np.float32(0))

@@ -69,7 +69,9 @@ class Job(contextlib.ExitStack):
             c_int(x) if isinstance(x, int) else c_void_p(self._addresses[x[0]] + x[1]) for x in launch["arguments"]
         ]
         kernel = launch["kernel"]
-        return self.gpu.launcher(self._modules[kernel], kernel, launch["blocks"], launch["threads"], launch["shared_bytes"], values)
+        return self.gpu.launcher(
+            self._modules[kernel], kernel, launch["blocks"], launch["threads"], launch["shared_bytes"], values
+        )
 
     def _run(self, steps: Iterable[Iterable[Callable[[], None]]]) -> None:
         """From junk, so that nothing passes on what an earlier run left."""

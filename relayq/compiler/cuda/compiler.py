@@ -96,7 +96,9 @@ class Kernels:
         self._definitions |= writer.b.definitions
         blocks = writer.blocks if writer.runs_if == 1 else dims.Binary("*", writer.blocks, writer.runs_if)
         function = writer.b.device_kernel(blocks if isinstance(blocks, int) else _MOST_BYTES, writer.threads)
-        return Launch(self._functions.add(function), writer.arguments, blocks, writer.threads, writer.b.dynamic_shared_bytes)
+        return Launch(
+            self._functions.add(function), writer.arguments, blocks, writer.threads, writer.b.dynamic_shared_bytes
+        )
 
     def _write(self, call: KernelCall) -> list[Launch]:
         writer = self.writer()
@@ -117,7 +119,9 @@ def _launching(launches: Sequence[Launch]) -> CallSite:
     def write(b: tir.Builder, values: list[tir.Expr]) -> None:
         left = iter(values)
         for launch in launches:
-            gpu.launch(b, launch.name, [next(left) for _ in launch.arguments], next(left), launch.threads, launch.shared_bytes)
+            gpu.launch(
+                b, launch.name, [next(left) for _ in launch.arguments], next(left), launch.threads, launch.shared_bytes
+            )
 
     return CallSite([x for launch in launches for x in (*launch.arguments, launch.blocks)], write)
 

@@ -56,7 +56,9 @@ def _last_clip(kernel: Kernel) -> ops.Clip | None:
         case _:
             return None
     match whole:
-        case ops.Cast(dtype="int32", inputs=[ops.Clip(dtype="float32") as clip]) if 0 <= clip.a_min <= clip.a_max <= 255:
+        case ops.Cast(dtype="int32", inputs=[ops.Clip(dtype="float32") as clip]) if (
+            0 <= clip.a_min <= clip.a_max <= 255
+        ):
             return clip if kernel.inlined.issuperset([*steps, clip]) else None
     return None
 

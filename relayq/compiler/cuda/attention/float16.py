@@ -34,7 +34,7 @@ _EXPONENT_BITS, _FLOAT16_BITS = 0x7F800000, -(1 << 13)  # of a float32
 
 
 def _across(writer: Writer, combine: Callable[[Expr, Expr], Expr], values: Sequence[Expr], lanes: int) -> Expr:
-    """Reduces the values of `lanes` neighbours. A register hides the chain from TVM's analyzer, which would expand it."""
+    """Reduces the values of `lanes` neighbours, in place, since TVM's analyzer would expand a chain."""
     b = writer.b
     b.store(total := b.local("float32", 1), 0, functools.reduce(combine, values))
     for level in range(lanes.bit_length() - 1):
@@ -127,9 +127,10 @@ class Float16Attention:
     def __init__(self, writer: Writer, kernel: Kernel, node: Attention) -> None:
         self.writer, self.b, self.kernel = writer, writer.b, kernel
         *heads, queries, _ = (dims.estimate(dim, 1) for dim in node.shape)
-        # Larger blocks round each key less often, but may leave multiprocessors idle.
-        warps = 8 if math.prod(heads) * (queries // (8 * _SIDE)) >= writer.device.processors else 4
-        writer.threads, self.keys = warps * WARP, 64 if warps == 8 and widest(node) <= 64 else 32
+        # Larger blocks round each key less often, but may leave multiprocessors idle. Wide heads need their registers.
+        is_wide, fills = widest(node) > 64, math.prod(heads) * (queries // (8 * _SIDE)) >= writer.device.processors
+        warps = 8 if is_wide or fills else 4
+        writer.threads, self.keys = warps * WARP, 64 if fills and not is_wide else 32
         self.head = head = Head(writer, kernel, node, warps * _SIDE)
         warp, self.lane = writer.unravel(self.b.thread, [warps, WARP])
         self.member, self.rows = self.lane & 3, [self.b.let(warp * _SIDE + (self.lane >> 2) + n) for n in (0, 8)]
@@ -209,7 +210,10 @@ class Float16Attention:
 
     def write(self) -> None:
         b, head = self.b, self.head
-        places, vectors = list(map(head.query_at, self.rows)), [_Vector(head.query, _QUAD, self.member) for _ in self.rows]
+        places, vectors = (
+            list(map(head.query_at, self.rows)),
+            [_Vector(head.query, _QUAD, self.member) for _ in self.rows],
+        )
         for vector, at in zip(vectors, places, strict=True):
             vector.fetch(at)
         self._fetch(int32(0))

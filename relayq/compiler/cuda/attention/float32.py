@@ -173,7 +173,9 @@ class Float32Attention:
                         partial = tir.load(accumulators, place * width + element + n)
                         b.store(merged, n, factor * partial + tir.load(merged, n))
                 at, divisor = [*head.own, head.first_row + row, element], tir.load(total, 0)
-                head.result.finish(self.kernel, at, count, lambda n: head.guarded(divisor, tir.load(merged, n) / divisor))
+                head.result.finish(
+                    self.kernel, at, count, lambda n: head.guarded(divisor, tir.load(merged, n) / divisor)
+                )
 
     def write(self) -> None:
         b, queries = self.b, self.writer.filled("float32", self.rows * self.query.slots)

@@ -61,7 +61,10 @@ class Head:
         self.first_row, self._shared = block * rows, [*self.own[:-1], self.own[-1] // node.group]
         by_key = [*range(node.rank - 2), node.rank - 1, node.rank - 2]
         value_codes, key_codes = (others.pop(), others.pop().transposed(by_key)) if node.row_scales else (None, None)
-        self.query, self.key = Vectors(writer, query), Vectors(writer, key.transposed(by_key), key_codes, node.row_scales)
+        self.query, self.key = (
+            Vectors(writer, query),
+            Vectors(writer, key.transposed(by_key), key_codes, node.row_scales),
+        )
         self.value = Vectors(writer, value, value_codes, node.row_scales)
         self.result = _space(writer, node.shape, epilogue_views(writer, kernel))
         raw, *operands = node.scores.inputs

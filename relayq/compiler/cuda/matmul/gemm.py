@@ -75,7 +75,7 @@ class Gemm:
         slots = max(_within(ahead + 1, most) for *_, most in layers.values())
         heights = [*[block.rows] * micro.planes, block.channels]
         arrays = b.shared_arrays(micro.word, [slots * height * TILE_WORDS for height in heights])
-        results = []
+        results: list[list[Buffer]] = []
         for operands, (first, count, most) in layers.items():
             if results:
                 # Slower warps may still be reading the last layer's k-tiles.

@@ -108,7 +108,9 @@ class Problem:
         # A block waits for its first operands and for its epilogue's, which only other blocks beside it can hide.
         residents = max(_REGISTERS // (block.threads * (self._accumulators(block) + _OTHER_REGISTERS)), 1)
         waiting = ceil_div(waves, residents) * 2 * _LATENCY
-        return ceil_div(self.iterations, tiling.splits) * iteration + joining * (tiling.splits > 1) + finishing + waiting
+        return (
+            ceil_div(self.iterations, tiling.splits) * iteration + joining * (tiling.splits > 1) + finishing + waiting
+        )
 
     def choices(self) -> list[Tiling]:
         """Returns the tilings that fit a multiprocessor, with the quickest first."""
@@ -121,7 +123,9 @@ class Problem:
 
         def may_split(block: Block, splits: int) -> bool:
             is_narrow = self._tiles(block) * splits <= min(2 * self.device.processors, COUNTERS)
-            return splits == 1 or (self._word_bytes == 4 and self.layers == 1 and splits <= self.iterations and is_narrow)
+            return splits == 1 or (
+                self._word_bytes == 4 and self.layers == 1 and splits <= self.iterations and is_narrow
+            )
 
         tilings = [Tiling(block, n) for block in filter(fits, BLOCKS) for n in SPLITS if may_split(block, n)]
         return sorted(tilings, key=self.cycles)

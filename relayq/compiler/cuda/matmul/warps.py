@@ -148,7 +148,9 @@ class TensorCores(Dp4a):
         position = shared.data_position(b, shared.lane & 15, 2 * (half ^ (tile & 1)) + (shared.lane >> 4))
         rows = [b.local(self.word, VECTOR_WORDS) for _ in shared.data]
         for registers, source in zip(rows, shared.data, strict=True):
-            intrinsics.load_matrices(b, tir.address(registers, 0), tir.address(source, position), 16 * tile * TILE_WORDS)
+            intrinsics.load_matrices(
+                b, tir.address(registers, 0), tir.address(source, position), 16 * tile * TILE_WORDS
+            )
         return list(zip(*(self.split(b, rows, k) for k in range(VECTOR_WORDS)), strict=True))
 
     def multiply_tiles(self, writer: Writer, accumulators: Sequence[Buffer], shared: SharedTiles, tiles: int) -> None:
