@@ -99,7 +99,7 @@ def test_each_spelling_on_tensor_cores(cuda, after_8_bits, make):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(130, 128, 64, 64, (8,)),  (9, 21, 80, 126, ())],
+    [(130, 128, 64, 64, (8,)), (9, 21, 80, 126, ())],
     ids=["many queries", "wide heads"],
 )
 def test_fixed_shapes_on_tensor_cores(cuda, after_8_bits, sizes):

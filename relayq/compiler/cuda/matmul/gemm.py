@@ -57,7 +57,9 @@ class Gemm:
         b, count, most = self.b, self.writer.size(operands.iterations), operands.iterations
         if self.splits == 1:
             return 0, count, most
-        first, end = (b.let(self.writer.divided("div", (split + n) * count, self.writer.size(self.splits))) for n in (0, 1))
+        first, end = (
+            b.let(self.writer.divided("div", (split + n) * count, self.writer.size(self.splits))) for n in (0, 1)
+        )
         return first, b.let(end - first), ceil_div(most, self.splits) if isinstance(self.splits, int) else most
 
     def write(self) -> None:
@@ -138,14 +140,18 @@ class Gemm:
         def result(accumulators: Sequence[Buffer], slot: Expr, lane: Expr) -> Expr:
             return operands.micro.joined([tir.load(x, slot + lane) for x in accumulators], operands.node.dtype)
 
-        with writer.loops([block.strips, 2 * block.tiles, LANE_CHANNELS // count], "unrolled") as (strip, i, run):
-            row, channel = b.let(first_row + 8 * i), b.let(first_channel + strip * WARP_CHANNELS + run * count)
+        for strip in range(block.strips):
+            # ptxas would load the operands of both strips early, and spill, but moves no load out of a branch.
             with (
-                writer.below(row, operands.rows, block.rows),
-                writer.below(channel, operands.channels, block.channels),
+                b.when(strip == 0 or first_row < writer.size(operands.rows)),
+                writer.loops([2 * block.tiles, LANE_CHANNELS // count], "unrolled") as (i, run),
+                writer.below(row := b.let(first_row + 8 * i), operands.rows, block.rows),
             ):
-                slot, at = LANE_CHANNELS * (2 * block.tiles * strip + i) + run * count, operands.at(group, row, channel)
-                operands.space.finish(operands.kernel, at, count, *(functools.partial(result, x, slot) for x in results))
+                channel = b.let(first_channel + strip * WARP_CHANNELS + run * count)
+                with writer.below(channel, operands.channels, block.channels):
+                    slot = LANE_CHANNELS * (2 * block.tiles * strip + i) + run * count
+                    runs = (functools.partial(result, x, slot) for x in results)
+                    operands.space.finish(operands.kernel, operands.at(group, row, channel), count, *runs)
 
 
 @ANCHORED.writes(ops.Layer)
