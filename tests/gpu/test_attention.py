@@ -76,7 +76,7 @@ def check_16_bits(case, model, feeds):
     assert "relayq_mma_float16" in model.source()
     for feed in feeds:
         [expected], [actual] = case.expected(feed), model.run(feed)
-        assert nets.sqnr(expected, actual) > 62 if expected.any() else np.array_equal(expected, actual)
+        assert nets.sqnr(expected, actual) > 100 if expected.any() else np.array_equal(expected, actual)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_operands_outside_the_range_of_float16(cuda, after_8_bits):
     feed = scaled(1, 1, 1)
     feed["x"][:3, 0], feed["z"][40, 5] = [np.nan, np.inf, -np.inf], np.nan
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(model.run(feed)[0], case.expected(feed)[0], atol=2e-3)
+        np.testing.assert_allclose(model.run(feed)[0], case.expected(feed)[0], atol=2e-5)
 
 
 @pytest.mark.slow

@@ -2,7 +2,8 @@
 
 Each query, key and value is scaled by a power of two of its own before it is rounded, so none leaves float16's range.
 A value's scale moves into its weights, and each query's weights are in turn scaled by the largest of them so far.
-An error in a large score would be magnified, so queries and keys are each the sum of two float16s, or planes.
+Every operand is the sum of two float16s, or planes. With one, an error in a large score would be magnified, and later
+layers would round many of their inputs otherwise than the reference does.
 
 A warp takes 16 queries, and a block shares each tile of keys and values. Lane `4 * g + t` has queries `g` and `g + 8`.
 Of their scores it has keys `2 * t` and `2 * t + 1` of every 8, and of their results channels `4 * t` on of every 16.
@@ -16,6 +17,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ....compat import tir
+from ....compat.gpu import KernelBuilder
 from ....compat.tir import Buffer, Expr
 from ....ir import dims
 from ....ir.dims import ceil_div
@@ -28,6 +30,7 @@ from .heads import LOWEST, Head, Vectors, float32, widest
 WIDEST = 128  # Wider heads would spill.
 _SIDE = 16  # of the squares that two `mma`s take: a warp's queries, and a step of channels or of keys
 _RUN, _QUAD = 4, 4  # the elements that a lane reads together, and the lanes that share a query
+_PLANES = 2
 _TOP = 2.0**14  # to which a largest magnitude is scaled, or to less than twice that
 _TINY = 2.0**-110  # the smallest scale, which leaves its reciprocal room
 _EXPONENT_BITS, _FLOAT16_BITS = 0x7F800000, -(1 << 13)  # of a float32
@@ -45,6 +48,17 @@ def _across(writer: Writer, combine: Callable[[Expr, Expr], Expr], values: Seque
 def _larger(x: Expr, y: Expr) -> Expr:
     """A NaN is never the larger one. It spoils the sums instead."""
     return tir.tir.call_pure_extern("float32", "fmaxf", x, y)
+
+
+def _planes(b: KernelBuilder, floats: Buffer, count: int, factor: Expr) -> list[Buffer]:
+    """Scales `count` floats, and returns their high and their low parts, as pairs of float16s."""
+    high, low = (b.local("int32", count // 2) for _ in range(_PLANES))
+    with b.loop(count // 2, "unrolled") as word:
+        pair = [b.let(tir.load(floats, 2 * word + n) * factor) for n in (0, 1)]
+        parts = [b.let(intrinsics.bits_of(x, _FLOAT16_BITS)) for x in pair]
+        b.store(high, word, intrinsics.float16_pair(b, *parts))
+        b.store(low, word, intrinsics.float16_pair(b, *(x - part for x, part in zip(pair, parts, strict=True))))
+    return [high, low]
 
 
 class _Vector:
@@ -65,20 +79,12 @@ class _Vector:
                 with b.loop(count, "unrolled") as n:
                     b.store(self._floats, turn * _RUN + piece * count + n, run(n))
 
-    def rounded(self, planes: int) -> tuple[list[Buffer], Expr]:
+    def rounded(self) -> tuple[list[Buffer], Expr]:
         """Returns two words of float16s for each turn in each plane, and their scale."""
         b, floats = self.writer.b, [tir.load(self._floats, n) for n in range(self.turns * _RUN)]
         peak = _across(self.writer, _larger, [float32(_TINY * _TOP), *map(tir.tir.abs, floats)], self.lanes)
         scale = b.let(intrinsics.bits_of(peak, _EXPONENT_BITS) * float32(1 / _TOP))
-        factor, words = intrinsics.quick_reciprocal(b, scale), [b.local("int32", 2 * self.turns) for _ in range(planes)]
-        with b.loop(2 * self.turns, "unrolled") as word:
-            pair = [b.let(tir.load(self._floats, 2 * word + n) * factor) for n in (0, 1)]
-            for plane in words[:-1]:
-                high = [b.let(intrinsics.bits_of(x, _FLOAT16_BITS)) for x in pair]
-                b.store(plane, word, intrinsics.float16_pair(b, *high))
-                pair = [x - part for x, part in zip(pair, high, strict=True)]
-            b.store(words[-1], word, intrinsics.float16_pair(b, *pair))
-        return words, scale
+        return _planes(b, self._floats, len(floats), intrinsics.quick_reciprocal(b, scale)), scale
 
 
 class _Tile:
@@ -88,18 +94,18 @@ class _Tile:
     which lanes hold a query, and it gives a lane four neighbouring channels of a result.
     """
 
-    def __init__(self, vectors: Vectors, keys: int, planes: int) -> None:
+    def __init__(self, vectors: Vectors, keys: int) -> None:
         self.writer, self.b = writer, b = vectors.writer, vectors.writer.b
         self.own_key, lane = writer.unravel(b.thread, [keys, lanes := writer.threads // keys])
         self.vector = _Vector(vectors, lanes, lane)
         # The four spare words keep the rows of an `ldmatrix` in different banks.
         self.pitch = self.vector.turns * lanes * 2 + 4
-        self.planes = [b.local("int32", keys * self.pitch, "shared") for _ in range(planes)]
+        self.planes = [b.local("int32", keys * self.pitch, "shared") for _ in range(_PLANES)]
         self.scales = b.local("float32", keys, "shared")
 
     def share(self) -> None:
         b, vector = self.b, self.vector
-        planes, scale = vector.rounded(len(self.planes))
+        planes, scale = vector.rounded()
         first = b.let(self.own_key * self.pitch + (vector.lane >> 2) * (_SIDE // 2) + (vector.lane & 3))
         with self.writer.loops([vector.turns, 2], "unrolled") as (turn, half):
             for shared, words in zip(self.planes, planes, strict=True):
@@ -107,7 +113,7 @@ class _Tile:
         with b.when(vector.lane < 1):
             b.store(self.scales, self.own_key, scale)
 
-    def square(self, lane: Expr, plane: int, first_key: int, step: int, transposes: bool) -> list[list[Expr]]:
+    def square(self, lane: Expr, first_key: int, step: int, transposes: bool, plane: int) -> list[list[Expr]]:
         """Loads 16 keys by 16 channels, as the right operands of two `mma`s: for 8 keys each, or for 8 channels."""
         b, words, (low, high) = self.b, self.b.local("int32", 4), ((lane >> 3) & 1, lane >> 4)
         key_half, channel_half = (low, high) if transposes else (high, low)
@@ -134,7 +140,7 @@ class Float16Attention:
         self.head = head = Head(writer, kernel, node, warps * _SIDE)
         warp, self.lane = writer.unravel(self.b.thread, [warps, WARP])
         self.member, self.rows = self.lane & 3, [self.b.let(warp * _SIDE + (self.lane >> 2) + n) for n in (0, 8)]
-        self.key, self.value = _Tile(head.key, self.keys, planes=2), _Tile(head.value, self.keys, planes=1)
+        self.key, self.value = _Tile(head.key, self.keys), _Tile(head.value, self.keys)
         self.own_keys, self.own_channels = self.keys // _QUAD, self.value.vector.steps * _RUN
         self.maxima, self.totals = writer.filled("float32", 2, LOWEST), writer.filled("float32", 2)
         # A query's sums of weighted values are its accumulators times its peak, over `_TOP`.
@@ -146,25 +152,34 @@ class Float16Attention:
             for tile in (self.key, self.value):
                 tile.vector.fetch(self.head.key_at(first_key + tile.own_key))
 
-    def _products(self, queries: Sequence[Sequence[Buffer]]) -> list[Buffer]:
-        """Returns this lane's dot products for each of its queries, before their scales.
-
-        The product of the two low planes is too small to matter.
-        """
-        products = [self.writer.filled("float32", self.own_keys) for _ in queries]
-        for step, first, plane in itertools.product(range(self.key.vector.steps), range(0, self.keys, _SIDE), (0, 1)):
-            square = self.key.square(self.lane, plane, first, step, transposes=False)
-            for query_plane, (half, right) in itertools.product(range(2 - plane), enumerate(square)):
-                left = [tir.load(query[query_plane], 2 * step + word) for word in (0, 1) for query in queries]
-                upper, lower = (tir.address(x, first // _QUAD + 2 * half) for x in products)
+    def _multiply(
+        self,
+        sums: Sequence[Buffer],
+        slot: int,
+        rows: Sequence[Sequence[Buffer]],
+        word: int,
+        square: Callable[[int], list[list[Expr]]],
+    ) -> None:
+        """Multiplies two words of each row's planes by those of a square. The two low planes' product is too small."""
+        for plane in range(_PLANES):
+            for row_plane, (half, right) in itertools.product(range(_PLANES - plane), enumerate(square(plane))):
+                left = [tir.load(planes[row_plane], word + n) for n in (0, 1) for planes in rows]
+                upper, lower = (tir.address(x, slot + 2 * half) for x in sums)
                 intrinsics.mma_float16(self.b, upper, lower, left, right)
+
+    def _products(self, queries: Sequence[Sequence[Buffer]]) -> list[Buffer]:
+        """Returns this lane's dot products for each of its queries, before their scales."""
+        products = [self.writer.filled("float32", self.own_keys) for _ in queries]
+        for step, first in itertools.product(range(self.key.vector.steps), range(0, self.keys, _SIDE)):
+            square = functools.partial(self.key.square, self.lane, first, step, False)
+            self._multiply(products, first // _QUAD, queries, 2 * step, square)
         return products
 
     def _exp(self, x: Expr) -> Expr:
         return intrinsics.quick_exp2(self.b, x * float32(math.log2(math.e)))
 
-    def _weights(self, row: int, scores: Buffer, value_scales: Buffer) -> Buffer:
-        """Takes a step of a query's softmax, and returns its weights as pairs of float16s."""
+    def _weights(self, row: int, scores: Buffer, value_scales: Buffer) -> list[Buffer]:
+        """Takes a step of a query's softmax, and returns the planes of its weights."""
         b, own = self.b, [tir.load(scores, n) for n in range(self.own_keys)]
         maximum = _across(self.writer, _larger, [tir.load(self.maxima, row), *own], _QUAD)
         decay = self._exp(tir.load(self.maxima, row) - maximum)
@@ -176,21 +191,16 @@ class Float16Attention:
             b.store(scores, n, weight * tir.load(value_scales, n))
         old_peak = b.let(tir.load(self.peaks, row) * decay)
         b.store(self.peaks, row, peak := _across(self.writer, _larger, [float32(_TINY), old_peak, *own], _QUAD))
-        reciprocal, words = intrinsics.quick_reciprocal(b, peak), b.local("int32", self.own_keys // 2)
+        reciprocal = intrinsics.quick_reciprocal(b, peak)
         shrink, factor = b.let(old_peak * reciprocal), b.let(reciprocal * float32(_TOP))
         with b.loop(self.own_channels, "unrolled") as n:
             b.store(self.accumulators[row], n, tir.load(self.accumulators[row], n) * shrink)
-        with b.loop(self.own_keys // 2, "unrolled") as pair:
-            b.store(words, pair, intrinsics.float16_pair(b, *(tir.load(scores, 2 * pair + n) * factor for n in (0, 1))))
-        return words
+        return _planes(b, scores, self.own_keys, factor)
 
-    def _add_values(self, weights: Sequence[Buffer]) -> None:
-        for first in range(0, self.keys, _SIDE):
-            left = [tir.load(words, first // 8 + half) for half in (0, 1) for words in weights]
-            for step in range(self.value.vector.steps):
-                for half, right in enumerate(self.value.square(self.lane, 0, first, step, transposes=True)):
-                    upper, lower = (tir.address(x, _RUN * step + 2 * half) for x in self.accumulators)
-                    intrinsics.mma_float16(self.b, upper, lower, left, right)
+    def _add_values(self, weights: Sequence[Sequence[Buffer]]) -> None:
+        for first, step in itertools.product(range(0, self.keys, _SIDE), range(self.value.vector.steps)):
+            square = functools.partial(self.value.square, self.lane, first, step, True)
+            self._multiply(self.accumulators, _RUN * step, weights, first // 8, square)
 
     def _finish(self, row: int) -> None:
         b, writer, head, width = self.b, self.writer, self.head, self.value.vector.width
@@ -217,14 +227,12 @@ class Float16Attention:
         for vector, at in zip(vectors, places, strict=True):
             vector.fetch(at)
         self._fetch(int32(0))
-        queries, query_scales = zip(*(x.rounded(planes=2) for x in vectors), strict=True)
+        queries, query_scales = zip(*(x.rounded() for x in vectors), strict=True)
         with self.writer.loops([ceil_div(head.keys, self.keys)]) as [turn]:
             first_key = b.let(int32(turn * self.keys))
             self.key.share()
             self.value.share()
             b.barrier()
-            # The next tile is on its way while this one is multiplied.
-            self._fetch(first_key + self.keys)
             scores, key_scales = self._products(queries), self.key.own_scales(self.member, self.own_keys)
             with b.loop(self.own_keys, "unrolled") as n:
                 key = b.let(first_key + 8 * (n >> 1) + (n & 1) + 2 * self.member)
@@ -232,7 +240,10 @@ class Float16Attention:
                     product = tir.load(own, n) * (scale * tir.load(key_scales, n))
                     b.store(own, n, head.score(at, key, product, self.keys))
             value_scales = self.value.own_scales(self.member, self.own_keys)
-            self._add_values([self._weights(row, own, value_scales) for row, own in enumerate(scores)])
+            weights = [self._weights(row, own, value_scales) for row, own in enumerate(scores)]
+            # The next tile is on its way while the values are multiplied. Before that, a mask needs the registers.
+            self._fetch(first_key + self.keys)
+            self._add_values(weights)
             b.barrier()
         for row in range(len(self.rows)):
             self._finish(row)
