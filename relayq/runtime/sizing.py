@@ -119,7 +119,9 @@ class Sizer:
 
     def _evaluated(self, shapes: Shapes, symbols: dict[Symbol, int], variables: Sequence[int]) -> RunSizes:
         """`variables` has the values of those that the sizes read."""
-        values = iter(self._sizes(symbols | {self._variables[n]: x for n, x in zip(self._read, variables, strict=True)}))
+        values = iter(
+            self._sizes(symbols | {self._variables[n]: x for n, x in zip(self._read, variables, strict=True)})
+        )
         distinct = [tuple(max(next(values), 0) for _ in shape) for shape in self._shapes]
         outputs, arena, macs = tuple(map(distinct.__getitem__, self._output_forms)), next(values), list(values)
         return RunSizes(shapes, outputs, arena, tuple(map(macs.__getitem__, self._mac_forms)))
