@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from ...compat import PrimFunc, tir
 from ...compat.code import Code
 from ...ir import Graph, Mismatch, dims, ops
 from ...ir.dims import ceil_div
 from ...ir.passes.manager import Pass
-from ..codegen import stealing
 from ..codegen.control import CallSite, tvm_call_site
 from ..codegen.entry import Entry, Functions, Listener
 from ..codegen.loops import Rows
@@ -20,19 +18,18 @@ from ..pipeline import Needs, plan_for
 from ..schedule.calls import CallPrimFunc, KernelCall, Loop, RowGroup, nested
 from ..schedule.dispatch import KernelSet
 from ..schedule.row_groups import group_rows, row_space
-from ..views import View
 from . import attention, depthwise, elementwise, hadamard, reduction  # noqa: F401  They register their kernels.
+from .launch import call_site_of
 from .machine import Machine
 from .matmul import dispatch  # noqa: F401  It registers its kernels.
 from .matmul.groups.tables import share_tables
-from .writer import ANCHORED, PARTS, FirstWeights, Writer, at_most
+from .writer import ANCHORED, FirstWeights, Writer, at_most
 
 _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_copy, elementwise.write_fill)
 
 # With fewer in one sample, fetching the weights once for the whole batch matters more than the activations do.
 _USES_PER_WEIGHT = 100
 _EVEN_LOAD = 0.85
-_STEALING_FROM, _MOST_RUNS = 4, 256  # A thread of a dynamic kernel steals if it has so many runs of tasks.
 _ROWS_TOGETHER = 4  # One row's reduction then overlaps the next one's.
 # For any number of threads, a batch this large keeps enough of them busy, and at most so many get an arena.
 _ELASTIC_BATCH, _ELASTIC_WORKERS = 8, 16
@@ -70,44 +67,6 @@ def _write_row_group(writer: Writer, group: RowGroup) -> None:
             _KERNELS.compute(writer, kernel)
 
 
-def _starting_threads(name: str, writer: Writer) -> PrimFunc:
-    """Return a function that calls a kernel on every thread, with a partition for each, if it has enough work."""
-    b, position = tir.Builder(), writer.partition_position
-    values = [
-        tir.address(b.pointer_argument("uint8"), 0) if isinstance(x, View) else b.scalar_argument("size")
-        for x in writer.arguments
-    ]
-    # This is how many times over the work repays starting the threads.
-    amounts = [tir.tir.truncdiv(b.scalar_argument("work"), least) for least in writer.parallel_from.values()]
-    amount, threads = b.hidden(functools.reduce(tir.tir.Max, amounts)), writer.machine.threads
-
-    def call(start: tir.Expr, end: tir.Expr) -> None:
-        b.call_kernel(name, [*values[:position], start, end, *values[position:]])
-
-    steals = not (writer.sets_threads_up or writer.machine.compiles_quickly)
-    is_long = amount >= tir.index(_STEALING_FROM * threads)
-    with b.when(amount < tir.index(1)):
-        call(tir.index(0), tir.index(PARTS))
-    is_divided = tir.tir.And(amount > tir.index(0), tir.tir.Not(is_long)) if steals else amount > tir.index(0)
-    with b.when(is_divided), b.each_thread(PARTS) as partition:
-        call(*partition)
-    if steals:
-        with b.when(is_long):
-            runs = b.hidden(tir.tir.Min(tir.tir.truncdiv(amount, threads) * threads, tir.index(_MOST_RUNS)))
-            with stealing.each_thread(b, runs, _MOST_RUNS) as thread, thread.tasks() as run:
-                call(*(tir.tir.truncdiv((run + n) * PARTS, runs) for n in (0, 1)))
-    return b.kernel()
-
-
-def _call_of(writer: Writer) -> CallSite:
-    name = writer.name_of(writer.b.kernel())
-    if writer.parallel_from:
-        # Layers share this function too. In the entry, LLVM would compile it anew for each.
-        name = writer.name_of(_starting_threads(name, writer))
-    arguments = [*writer.arguments, *writer.parallel_from]
-    return CallSite(arguments, lambda b, values: b.call_kernel(name, list(map(tir.as_index, values))))
-
-
 def write_graph(
     graph: Graph, machine: Machine, prefix: str, on_kernel: Listener | None = None, serves_sessions: bool = True
 ) -> tuple[Entry, Code] | Mismatch:
@@ -128,7 +87,6 @@ def write_graph(
     in_tiles = {id(inner) for x in nested(plan.calls) if isinstance(x, Loop) and x.is_tiled for inner in x.calls}
     alone = replace(machine, threads=1, is_elastic=False)
     kernels, unlowered = Functions(f"{prefix}_kernel", on_kernel), Functions(f"{prefix}_op")
-
     next_weights: FirstWeights | None = None
 
     def call_site(call: KernelCall) -> CallSite:
@@ -143,7 +101,7 @@ def write_graph(
         else:
             _KERNELS.write(writer, call)
         next_weights = writer.first_weights or next_weights
-        return _call_of(writer)
+        return call_site_of(writer)
 
     # They are written from the last, so that each layer knows the next one's weights.
     sites = {id(call): call_site(call) for call in reversed(plan.kernel_calls)}

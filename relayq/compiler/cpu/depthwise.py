@@ -20,7 +20,8 @@ from ..views import contiguous_strides
 from . import access
 from .accumulators import for_epilogue, longest_int32_run, new_accumulators
 from .isa import DepthwiseKernel
-from .writer import ANCHORED, Space, Writer
+from .space import Space
+from .writer import ANCHORED, Writer
 
 _LONGEST_UNROLLED_ROW = 7
 _OVERLAP, _WIDEST_TILE, _WIDEST_DYNAMIC_TILE = 2, 8, 4

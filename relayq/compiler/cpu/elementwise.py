@@ -18,7 +18,8 @@ from ..fusion import Kernel
 from ..passes.interpolation import Interpolation
 from ..views import View
 from .expressions import rounded_product
-from .writer import ANCHORED, Lanes, Space, Writer, at_most
+from .space import Lanes, Space
+from .writer import ANCHORED, Writer, at_most
 
 _SHORT_ROW = 8
 _TRANSPOSED_ROWS = 8

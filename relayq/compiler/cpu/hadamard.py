@@ -8,7 +8,8 @@ from ...ir import dims
 from ...ir.quantized import Hadamard
 from ..codegen.loops import epilogue_views
 from ..fusion import Kernel
-from .writer import ANCHORED, Space, Writer
+from .space import Space
+from .writer import ANCHORED, Writer
 
 
 def _within_a_vector(b: tir.Builder, x: Expr, lanes: int) -> Expr:

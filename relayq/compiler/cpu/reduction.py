@@ -14,7 +14,8 @@ from ..codegen.loops import epilogue_views
 from ..fusion import Kernel
 from .access import floor_power_of_two, power_of_two_pieces
 from .accumulators import across_lanes, new_accumulators
-from .writer import ANCHORED, Space, Writer
+from .space import Space
+from .writer import ANCHORED, Writer
 
 
 @dataclass(frozen=True)

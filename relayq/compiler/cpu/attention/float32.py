@@ -20,8 +20,9 @@ from ...views import View
 from ..access import floor_power_of_two
 from ..accumulators import across_lanes, new_accumulators
 from ..isa.micro_kernels import opaque
+from ..space import Lanes, Space
 from ..vector_math import narrow_exp
-from ..writer import Lanes, Space, Writer, at_most
+from ..writer import Writer, at_most
 
 BLOCK = 32  # So many queries share one pass over the keys and the values.
 _VALUE_BYTES = 16 << 10  # So much of the values stays in the first-level cache while a block's queries pass.

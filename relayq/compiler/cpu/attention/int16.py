@@ -20,8 +20,9 @@ from ..access import power_of_two_pieces
 from ..accumulators import across_lanes, new_accumulators
 from ..isa import MatmulKernel
 from ..machine import Machine
+from ..space import Space
 from ..vector_math import ROUNDER, rough_exp
-from ..writer import Space, at_most
+from ..writer import at_most
 from .float32 import BLOCK, Float32Attention
 
 _LARGEST_INT16 = 32700  # This leaves a margin for the roundings on the way.

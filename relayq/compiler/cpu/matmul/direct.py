@@ -21,7 +21,8 @@ from ..access import floor_power_of_two
 from ..accumulators import longest_int32_run, new_accumulators
 from ..isa import MatmulKernel, Weights
 from ..machine import CACHE_LINE
-from ..writer import Space, Writer, at_most
+from ..space import Space
+from ..writer import Writer, at_most
 from .driver import Block, Matmul, Tile
 from .packing import ExtraIterations, pack_weights
 from .prefetch import NextWeights, Stream, Turn

@@ -27,7 +27,8 @@ from ....runtime.program import Packing
 from ...fusion import Kernel
 from ...views import View, contiguous_strides
 from ..access import power_of_two_pieces
-from ..writer import FirstWeights, Space, at_most
+from ..space import Space
+from ..writer import FirstWeights, at_most
 
 
 class Tile(NamedTuple):

@@ -24,7 +24,8 @@ from ...fusion import Kernel
 from ..accumulators import new_accumulators
 from ..isa import MatmulKernel
 from ..machine import CACHE_LINE, Machine
-from ..writer import Space, Writer, at_most
+from ..space import Space
+from ..writer import Writer, at_most
 from .driver import Block, Matmul, Multiply, Row, Tile, channels_of_blocks
 from .prefetch import NextWeights, Turn
 from .winograd_forms import FORMS, Form, Transform

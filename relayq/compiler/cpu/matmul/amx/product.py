@@ -22,7 +22,8 @@ from ....views import contiguous_strides
 from ...isa import amx
 from ...isa.amx import ACCUMULATORS, DATA, MOST_ROWS, ROW_BYTES, WEIGHTS
 from ...machine import CACHE_LINE
-from ...writer import Space, Writer, at_most
+from ...space import Space
+from ...writer import Writer, at_most
 from ..driver import Block, Matmul, Multiply, Row, Tile
 from .layout import COLUMNS, DOT, Layout, choose_lines
 from .tile import Sizes, tile_function

@@ -13,7 +13,8 @@ from .....ir.dims import ceil_div
 from .....ir.passes.groups import GroupedDense
 from ....codegen.loops import epilogue_views
 from ....fusion import Kernel
-from ...writer import Space, Writer
+from ...space import Space
+from ...writer import Writer
 from ..driver import Block, Matmul, Multiply, Row, Tile
 from .panels import DOT, PAIR, Form, Panels
 from .tile import tile_function

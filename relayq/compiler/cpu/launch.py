@@ -1,0 +1,51 @@
+"""Calls a finished kernel. One with dynamic shapes gets a function that starts the threads, if its work repays that."""
+
+from __future__ import annotations
+
+import functools
+
+from ...compat import PrimFunc, tir
+from ..codegen import stealing
+from ..codegen.control import CallSite
+from ..views import View
+from .writer import PARTS, Writer
+
+_STEALING_FROM, _MOST_RUNS = 4, 256  # A thread of a dynamic kernel steals if it has so many runs of tasks.
+
+
+def _starting_threads(name: str, writer: Writer) -> PrimFunc:
+    """Return a function that calls a kernel on every thread, with a partition for each, if it has enough work."""
+    b, position = tir.Builder(), writer.partition_position
+    values = [
+        tir.address(b.pointer_argument("uint8"), 0) if isinstance(x, View) else b.scalar_argument("size")
+        for x in writer.arguments
+    ]
+    # This is how many times over the work repays starting the threads.
+    amounts = [tir.tir.truncdiv(b.scalar_argument("work"), least) for least in writer.parallel_from.values()]
+    amount, threads = b.hidden(functools.reduce(tir.tir.Max, amounts)), writer.machine.threads
+
+    def call(start: tir.Expr, end: tir.Expr) -> None:
+        b.call_kernel(name, [*values[:position], start, end, *values[position:]])
+
+    steals = not (writer.sets_threads_up or writer.machine.compiles_quickly)
+    is_long = amount >= tir.index(_STEALING_FROM * threads)
+    with b.when(amount < tir.index(1)):
+        call(tir.index(0), tir.index(PARTS))
+    is_divided = tir.tir.And(amount > tir.index(0), tir.tir.Not(is_long)) if steals else amount > tir.index(0)
+    with b.when(is_divided), b.each_thread(PARTS) as partition:
+        call(*partition)
+    if steals:
+        with b.when(is_long):
+            runs = b.hidden(tir.tir.Min(tir.tir.truncdiv(amount, threads) * threads, tir.index(_MOST_RUNS)))
+            with stealing.each_thread(b, runs, _MOST_RUNS) as thread, thread.tasks() as run:
+                call(*(tir.tir.truncdiv((run + n) * PARTS, runs) for n in (0, 1)))
+    return b.kernel()
+
+
+def call_site_of(writer: Writer) -> CallSite:
+    name = writer.name_of(writer.b.kernel())
+    if writer.parallel_from:
+        # Layers share this function too. In the entry, LLVM would compile it anew for each.
+        name = writer.name_of(_starting_threads(name, writer))
+    arguments = [*writer.arguments, *writer.parallel_from]
+    return CallSite(arguments, lambda b, values: b.call_kernel(name, list(map(tir.as_index, values))))
