@@ -153,6 +153,18 @@ def _unrepeated(x: Node) -> Node:
     return ops.reshape(source, (*source.shape[:-3], *source.shape[-2:])) if repeats and keeps_others else x
 
 
+def _with_unscaled_cache(query: Node, key: Node) -> tuple[Node, Node]:
+    """PyTorch's exporter scales the keys too, which would copy a whole KV cache for each token. Scale only queries."""
+    if not (isinstance(key, ops.Multiply) and key.is_float and (factor := key.inputs[1]).is_const and factor.size == 1):
+        return query, key
+    source = bare = key.inputs[0]
+    while isinstance(source, ops.View):
+        source = source.inputs[0]
+    if not isinstance(source, ops.Concatenate) or bare.shape != key.shape:
+        return query, key
+    return ops.multiply(query, factor.value.item()), bare
+
+
 def _by_head(x: Node, product: Node, shape: Shape) -> Node | None:
     """Give `x`, the second operand of `product`, the leading axes of the scores, which have `shape`.
 
@@ -165,6 +177,8 @@ def _by_head(x: Node, product: Node, shape: Shape) -> Node | None:
         if not (heads and isinstance(group, int) and isinstance(heads[-1], int) and heads[-1] % group == 0):
             return None
         heads = (*heads[:-1], heads[-1] // group)
+    if isinstance(x, ops.Reshape) and x.inputs[0].shape[-2:] == x.shape[-2:]:
+        x = x.inputs[0]
     if isinstance(x, ops.Transpose) and x.axes == (*range(x.rank - 2), x.rank - 1, x.rank - 2):
         return _unrepeated(ops.swap_last_axes(ops.reshape(x.inputs[0], heads + x.inputs[0].shape[-2:])))
     return _unrepeated(ops.reshape(x, heads + x.shape[-2:]))
@@ -241,8 +255,9 @@ def _attention(
         return Mismatch(f"queries and keys of {' and '.join(sorted(dtypes))}, with a head size of {depth}")
     if not (isinstance(depth, int) and isinstance(mix.shape[-1], int)):
         return Mismatch("a dynamic head size")
-    query = ops.reshape(ops.broadcast_to(product.inputs[0], (*product.shape[:-1], depth)), (*shape[:-1], depth))
-    keys, values = _by_head(product.inputs[1], product, shape), _by_head(mix.inputs[1], mix, shape)
+    queries, all_keys = _with_unscaled_cache(*product.inputs)
+    query = ops.reshape(ops.broadcast_to(queries, (*product.shape[:-1], depth)), (*shape[:-1], depth))
+    keys, values = _by_head(all_keys, product, shape), _by_head(mix.inputs[1], mix, shape)
     key, value = (_with_other_heads(keys, values), _with_other_heads(values, keys)) if keys and values else (None, None)
     if not (key and value):
         return Mismatch("numbers of heads that don't divide each other")

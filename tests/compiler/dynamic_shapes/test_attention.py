@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from relayq.compat import HAS_RELAY
-from relayq.dialects.tensor import arange, of, where
+from relayq.dialects.tensor import arange, concatenate, of, where
 from relayq.ir import Symbol, ops
 from tests import nets
 from tests.dynamic_cases import A, B, C, Case, module_of
@@ -99,6 +99,22 @@ def test_each_spelling(make):
             for n in (2048, 4096)
         ]
         assert arenas[1] <= 2 * arenas[0]
+
+
+def test_a_cache_that_pytorch_scales_is_read_where_it_lies():
+    def make(net):
+        query = of(net.input(A, 4, B, 8))
+        cache = concatenate([of(net.input(A, 2, length, 8)) for length in (C, B)], 2)
+        key = repeated(cache, 2).reshape(A * 4, C + B, 8).swapped().reshape(A, 4, 8, C + B)
+        return [softmax((query * 0.6).matmul(key * 0.6, "")).matmul(repeated(cache, 2), "").node, cache.node]
+
+    case = Case(*module_of(make, nets.Net()))
+    model, feed = nets.built(case.mod), case.feed(2, 3, 5)
+    assert nets.worst_db(case.expected, model.run, [feed]) > 110
+    sizes_for = model._whole.program.sizes_for
+    short, long = (sizes_for(tuple(x.shape for x in case.feed(1, 1, n).values())).arena for n in (0, 4096))
+    # The cache has 64 bytes for each position.
+    assert HAS_RELAY or long - short < 4096 * 64
 
 
 def test_fixed_shapes():
