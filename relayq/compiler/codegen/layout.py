@@ -19,6 +19,13 @@ def _views(call: Call, arguments: Mapping[int, Sequence[View | Dim]]) -> list[St
     return [x.storage for x in own if isinstance(x, View)]
 
 
+def _growing(length: Dim) -> list[Symbol]:
+    """Return the symbols that a length grows with. A past's may be that of a mask, less that of the new tokens."""
+    return [
+        x for x in dims.symbols(length) if dims.estimate(dims.substitute(length, {x: 2}), 1) > dims.estimate(length, 1)
+    ]
+
+
 class Layout:
     """A tensor whose size depends on data is allocated by the `Define` of the last symbol in that size."""
 
@@ -51,7 +58,12 @@ class Layout:
         symbols = dict.fromkeys([*variables.FIXED, *plan.caches, *own] if own or counts_runs or has_settings else ())
         self.settings = [variables.LAST_ONLY, *plan.caches] if symbols else []
         self.variables = {symbol: number for number, symbol in enumerate(symbols)}
-        size, offsets = memory.plan_arena([[x for x in used if x not in self.offsets] for used in uses])
+        # What grows with a KV cache goes last, so that no other tensor moves from one token to the next.
+        growing = {x for own in plan.caches.values() for x in _growing(plan.inputs[own.input].shape[own.axis])}
+        size, offsets = memory.plan_arena(
+            [[x for x in used if x not in self.offsets] for used in uses],
+            lambda x: bool(growing and growing & self.definitions.symbols(x.size)),
+        )
         if front := aligned_size(8 * len(self.variables)):
             size, offsets = _sum(front, size), {x: _sum(front, offset) for x, offset in offsets.items()}
         # This is what it needs before anything is measured.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ...ir import Array, Dim, dims
 from ...runtime.memory import ALIGNMENT, SLACK, aligned_bytes, aligned_size, release_free_memory
@@ -92,13 +93,18 @@ def dynamic_slots(lives: Lives) -> list[tuple[Dim, list[Storage]]]:
     return [(_slot_size(slot), slot) for slot in _slots(lives, lives)]
 
 
-def plan_arena(uses: Sequence[Sequence[Storage]]) -> tuple[Dim, dict[Storage, Dim]]:
+def plan_arena(
+    uses: Sequence[Sequence[Storage]], goes_last: Callable[[Storage], bool] = lambda storage: False
+) -> tuple[Dim, dict[Storage, Dim]]:
     """Return the arena's size and each tensor's offset, given what each kernel call touches."""
     lives = lives_of(uses)
     fixed_size, fixed = _pack_fixed({x: x.size for x in lives if isinstance(x.size, int)}, lives)
     offsets: dict[Storage, Dim] = dict(fixed)
     end: Dim = aligned_size(fixed_size)
-    for size, slot in dynamic_slots({x: life for x, life in lives.items() if x not in fixed}):
+    parts = (
+        {x: life for x, life in lives.items() if x not in fixed and goes_last(x) == last} for last in (False, True)
+    )
+    for size, slot in itertools.chain(*map(dynamic_slots, parts)):
         offsets.update(dict.fromkeys(slot, end))
         end = dims.Binary("+", end, size)
     return fixed_size + SLACK if isinstance(end, int) else dims.Binary("+", end, SLACK), offsets

@@ -24,7 +24,7 @@ def test_a_capacity_spares_the_copies_and_a_token_changes_few_launches(monkeypat
         fill(given.ctypes.data, table.ctypes.data, table.size)
         return table[table[:, 0] > 0]
 
-    first, second = launches(17, 256), launches(18, 256)
+    first, second = launches(17, 256), launches(200, 256)
     assert len(launches(17, 0)) == len(first) + caches
     assert addresses[0] in first[0]
     assert 0 < (first != second).any(1).sum() < len(first) / 3
