@@ -104,15 +104,15 @@ class Sizer:
         numbers = dict.fromkeys(map(firsts.setdefault, forms, itertools.count()))
         return bind([self._inputs[n] for n in numbers], tuple(shapes[n] for n in numbers))
 
-    def refusal(self, shapes: Shapes) -> str:
+    def refusal(self, shapes: Shapes, last_only: int = 0) -> str:
         """Say why the program can't take these shapes. If it can, the text is empty."""
-        return self._refusal(shapes, self._bound(shapes))
+        return self._refusal(shapes, self._bound(shapes), last_only)
 
-    def _refusal(self, shapes: Shapes, symbols: dict[Symbol, int]) -> str:
-        sides = self._checked(symbols)
+    def _refusal(self, shapes: Shapes, symbols: dict[Symbol, int], last_only: int) -> str:
+        sides = self._checked(symbols | {LAST_ONLY: last_only})
         for wanted, left, right in zip(self._requirements, sides[::2], sides[1::2], strict=True):
             if not wanted.holds(left, right):
-                named = {*dims.symbols(wanted.left), *dims.symbols(wanted.right)}
+                named = {*dims.symbols(wanted.left), *dims.symbols(wanted.right)} - {LAST_ONLY}
                 cause = _described(self._inputs, shapes, map(symbol_places(self._inputs).__getitem__, named))
                 return f"The model can't take this request: {cause}, so {wanted.need(left, right)}."
         return ""
@@ -130,7 +130,7 @@ class Sizer:
         """Return the sizes before a run, with 0 for whatever depends on data. Raise if the shapes don't fit."""
         if (last := self._before) and last[0] == last_only and last[1].inputs == shapes:
             return last[1]
-        if refusal := self._refusal(shapes, symbols := self._bound(shapes)):
+        if refusal := self._refusal(shapes, symbols := self._bound(shapes), last_only):
             raise QuantizationError(f"{refusal} Resize or pad the input.")
         variables = [last_only * (self._variables[number] == LAST_ONLY) for number in self._read]
         self._before = last = last_only, self._evaluated(shapes, symbols, variables)
