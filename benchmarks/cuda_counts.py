@@ -97,10 +97,10 @@ def _groups() -> Iterator[tuple[str, Graph]]:
     for bits in (4, 8):
         net = nets.Net()
         mod = net.module(net.dense(net.input(Symbol("rows"), 2048), 2048, "layer"))
-        graph = read_lowered(nets.quantized(mod, calibrated=False, nbit_weight=bits, weight_group_size=64), None)
+        graph = read_lowered(nets.quantized(mod, calibrated=False, nbit_weight=bits, rotate_groups=True), None)
         for rows in (1, 512):
             yield (
-                f"2048 x 2048 weights of {bits} bits in groups of 64, {rows} x 2048",
+                f"2048 x 2048 weights of {bits} bits in rotated groups of 64, {rows} x 2048",
                 specialize(graph, {"x": (rows, 2048)}),
             )
 

@@ -25,6 +25,8 @@ _BATCHES = (1, 32)
 _SAMPLES = 3  # which a larger batch repeats, so that the kit stays small
 # Float sums differ in their last bit, so some values are rounded a step apart.
 _AFTER_FLOAT_SUMS = {"db": 40.0}
+# In a decoder, each such step changes how the next layers round. Once all round anew, right results are 39 dB apart.
+_AFTER_MANY_ROUNDINGS = {"db": 35.0}
 # Weights repeat after so many rows, and a cache after so many positions, so that they compress. No tile has this size.
 _PERIOD = 127
 
@@ -173,7 +175,10 @@ def decoder(size: decoders.Sizes, bits: int, runs: Sequence[tuple[int, int]]) ->
             )
         logits, *presents = evaluate(graph, feed)
         peer, expected = {"kind": "decoder", **size._asdict(), "seen": seen}, [logits[:, -1:], *presents]
-        name, tolerances = f"decoder of {bits} bits, {length} after {seen} tokens", [_AFTER_FLOAT_SUMS] * len(expected)
+        name, tolerances = (
+            f"decoder of {bits} bits, {length} after {seen} tokens",
+            [_AFTER_MANY_ROUNDINGS] * len(expected),
+        )
         yield Job(name, graph, feed, expected, tolerances, None, peer, in_session=True, is_cold=length == 1)
 
 
