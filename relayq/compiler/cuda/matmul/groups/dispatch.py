@@ -38,10 +38,11 @@ def _registers(panels: Panels) -> int:
 def forms_for(panels: Panels, device: Gpu) -> list[Form]:
     """Returns them for ever more rows."""
     few = [Form(dp4a.write, height, _NARROW, height) for height in (1, _FEW_ROWS)]
+    has_room = _registers(panels) <= _SPARE_REGISTERS
     if not device.copies_async:
-        return [*few, Form(dp4a.write, _SHORT, PANEL)]
+        return [*few, Form(dp4a.write, _SHORT if has_room and panels.iteration_groups <= 2 else _SHORT // 2, PANEL)]
     # Tall blocks unpack and fetch the least for each product, but must be enough for half of the GPU.
-    height = _TALL if _registers(panels) <= _SPARE_REGISTERS else _TALL // 2
+    height = _TALL if has_room else _TALL // 2
     too_few = (ceil_div(device.processors, 2 * ceil_div(panels.channels, _WIDE)) - 1) * height
     short = Form(tensor_cores.write_one_panel, _SHORT, PANEL, max(too_few, height // 2))
     return [*few, short, Form(tensor_cores.write_panels, height, _WIDE)]
