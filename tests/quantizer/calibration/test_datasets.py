@@ -87,5 +87,6 @@ def test_memory_does_not_grow_with_the_samples():
         finally:
             tracemalloc.stop()
 
-    few = peak(20)
-    assert peak(200) < 1.1 * few
+    # With fewer, a busy machine may never give the second thread a sample, and so its memory.
+    few = peak(100)
+    assert peak(600) < 1.1 * few

@@ -48,7 +48,7 @@ def run_within_bounds(path, feed):
     for x in (*tensors, arena, program.constants):
         emulator.library.amx_allow(_pointer(x), ctypes.c_size_t(x.nbytes))
     arguments = build.local._arguments(tensors[: len(feed)], tensors[len(feed) :], arena)
-    build.local._adaptive.run_part(build.local._call(arguments, 0, len(program.steps)))
+    build.local._adaptive.run_part(lambda: build.local._call(arguments, 0, len(program.steps)))
     return build.results(tensors[len(feed) :])
 
 
