@@ -75,5 +75,5 @@ def feed(ids, past=None):
     return {"ids": ids, **dict(zip(CACHE.values(), past, strict=True))}
 
 
-def texts(count, length=48, seed=0):
-    return list(map(feed, np.random.default_rng(seed).integers(0, WORDS, (count, length))))
+def texts(count, length=48, seed=0, words=WORDS):
+    return list(map(feed, np.random.default_rng(seed).integers(0, words, (count, length))))

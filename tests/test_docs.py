@@ -80,9 +80,9 @@ def test_a_saved_model_runs_as_its_format_says(files, bits):
 
 @pytest.mark.slow
 @pytest.mark.relax_is_enough
-def test_the_language_models_example(monkeypatch):
-    monkeypatch.setattr(decoders, "WORDS", 20_000)  # or its code alone would exceed the budget
-    names = {"relayq": relayq, "decoder": decoders.decoder(), "texts": decoders.texts(2), "prompt": {"ids": [[1, 2]]}}
+def test_the_language_models_example():
+    decoder = decoders.decoder(decoders.Sizes(words=20_000))  # or its code alone would exceed the budget
+    names = {"relayq": relayq, "decoder": decoder, "texts": decoders.texts(2), "prompt": {"ids": [[1, 2]]}}
     exec("".join(blocks(ROOT / "docs" / "language-models.md", "python")), names)
     nets.assert_same(names["small"].run(decoders.feed([1, 2]))[:1], [names["logits"]])
 

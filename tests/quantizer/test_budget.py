@@ -45,15 +45,15 @@ def test_with_no_dataset_a_layer_keeps_its_own_width():
 
 
 @pytest.mark.slow
-def test_a_tied_head_is_counted_once_and_gets_a_width(monkeypatch, tmp_path):
-    monkeypatch.setattr(decoders, "WORDS", 40_000)
+def test_a_tied_head_is_counted_once_and_gets_a_width(tmp_path):
+    mod = decoders.decoder(decoders.Sizes(words=40_000))
     with relayq.qconfig(bits_per_weight=5.5):
-        qmod = relayq.quantize(mod := decoders.decoder(), dataset=decoders.texts(4, 16))
+        qmod = relayq.quantize(mod, dataset=decoders.texts(4, 16, words=40_000))
     relayq.build(qmod).save(path := tmp_path / "model.rq")
     count = decoders.WIDTH * (40_000 + decoders.LAYERS * (3 * decoders.WIDTH + 3 * 160))
     assert 8 * path.stat().st_size / count <= 5.5
     assert widths(qmod)["head"] == 4
-    [text] = decoders.texts(1, 8, seed=1)
+    [text] = decoders.texts(1, 8, seed=1, words=40_000)
     assert nets.sqnr(nets.in_numpy(mod)(text)[0], relayq.load(path).run(text)[0]) > 12
 
 
