@@ -30,7 +30,12 @@ def test_a_session_follows_the_float_cache(tmp_path):
         assert nets.sqnr(cache[0], decoded(rows[0])) > 43
         results.append(rows[0])
     assert results[-1].dtype == "int8" and np.shares_memory(results[0], results[-1])
-    # No run decodes the cache to memory.
+
+
+@pytest.mark.slow
+@pytest.mark.relax_is_enough  # Relay can't say that this model's keys and values are equally long, and so copies those.
+def test_no_run_decodes_the_cache_to_memory():
+    model = relayq.build(decoders.decoder(), cache_dtype="int8")
     arenas = [
         model._whole.program.sizes_for(((1, 1), *[(1, decoders.SHARED, seen, 17)] * len(CACHE))).arena
         for seen in (0, 10_000)
