@@ -15,7 +15,7 @@ from ...runtime.cores import default_threads
 from ...runtime.workers import Workers
 
 # Each part starts LLVM anew, and the linker takes about as long as a few kernels do.
-_KERNELS_IN_A_PART, _MIN_TO_LINK = 8, 8
+_KERNELS_IN_A_PART = 8
 _BYTES_PER_KERNEL = 1 << 16  # several times what one takes
 
 
@@ -34,7 +34,7 @@ class Parts(Workers):
 
     def add(self, name: str, kernel: PrimFunc) -> None:
         self._waiting[name] = kernel
-        if len(self._waiting) >= (_KERNELS_IN_A_PART if self._jobs else _MIN_TO_LINK):
+        if len(self._waiting) >= _KERNELS_IN_A_PART:
             self._start_waiting()
 
     def _start_waiting(self) -> None:

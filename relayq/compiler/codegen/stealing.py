@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
+from ...ir.dims import ceil_div
 
 _OFFERED, _CLAIMED = 1, 2
 _LINE = 64
@@ -67,7 +68,7 @@ class Thread:
 def each_thread(b: tir.Builder, total: Expr | int, most: int) -> Iterator[Thread]:
     """Run the block on each thread that gets any of `total` tasks, of which there are at most `most`."""
     pitch = min(max(_CLAIM_BYTES // most, 1), _LINE)
-    claims = b.local("uint8", (lines := -(-most * pitch // _LINE)) * _LINE)
+    claims = b.local("uint8", (lines := ceil_div(most * pitch, _LINE)) * _LINE)
     with b.loop(lines) as line:
         b.store(claims, line * _LINE, tir.constant(0, "uint8", _LINE))
     with b.each_thread(total) as (start, end), b.when(start < end):

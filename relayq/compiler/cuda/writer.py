@@ -74,6 +74,10 @@ def aligned(position: Expr, width: int) -> Expr:
     return position if width == 1 or isinstance(position, int) else (position >> (width.bit_length() - 1)) * width
 
 
+def float32(value: float) -> Expr:
+    return tir.constant(value, "float32")
+
+
 def int32(value: Expr | int) -> Expr:
     return tir.constant(value, "int32") if isinstance(value, int) else value
 

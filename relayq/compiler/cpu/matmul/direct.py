@@ -25,7 +25,7 @@ from ..space import Space
 from ..writer import Writer, at_most
 from .driver import Block, Matmul, Tile
 from .packing import ExtraIterations, pack_weights
-from .prefetch import NextWeights, Stream, Turn
+from .prefetch import Stream, Turn
 from .tiling import Problem, Tiling
 
 _LONGEST_UNROLLED_RUN = 8
@@ -97,7 +97,6 @@ class DirectMatmul(Matmul):
         first_bytes = packed.nbytes // (self.blocks if dims.estimate(self.chunk) > 1 else 1)
         packing = Packing(source, functools.partial(_arranged, shape, self.micro, tiling))
         self.packed = self.weights_from(packed, packing, dims.estimate(first_bytes))
-        self.next_weights = NextWeights(self.writer) if self.writer.next_weights else None
         if self.accumulator_dtype != self.node.dtype:
             self.int32_run = longest_int32_run(runs, self.micro.depth)
 

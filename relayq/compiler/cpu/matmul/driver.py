@@ -29,6 +29,7 @@ from ...views import View, contiguous_strides
 from ..access import power_of_two_pieces
 from ..space import Space
 from ..writer import FirstWeights, at_most
+from .prefetch import NextWeights
 
 
 class Tile(NamedTuple):
@@ -74,6 +75,7 @@ class Matmul(ABC):
     batch: Sequence[Dim] = ()  # Along these leading axes the weights change, so each is a product of its own.
     chunk: Dim = 1
     span: Dim = 1
+    next_weights: NextWeights | None = None  # `weights_from` sets them, if a layer follows.
 
     divides_channels_first: ClassVar[bool] = False  # A thread then keeps to its own weights, and not its own rows.
 
@@ -111,7 +113,9 @@ class Matmul(ABC):
         stride = packed.nbytes // threads if spans > 1 else 0
         size = min(first_bytes, stride or packed.nbytes, self.machine.cache_bytes // 3)
         self.writer.first_weights = FirstWeights(view, stride, size)
-        return self.writer.buffer(view)
+        buffer = self.writer.buffer(view)
+        self.next_weights = NextWeights(self.writer) if self.writer.next_weights else None
+        return buffer
 
     def chunk_for(self, data_bytes: Dim, multiple: Dim = 1) -> Dim:
         """Return the tiles whose data stays in the cache while the weights pass, in a `multiple` of equal chunks."""

@@ -27,7 +27,7 @@ from ..machine import CACHE_LINE, Machine
 from ..space import Space
 from ..writer import Writer, at_most
 from .driver import Block, Matmul, Multiply, Row, Tile, channels_of_blocks
-from .prefetch import NextWeights, Turn
+from .prefetch import Turn
 from .winograd_forms import FORMS, Form, Transform
 
 _VECTORS = 2  # Each row has so many vectors of accumulators.
@@ -145,7 +145,6 @@ class WinogradMatmul(Matmul):
         self.source = writer.buffer(self.data)
         packed = arrange(form.of_weights(weights.value))
         self.weights = self.weights_from(packed, Packing(weights, arrange, form.matrix), packed.nbytes)
-        self.next_weights = NextWeights(writer) if writer.next_weights else None
         # The points are an odd number of cache lines apart, so that they fall into different sets of the cache.
         most_rows = schedule.rows * schedule.groups
         self.data_pitch = (ceil_div(most_rows * self.inputs * 2, CACHE_LINE) | 1) * CACHE_LINE // 2

@@ -24,8 +24,8 @@ from ....ir.dims import ceil_div
 from ...fusion import Kernel
 from ...passes.attention import Attention
 from .. import intrinsics
-from ..writer import WARP, Writer, int32, run_length
-from .heads import LOWEST, Head, Vectors, float32, widest
+from ..writer import WARP, Writer, float32, int32, run_length
+from .heads import LOWEST, Head, Vectors, widest
 
 WIDEST = 128  # Wider heads would spill.
 _SIDE = 16  # of the squares that two `mma`s take: a warp's queries, and a step of channels or of keys

@@ -14,17 +14,13 @@ from ...codegen.loops import ViewKey, epilogue_views
 from ...fusion import Kernel
 from ...passes.attention import Attention
 from ...views import View
-from ..writer import Run, Space, Writer, at_most, int32
+from ..writer import Run, Space, Writer, at_most, float32, int32
 
 LOWEST = float(np.finfo("float32").min)
 
 
 def widest(node: Node) -> int:
     return max(node.inputs[0].dims[-1], node.dims[-1])
-
-
-def float32(value: float) -> Expr:
-    return tir.constant(value, "float32")
 
 
 def _space(writer: Writer, shape: Sequence[Dim], views: dict[ViewKey, View]) -> Space:

@@ -13,7 +13,7 @@ from .....compat.tir import Buffer, Expr
 from .....ir.dims import ceil_div
 from .....ir.weight_types import Field
 from ... import intrinsics
-from ...writer import WARP, Writer, int32
+from ...writer import WARP, Writer, float32, int32
 from .panels import PANEL, PARTS, QUAD, Panels
 
 # Converting an integer takes a slow unit. One below 2^22 that is added to the bits of this float is added to its value.
@@ -23,10 +23,6 @@ _CARRIER_BITS = int(np.float32(_CARRIER).view("int32"))
 
 def _in_each_byte(value: int) -> Expr:
     return int32(int.from_bytes(bytes([value] * 4), "little", signed=True))
-
-
-def _float(value: float) -> Expr:
-    return tir.constant(value, "float32")
 
 
 def load_vector(writer: Writer, registers: Buffer, first: Expr, source: Buffer, number: Expr, width: int) -> None:
@@ -121,14 +117,14 @@ class LaneWeights:
 
     def add(self, totals: Buffer, slot: Expr, accumulator: Expr, group: Expr, channel: Expr, data_scale: Expr) -> None:
         """Adds a group's accumulator to one of `totals`."""
-        b, scale = self.b, tir.load(self._scales, group * QUAD + channel) if self.panels.scales else _float(1)
+        b, scale = self.b, tir.load(self._scales, group * QUAD + channel) if self.panels.scales else float32(1)
         if not self._is_carried:
             scaled = tir.cast(accumulator, "float32") * scale
         elif self._carrier_scales_exactly:
-            scaled = intrinsics.fma(b, tir.reinterpret(accumulator, "float32"), scale, scale * _float(-_CARRIER))
+            scaled = intrinsics.fma(b, tir.reinterpret(accumulator, "float32"), scale, scale * float32(-_CARRIER))
         else:
-            scaled = (tir.reinterpret(accumulator, "float32") - _float(_CARRIER)) * scale
+            scaled = (tir.reinterpret(accumulator, "float32") - float32(_CARRIER)) * scale
         b.store(totals, slot, intrinsics.fma(b, scaled, data_scale, tir.load(totals, slot)))
 
     def result(self, total: Expr) -> Expr:
-        return total * _float(2.0**-self._spare_bits) if self._spare_bits else total
+        return total * float32(2.0**-self._spare_bits) if self._spare_bits else total
