@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 import json
 import math
@@ -82,6 +83,19 @@ def tensor_view(array: Any, capsule: Any = None) -> Any:
     view = (tvm.nd if HAS_RELAY else tvm.runtime).from_dlpack(capsule or array)
     # TVM 0.19 doesn't know DLPack's bool. Its own is a 1-bit integer, also stored as a byte.
     return view._create_view(view.shape, "bool") if HAS_RELAY and str(array.dtype).endswith("bool") else view
+
+
+def host_view(array: Any) -> Any:
+    """Return a TVM tensor on a writable, contiguous NumPy array. Unlike `tensor_view`, it takes any address."""
+    if not array.size:
+        return tensor_view(array)
+    if not HAS_RELAY:
+        return _structure.from_dlpack(array)
+    # TVM 0.19 refuses such a DLPack tensor, but takes a DLTensor as it is.
+    tensor, shape = tvm.runtime.ndarray.numpyasarray(array)
+    view = tvm.runtime.ndarray._make_array(ctypes.pointer(tensor), True, False)
+    view.owners = array, tensor, shape
+    return view
 
 
 def front_of(vector: Any, shape: tuple[int, ...]) -> Any:

@@ -26,6 +26,7 @@ from .passes.last_token import with_last_token_option
 from .passes.padding import absorb_padding, skip_unread_padding
 from .passes.siblings import join_siblings
 from .passes.signedness import set_signedness
+from .passes.slices import hoist_slices
 from .schedule import placement
 from .schedule.calls import Plan
 from .schedule.kv_cache import KVCache, with_kv_caches
@@ -73,6 +74,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("hoist_stretches", hoist_stretches),
         Pass("fold_scales", simplify.fold_scales),
         Pass("fuse_attention", partial(fuse_attention, has_kernel=needs.has_kernel)),
+        Pass("hoist_slices", hoist_slices),
         *([Pass("read_byte_caches", read_byte_caches)] if needs.serves_sessions else []),
         Pass("fuse_interpolation", partial(fuse_interpolation, has_kernel=needs.has_kernel)),
         Pass("decompose", partial(decompose.decompose, has_kernel=needs.has_kernel), is_compound),

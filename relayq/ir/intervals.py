@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Container
 
 import numpy as np
 
@@ -38,6 +39,19 @@ def interval(node: Node) -> Interval:
         (low, high), (least, most) = unwrapped(unknown), limits(unknown)
         _known[unknown] = (low, high) if least <= low <= high <= most else (least, most)
     return _known[node]
+
+
+def bounds_within(node: Node, members: Container[Node]) -> Interval:
+    """Bound a float from the float ops among `members` alone, which spares a pass over the weights of every layer."""
+    found: dict[Node, Interval] = {}
+
+    def bounds(x: Node) -> Interval:
+        return found.get(x) or (unwrapped(x) if x.is_const else limits(x))
+
+    for x in topological([node], stop=lambda x: x not in members or not x.is_float):
+        low, high = (isinstance(x, Op) and x.bounds(list(map(bounds, x.inputs)))) or _ANYTHING
+        found[x] = (low, high) if low <= high else _ANYTHING
+    return bounds(node)
 
 
 def magnitude(node: Node) -> float:

@@ -22,7 +22,7 @@ from .program import ENTRY, Program
 from .sizing import RunSizes, shapes_of
 from .whole_runs import Call, run_whole
 
-_MAX_COPIED = 1 << 15  # elements of outputs. More repay describing new tensors to the code.
+_MAX_COPIED = 1 << 15  # elements of inputs and outputs. More repay describing new tensors to the code.
 
 
 def _seconds_of(function: Callable[..., object], *args: object) -> float:
@@ -116,6 +116,8 @@ class Workspace:
 
 
 class OnThisCpu(Compiled):
+    _takes_read_only = False  # DLPack can't describe such an array to TVM.
+
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program)
         self.threads, self._adaptive = threads, AdaptiveThreads(threads)
@@ -132,11 +134,19 @@ class OnThisCpu(Compiled):
     def _entry(self) -> TvmObject:
         return self.program.module[ENTRY]
 
+    @functools.cached_property
+    def _constants(self) -> Tensor:
+        return compat.host_view(self.program.constants)
+
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
-        return list(map(compat.tensor_view, (*inputs, *outputs, self.program.constants, arena)))
+        *views, base = map(compat.host_view, (*inputs, *outputs, arena))
+        return [*views, self._constants, base]
 
     def _readable(self, number: int, array: Array) -> Array:
-        return as_kernels_read(array)
+        """relayq's kernels read at any address, so that a request is not copied first."""
+        flags = array.flags
+        is_plain = flags.c_contiguous and flags.aligned and (flags.writeable or self._takes_read_only)
+        return array if is_plain and number in self.program.unaligned_inputs else as_kernels_read(array)
 
     def _fitted(self, workspace: Workspace, sizes: RunSizes) -> Call:
         if (memory := workspace.memory).fit(sizes):
@@ -155,15 +165,14 @@ class OnThisCpu(Compiled):
         self._workspace.sizes = self._adaptive.run(run, attrgetter("work"))
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
-        outputs = self.program.sizes_for(shapes_of(inputs)).outputs
-        if self.program.delivered or sum(map(math.prod, outputs)) > _MAX_COPIED:
+        if self.program.delivered or self.program.sizes_for(shapes_of(inputs)).elements > _MAX_COPIED:
             return self.run_on(inputs, {})
         return [buffer.copy() for buffer in self.run_in_place(inputs)]
 
     def run_on(
         self, inputs: Sequence[Array], places: Mapping[int, Array], settings: Sequence[int] = (0,)
     ) -> list[Array]:
-        """Reads aligned inputs where they lie, and writes each output to its place, or else to a new array."""
+        """Read inputs where they lie, and write each output to its place, or else to a new array."""
         inputs = [self._readable(number, x) for number, x in enumerate(inputs)]
         outputs, memory = dict(places), self._workspace.memory
 

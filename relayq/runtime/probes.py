@@ -52,8 +52,8 @@ class ProbeOnThisCpu(OnThisCpu):
 
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
         distances = np.array([x.ctypes.data - arena.ctypes.data for x in (*outputs, *self.program.borrowed)], "int64")
-        *views, constants, base = map(compat.tensor_view, (*inputs, self.program.constants, arena))
-        return [*views, compat.tensor(distances), constants, base]
+        *views, base = map(compat.host_view, (*inputs, arena))
+        return [*views, compat.tensor(distances), self._constants, base]
 
     def _edited(
         self, memory: Memory, edits: Mapping[str, Edit], call: Callable[[int, int], None], first: int, last: int

@@ -62,6 +62,11 @@ class RunSizes:
     macs: tuple[int, ...]  # of each kernel call
 
     @functools.cached_property
+    def elements(self) -> int:
+        """Count those of the inputs and the outputs."""
+        return sum(map(math.prod, (*self.inputs, *self.outputs)))
+
+    @functools.cached_property
     def work(self) -> int:
         """Return a measure of work, which a run's time grows no faster than."""
         return sum(self.macs) + self.arena + sum(map(math.prod, self.inputs))

@@ -104,6 +104,8 @@ class Standalone:
 
 
 class OnOwnThreads(OnThisCpu):
+    _takes_read_only = True
+
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program, threads)
         self._code: Standalone = program.module
@@ -115,11 +117,6 @@ class OnOwnThreads(OnThisCpu):
             for (rank, dtype), start in zip(ports, starts, strict=False)
         ]
         self._tensors = np.array(fields, _TENSOR)
-
-    def _readable(self, number: int, array: Array) -> Array:
-        """Only TVM's tensors must be aligned, so a large cache is not copied for each token."""
-        is_readable = number in self.program.unaligned_inputs and array.flags.c_contiguous and array.flags.aligned
-        return array if is_readable else super()._readable(number, array)
 
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
         """Return the tensors, and the array of their shapes, which must outlive them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -125,6 +126,27 @@ def _elementwise(node: Node, args: list[Expr], keeps_nan: bool) -> Expr:
         case ops.Rsqrt():
             return like(1, x) / tir.tir.sqrt(x)
     return getattr(tir.tir, _CONSTRUCTORS.get(type(node), node.op))(*args)
+
+
+class Rounding(NamedTuple):
+    """The last ops of a quantization: a float is clipped to an unsigned type, truncated, and lowered by `offset`."""
+
+    clip: ops.Clip
+    offset: int
+
+
+def rounding_of(node: Node) -> Rounding | None:
+    """Match the ops that end in `node`, if that is a cast to 8 or 16 bits."""
+    if not (isinstance(node, ops.Cast) and node.dtype in ("uint8", "int8", "int16")):
+        return None
+    [whole], offset = node.inputs, 0
+    if isinstance(whole, ops.Subtract) and whole.inputs[1].is_const and whole.inputs[1].size == 1:
+        whole, offset = whole.inputs[0], whole.inputs[1].value.item()
+    match whole:
+        case ops.Cast(dtype="int32", inputs=(ops.Clip(dtype="float32") as clip,)):
+            fits = 0 <= clip.a_min <= clip.a_max < 256 ** np.dtype(node.dtype).itemsize
+            return Rounding(clip, offset) if fits else None
+    return None
 
 
 def _only_rounded(members: Sequence[Node]) -> set[Node]:

@@ -7,8 +7,8 @@ import numpy as np
 from ...compat import tir
 from ...compat.tir import Builder, Expr
 from ...ir import Node, ops
-from ...ir.intervals import magnitude
-from ..codegen.expressions import clamp
+from ...ir.intervals import bounds_within, magnitude
+from ..codegen.expressions import clamp, rounding_of
 from . import vector_math
 from .isa import InstructionSet
 
@@ -34,15 +34,14 @@ def _int64_to_float32(x: Expr) -> Expr:
 
 def _saturated(isa: InstructionSet, earlier: dict[Node, Expr], node: Node) -> Expr | None:
     """Where `node` ends a quantization, clip and offset the narrow integers, of which more fit in a vector."""
-    if not (isa.saturate and isinstance(node, ops.Cast) and node.dtype in ("int8", "int16")):
+    if not (isa.saturate and (rounding := rounding_of(node)) and rounding.clip in earlier):
         return None
-    match node.inputs[0]:
-        case ops.Subtract(inputs=(ops.Cast(dtype="int32", inputs=(ops.Clip(dtype="float32") as clip,)), offset)):
-            count = np.iinfo(unsigned := f"u{node.dtype}").max + 1
-            if clip in earlier and 0 <= clip.a_min <= clip.a_max < count and offset.is_const and offset.size == 1:
-                levels = clamp(isa.saturate(earlier[clip], unsigned), clip.a_min, clip.a_max)
-                return tir.cast(levels - tir.like(int(offset.value.item()) % count, levels), node.dtype)
-    return None
+    clip, unsigned = rounding.clip, f"u{node.dtype.removeprefix('u')}"
+    is_bounded = bounds_within(clip.inputs[0], earlier)[1] < 2**30
+    if (saturated := isa.saturate(earlier[clip], unsigned, isa.lanes, is_bounded)) is None:
+        return None
+    levels = clamp(saturated, clip.a_min, clip.a_max)
+    return tir.cast(levels - tir.like(rounding.offset % (np.iinfo(unsigned).max + 1), levels), node.dtype)
 
 
 def lower_op(b: Builder, isa: InstructionSet, earlier: dict[Node, Expr], node: Node, args: list[Expr]) -> Expr | None:
@@ -54,9 +53,11 @@ def lower_op(b: Builder, isa: InstructionSet, earlier: dict[Node, Expr], node: N
     if node.op in vector_math.FUNCTIONS and node.dtype == "float32":
         is_narrow = isinstance(node, ops.Exp) and node.in_softmax
         return (vector_math.narrow_exp if is_narrow else vector_math.FUNCTIONS[node.op])(b, x)
+    if (saturated := _saturated(isa, earlier, node)) is not None:
+        return saturated
     conversion = (source.dtype, node.dtype) if isinstance(node, ops.Cast) else None
     if conversion == ("int32", "uint8") and _is_clipped_to_bytes(source):
         return isa.to_bytes(x, isa.lanes)
     if conversion == ("int64", "float32") and magnitude(source) < 2**51:
         return _int64_to_float32(x)
-    return _saturated(isa, earlier, node)
+    return None

@@ -13,7 +13,7 @@ from ...compat import gpu, tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, Node, dims, ops
 from ...ir.dims import ceil_div, is_multiple
-from ..codegen.expressions import COMBINE, as_bool, clamp, evaluate, from_bool
+from ..codegen.expressions import COMBINE, as_bool, clamp, evaluate, from_bool, rounding_of
 from ..codegen.loops import IndexSpace, KernelWriter, ViewKey, stored_dtype
 from ..fusion import Kernel
 from ..schedule.dispatch import AnchorKernels
@@ -46,21 +46,11 @@ def _lower_for_cuda(b: gpu.KernelBuilder, node: Node, args: list[Expr]) -> Expr 
 
 def _last_clip(kernel: Kernel) -> ops.Clip | None:
     """If the kernel ends by clipping floats to levels from 0 to 255, and truncating them to bytes, returns the clip."""
-    match kernel.result:
-        case ops.Cast(dtype="uint8", inputs=[whole]):
-            steps = [kernel.result, whole]
-        case ops.Cast(dtype="int8", inputs=[ops.Subtract(inputs=[whole, offset]) as shifted]) if offset.is_const:
-            if (offset.value != 128).any():
-                return None
-            steps = [kernel.result, shifted, whole]
-        case _:
-            return None
-    match whole:
-        case ops.Cast(dtype="int32", inputs=[ops.Clip(dtype="float32") as clip]) if (
-            0 <= clip.a_min <= clip.a_max <= 255
-        ):
-            return clip if kernel.inlined.issuperset([*steps, clip]) else None
-    return None
+    rounding = rounding_of(kernel.result)
+    if not (rounding and rounding.offset == {"uint8": 0, "int8": 128}.get(kernel.result.dtype)):
+        return None
+    # Each of these has one operand that is no constant, so the ops between them are inlined too.
+    return rounding.clip if rounding.clip in kernel.inlined else None
 
 
 def widest_access(dtype: str, *multiples: Dim) -> int:

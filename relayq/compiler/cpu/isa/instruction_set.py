@@ -18,6 +18,11 @@ def truncate_to_bytes(value: Expr, lanes: int) -> Expr:
     return tir.cast(value, "uint8")
 
 
+# Truncates float32 values to uint8 or uint16, with saturation and NaN as 0, or returns None if clipping them is as
+# quick. It is given the lanes of a register, and whether the values are sure to be below 2**31.
+Saturate = Callable[[Expr, str, int, bool], Expr | None]
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     """It may leave out a micro-kernel that a slower set of the same CPU has. CONTRIBUTING.md says how to add one."""
@@ -31,8 +36,7 @@ class InstructionSet:
     selectable_lanes: int = 1  # A multiply-add can take its factor from any of so many lanes, with no broadcast.
     byte_dtype: str = "int8"  # The compiler stores 8-bit activations with this signedness.
     to_bytes: Callable[[Expr, int], Expr] = truncate_to_bytes
-    # This truncates float32 values to uint8 or uint16, with saturation and NaN as 0, if that beats clipping them.
-    saturate: Callable[[Expr, str], Expr] | None = None
+    saturate: Saturate | None = None
 
     def find(self, kind: type[K], activation: str, weight: str) -> K | None:
         """Return its own micro-kernel of that kind for those operand types, if it has one."""

@@ -29,7 +29,7 @@ def _widened(vector: Expr, half: int) -> Expr:
     return tir.cast(tir.shuffle([tir.reinterpret(vector, "int8x16")], range(8 * half, 8 * half + 8)), "int16")
 
 
-def _saturate(value: Expr, dtype: str) -> Expr:
+def _saturate(value: Expr, dtype: str, register_lanes: int, is_bounded: bool) -> Expr:
     """The conversion saturates, and so does each narrowing."""
     lanes = tir.lanes_of(value)
     words = tir.llvm_intrinsic(tir.vector_dtype("uint32", lanes), "llvm.fptoui.sat", value)

@@ -14,6 +14,8 @@ from ....ir import Array
 from .instruction_set import InstructionSet, truncate_to_bytes
 from .micro_kernels import DepthwiseKernel, GroupKernel, MatmulKernel, opaque
 
+_CURRENT_ROUNDING = 4
+
 
 def intrinsic(dtype: str, name: str, *args: Expr) -> Expr:
     """Call the instruction that AVX2 calls `name`, at the width of its operands. The result has lanes of `dtype`."""
@@ -30,12 +32,15 @@ def add_pairs(accumulator: Expr, data: Expr, weights: Expr) -> Expr:
     return opaque(accumulator + intrinsic("int32", "pmadd.wd", data, weights))
 
 
-def _pack_to_bytes(value: Expr, lanes: int) -> Expr:
-    """Packing takes one instruction for each vector, where LLVM's truncation takes three."""
-    count = tir.lanes_of(value) // lanes
-    if tir.lanes_of(value) not in (2 * lanes, 4 * lanes):
-        return truncate_to_bytes(value, lanes)
-    parts = [tir.shuffle([value], range(start, start + lanes)) for start in range(0, count * lanes, lanes)]
+def _registers(value: Expr, lanes: int) -> list[Expr]:
+    """Split a value that fills two or four registers, as packing needs. For any other, the list is empty."""
+    count = tir.lanes_of(value) * (tir.lanes_of(value) in (2 * lanes, 4 * lanes))
+    return [tir.shuffle([value], range(start, start + lanes)) for start in range(0, count, lanes)]
+
+
+def _packed(parts: Sequence[Expr]) -> Expr:
+    """Packing saturates, and takes one instruction for each vector, where LLVM's truncation takes three."""
+    count, lanes = len(parts), tir.lanes_of(parts[0])
     narrower = [intrinsic("int16", "packssdw", *parts[pair : pair + 2]) for pair in range(0, count, 2)]
     packed = tir.reinterpret(intrinsic("uint8", "packuswb", narrower[0], narrower[-1]), tir.dtype_of(parts[0]))
     # Packing interleaves its operands in each 128 bits.
@@ -43,8 +48,29 @@ def _pack_to_bytes(value: Expr, lanes: int) -> Expr:
     return tir.reinterpret(ordered, tir.vector_dtype("uint8", count * lanes))
 
 
+def _pack_to_bytes(value: Expr, lanes: int) -> Expr:
+    return _packed(parts) if (parts := _registers(value, lanes)) else truncate_to_bytes(value, lanes)
+
+
+def _truncated(floats: Expr) -> Expr:
+    """NaN and floats beyond int32 become the lowest int32. LLVM's own conversion leaves those undefined."""
+    dtype = tir.vector_dtype("int32", lanes := tir.lanes_of(floats))
+    if lanes < 16:
+        return tir.llvm_intrinsic(dtype, f"llvm.x86.{'sse2.cvttps2dq' if lanes == 4 else 'avx.cvtt.ps2dq.256'}", floats)
+    unmasked = tir.constant(0, "int32", lanes), tir.constant(-1, "int16"), tir.constant(_CURRENT_ROUNDING, "int32")
+    return tir.llvm_intrinsic(dtype, "llvm.x86.avx512.mask.cvttps2dq.512", floats, *unmasked)
+
+
+def _saturate(value: Expr, dtype: str, lanes: int, is_bounded: bool) -> Expr | None:
+    if not is_bounded:
+        # A NaN must stay one.
+        value = tir.tir.Select(tir.like(255, value) < value, tir.like(255, value), value)
+    parts = _registers(value, lanes)
+    return _packed(list(map(_truncated, parts))) if parts and dtype == "uint8" else None
+
+
 x86_set = functools.partial(
-    InstructionSet, architectures=("x86_64", "i386"), byte_dtype="uint8", to_bytes=_pack_to_bytes
+    InstructionSet, architectures=("x86_64", "i386"), byte_dtype="uint8", to_bytes=_pack_to_bytes, saturate=_saturate
 )
 
 
