@@ -64,9 +64,18 @@ class Machine:
         return (1024 if self.lanes == 16 else 512) << 10
 
     @property
+    def _is_wide_zen(self) -> bool:
+        return self.lanes == 16 and str(self.target.attrs.get("mcpu", "")).startswith("znver")
+
+    @property
+    def has_spare_adders(self) -> bool:
+        """A Zen with VNNI adds on four ports, and multiplies on two. A Xeon has two for both, at this width."""
+        return self._is_wide_zen and self.isa.name == "avx512-vnni"
+
+    @property
     def far_bytes_per_cycle(self) -> int:
         """Data comes at this rate from the third-level cache, to which a Zen's cores are much closer than a Xeon's."""
-        return 24 if self.lanes == 16 and str(self.target.attrs.get("mcpu", "")).startswith("znver") else 8
+        return 24 if self._is_wide_zen else 8
 
 
 def _known_features(target: Target) -> set[str]:

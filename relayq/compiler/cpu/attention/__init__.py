@@ -13,9 +13,13 @@ from ..writer import ANCHORED, Writer
 from . import decode, int16
 from .bfloat16 import Bfloat16Attention, fits_amx
 from .float32 import Float32Attention
+from .inner_product import InnerProductAttention, fits_inner_products
 
 
 def _write_in_16_bits(writer: Writer, kernel: Kernel, node: Attention) -> None:
+    if fits_inner_products(node, writer.machine):
+        InnerProductAttention(writer, kernel, node).write()
+        return
     if not fits_amx(node, writer.machine):
         int16.Int16Attention(writer, kernel, node).write()
         return

@@ -155,11 +155,17 @@ class Float32Attention:
                         total = self._multiply_add(tir.load(accumulators, slot), tir.shuffle([words], [lane]), vector)
                         b.store(accumulators, slot, total, 1)
 
+    def _first_product(self, dtype: str, group: Expr, row: int, vector: Expr) -> Expr:
+        """Return the accumulator that a row of a group starts from, for a vector of keys."""
+        return tir.constant(0, dtype, self.lanes)
+
     def _products(self, groups: Expr) -> None:
         b, writer, dtype = self.b, self.writer, "float32" if self.packing == 1 else "int32"
         slots = list(itertools.product(range(self.rows), range(2)))
         with writer.loops([self.tiles]) as [tile], b.loop(groups) as group:
-            accumulators = new_accumulators(b, dtype, self.lanes, len(slots))
+            accumulators = b.local(tir.vector_dtype(dtype, self.lanes), len(slots))
+            for slot, (row, half) in enumerate(slots):
+                b.store(accumulators, slot, self._first_product(dtype, group, row, tile * 2 + half), 1)
 
             def keys(word: Expr) -> list[Expr]:
                 start = (tile * self.depth + word) * self.tile
@@ -215,9 +221,14 @@ class Float32Attention:
         """So many words of the values are summed in registers at a time."""
         return _VALUE_BYTES // (4 * self.part)
 
-    def _first_accumulator(self, place: Expr, width: int) -> Expr:
-        """Return the accumulator that a stretch starts from, for `place` in `mixed`."""
-        return tir.load(self.mixed, place, width)
+    @property
+    def words(self) -> Dim:
+        """So many words hold one element of all the values."""
+        return self.length
+
+    def _first_accumulator(self, turn: Expr, part: Expr, group: Expr, row: int, vector: int) -> Expr:
+        """Return the accumulator that stretch `turn` starts from, for a row of a group and a vector of a part."""
+        return tir.load(self.mixed, (part * BLOCK + group * self.rows + row) * self.part, self.part)
 
     def _mixed_after(self, accumulator: Expr, place: Expr, row: Expr, turn: Expr) -> Expr:
         """Return what `place` in `mixed` holds once stretch `turn` of the query `row` has given `accumulator`."""
@@ -225,7 +236,7 @@ class Float32Attention:
 
     def _mix(self, head: list[Expr], count: Expr, groups: Expr) -> None:
         b, writer, pitch = self.b, self.writer, self.writer.size(self.pitch)
-        words, stretch = ceil_div(self.length, self.keys_in_a_word), self.stretch
+        words, stretch = self.words, self.stretch
         width = self.part if self.keys_in_a_word == 1 else self.lanes
         slots = list(itertools.product(range(self.rows), range(self.part // width)))
         with writer.loops([self.parts]) as [part], b.loop(groups * self.rows) as row:
@@ -235,8 +246,8 @@ class Float32Attention:
             rows = [b.let(at_most(group * self.rows + row, count - 1)) for row in range(self.rows)]
             starts = [b.let(row * pitch + first) for row in rows]
             accumulators = b.local(tir.vector_dtype(self.accumulator_dtype, width), len(slots))
-            for slot in range(len(slots)):
-                b.store(accumulators, slot, self._first_accumulator(place + slot * width, width), 1)
+            for slot, (row, vector) in enumerate(slots):
+                b.store(accumulators, slot, self._first_accumulator(turn, part, group, row, vector), 1)
             length = b.let(at_most(stretch, writer.size(words) - first))
             self._add_products(
                 accumulators, self.weights, starts, length, lambda word: self._value_words(head, first + word, part)

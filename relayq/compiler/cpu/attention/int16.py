@@ -25,8 +25,9 @@ from ..vector_math import ROUNDER, rough_exp
 from ..writer import at_most
 from .float32 import BLOCK, Float32Attention
 
-_LARGEST_INT16 = 32700  # This leaves a margin for the roundings on the way.
-_KEYS_IN_A_STRETCH = 256
+# With a margin for the roundings, a query's element plus a key's fits in int16, and so does a term plus a value.
+_LENGTH, _LARGEST_TERM = 16350, 28700
+KEYS_IN_A_STRETCH = 256
 # Rounding adds at most 1 to each term of a stretch, and the product of the two must fit in 32 bits.
 _LARGEST_VALUE, _SUM_OF_TERMS = 4000, 530_000
 _FEWEST_QUERIES = 64  # Fewer don't repay quantizing the keys and the values.
@@ -79,11 +80,11 @@ class Int16Attention(Float32Attention):
 
     def _scratch(self) -> dict[str, tuple[str, Dim]]:
         return super()._scratch() | {
-            "values": ("int32", self.parts * ceil_div(self.length, 2) * self.part),
+            "values": ("int32", self.parts * self.words * self.part),
             "query_scales": ("float32", BLOCK),
             "key_scales": ("float32", self.pitch),
             "value_scales": ("float32", self.pitch),
-            "term_scales": ("float32", ceil_div(self.length, _KEYS_IN_A_STRETCH) * BLOCK),
+            "term_scales": ("float32", ceil_div(self.length, KEYS_IN_A_STRETCH) * BLOCK),
         }
 
     def _reduced(self, op: str, space: Space, at: list[Expr], axis: int, term: Callable[[Expr], Expr]) -> Expr:
@@ -97,9 +98,9 @@ class Int16Attention(Float32Attention):
         return functools.reduce(combine, (across_lanes(b, combine, total) for total in totals.values()))
 
     def _scale(self, space: Space, at: list[Expr], axis: int) -> Expr:
-        """Return the scale that gives a query or a key the greatest length that int16 holds."""
+        """Return the scale that gives a query or a key its fixed length."""
         squares = self._reduced("sum", space, at, axis, lambda x: x * x)
-        return self.b.let(tir.tir.sqrt(squares + like(_TINY, squares)) * like(1 / _LARGEST_INT16, squares))
+        return self.b.let(tir.tir.sqrt(squares + like(_TINY, squares)) * like(1 / _LENGTH, squares))
 
     def _value_scale(self, at: list[Expr], axis: int) -> Expr:
         peak = tir.reinterpret(self._reduced("max", self.value, at, axis, _magnitude_bits), "float32")
@@ -116,7 +117,7 @@ class Int16Attention(Float32Attention):
             b.store(self.value_scales, key, self._value_scale([*head, key, 0], axis + 1))
         b.store(self.value_scales, length, tir.constant(0, "float32", self.tile))
         super()._pack_head(head)
-        with writer.loops([pairs := ceil_div(self.length, 2)]) as [pair]:
+        with writer.loops([pairs := self.words]) as [pair]:
             keys = [b.let(at_most(2 * pair + n, length - 1)) for n in range(2)]
             factors = [b.let(like(1, scale) / tir.load(self.value_scales, key)) for key in keys]
             with b.loop(self.parts) as part:
@@ -143,8 +144,8 @@ class Int16Attention(Float32Attention):
     @contextlib.contextmanager
     def _stretches(self, row: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Loop over the stretches. Each has a place in `term_scales`, a first tile, and a number of tiles."""
-        b, most = self.b, _KEYS_IN_A_STRETCH // self.tile
-        with self.writer.loops([ceil_div(self.length, _KEYS_IN_A_STRETCH)]) as [turn]:
+        b, most = self.b, KEYS_IN_A_STRETCH // self.tile
+        with self.writer.loops([ceil_div(self.length, KEYS_IN_A_STRETCH)]) as [turn]:
             first = b.let(turn * most)
             yield turn * BLOCK + row, first, b.let(at_most(most, self.writer.size(self.tiles) - first))
 
@@ -155,13 +156,16 @@ class Int16Attention(Float32Attention):
             b.store(self.term_scales, place, self._terms(peak, first, tiles, total))
         with self._stretches(row) as (place, first, tiles):
             factor = b.let(tir.splat(like(1, peak) / tir.load(self.term_scales, place), self.tile))
-            # Beside one dominant key, the others' terms are all under half their scale, and would round to zero.
-            with b.loop(tiles) as tile:
-                quantized = b.let(
-                    tir.load(self.scores, (first + tile) * self.tile, self.tile) * factor + _dither(self.tile)
-                )
-                b.store(self.weights, start + (first + tile) * self.lanes, self._as_words(_nearest(quantized)))
+            for tile, words in self._quantized_terms(place, first, tiles, factor):
+                b.store(self.weights, start + tile * self.lanes, words)
         return across_lanes(b, tir.tir.Add, total)
+
+    def _quantized_terms(self, place: Expr, first: Expr, tiles: Expr, factor: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Loop over the tiles of the stretch at `place`, each with its words."""
+        with self.b.loop(tiles) as turn:
+            # Beside one dominant key, the others' terms are all under half their scale, and would round to zero.
+            scaled = tir.load(self.scores, (first + turn) * self.tile, self.tile) * factor + _dither(self.tile)
+            yield first + turn, self.b.let(self._as_words(_nearest(self.b.let(scaled))))
 
     def _terms(self, peak: Expr, first: Expr, tiles: Expr, total: Buffer) -> Expr:
         """Replace a stretch of scores by their terms times their values' scales, and add the terms to `total`.
@@ -178,20 +182,24 @@ class Int16Attention(Float32Attention):
             b.store(scaled, 0, term + tir.load(scaled, 0), 1)
             b.store(largest, 0, tir.tir.Max(term, tir.load(largest, 0)), 1)
         by_sum = across_lanes(b, tir.tir.Add, scaled) * like(1 / _SUM_OF_TERMS, peak)
-        by_largest = across_lanes(b, tir.tir.Max, largest) * like(1 / _LARGEST_INT16, peak)
+        by_largest = across_lanes(b, tir.tir.Max, largest) * like(1 / _LARGEST_TERM, peak)
         return b.let(tir.tir.Max(by_largest, by_sum) + like(_TINY, peak))
 
     @property
     def stretch(self) -> int:
-        return _KEYS_IN_A_STRETCH // self.keys_in_a_word
+        return KEYS_IN_A_STRETCH // self.keys_in_a_word
 
-    def _first_accumulator(self, place: Expr, width: int) -> Expr:
-        return tir.constant(0, "int32", width)
+    @property
+    def words(self) -> Dim:
+        return ceil_div(self.length, 2)
+
+    def _first_accumulator(self, turn: Expr, part: Expr, group: Expr, row: int, vector: int) -> Expr:
+        return tir.constant(0, "int32", self.lanes)
 
     def _mixed_after(self, accumulator: Expr, place: Expr, row: Expr, turn: Expr) -> Expr:
         scale = tir.splat(tir.load(self.term_scales, turn * BLOCK + row), width := tir.lanes_of(accumulator))
         return tir.cast(accumulator, "float32") * scale + tir.load(self.mixed, place, width)
 
     def _value_words(self, head: list[Expr], word: Expr, part: Expr) -> list[Expr]:
-        start = (part * self.writer.size(ceil_div(self.length, 2)) + word) * self.part
+        start = (part * self.writer.size(self.words) + word) * self.part
         return [tir.load(self.values, start + first, self.lanes) for first in range(0, self.part, self.lanes)]

@@ -26,6 +26,7 @@ def _add_pairs(accumulator: Expr, data: Expr, weights: Expr) -> Expr:
 class Vpdpbusd(MatmulKernel):
     activations = ("uint8",)
     depth = 4
+    spills_if_unrolled = True
 
     def multiply_add(self, accumulator: Expr, data: Expr, weights: Expr) -> Expr:
         return _dot("vpdpbusd", accumulator, data, weights)

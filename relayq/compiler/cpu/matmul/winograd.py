@@ -21,6 +21,7 @@ from ....ir.dims import ceil_div
 from ....runtime.program import Packing
 from ...codegen.loops import epilogue_views
 from ...fusion import Kernel
+from .. import inner_products
 from ..accumulators import new_accumulators
 from ..isa import MatmulKernel
 from ..machine import CACHE_LINE, Machine
@@ -131,6 +132,7 @@ class WinogradMatmul(Matmul):
     # These are the running thread's own, as (point, row, channel).
     transformed: Buffer
     products: Buffer
+    row_terms: Buffer  # (point, row), for Winograd's inner product
 
     def __init__(self, writer: Writer, kernel: Kernel, node: Node, schedule: Schedule) -> None:
         super().__init__(Space(writer, node.shape, epilogue_views(writer, kernel), separate=3), kernel)
@@ -143,10 +145,13 @@ class WinogradMatmul(Matmul):
         self.work = dims.product(node.shape), self.inputs
         weights, arrange = node.inputs[1], functools.partial(_in_blocks, self.width)
         self.source = writer.buffer(self.data)
-        packed = arrange(form.of_weights(weights.value))
+        packed = arrange(transformed := form.of_weights(weights.value))
+        self.trades = self.machine.has_spare_adders and self.inputs % self.width == 0 and form.sums_fit(transformed)
+        if self.trades:
+            self.weight_terms = writer.constant(inner_products.weight_terms(packed))
         self.weights = self.weights_from(packed, Packing(weights, arrange, form.matrix), packed.nbytes)
         # The points are an odd number of cache lines apart, so that they fall into different sets of the cache.
-        most_rows = schedule.rows * schedule.groups
+        self.most_rows = most_rows = schedule.rows * schedule.groups
         self.data_pitch = (ceil_div(most_rows * self.inputs * 2, CACHE_LINE) | 1) * CACHE_LINE // 2
         self.product_pitch = (most_rows * self.width * 4 // CACHE_LINE | 1) * CACHE_LINE // 4
 
@@ -181,10 +186,25 @@ class WinogradMatmul(Matmul):
                 yield from self._outputs(first // self.planes + patch, b.let(patch * self.planes * self.width))
 
         scratch = [("int16", self.points * self.data_pitch), ("int32", self.points * self.product_pitch)]
-        with writer.workspaces(scratch) as (self.transformed, self.products):
+        scratch.append(("int32", self.points * self.most_rows))
+        with writer.workspaces(scratch) as (self.transformed, self.products, self.row_terms):
             with b.loop(groups * rows - is_short * short) as row:
                 self._transform_data(tir.as_index(first + row), b.let(row * self.inputs))
+            if self.trades:
+                with b.loop(self.points) as point, b.loop(groups) as group:
+                    self._find_row_terms(point, b.let(group * rows))
             yield multiply
+
+    def _find_row_terms(self, point: Expr, first: Expr) -> None:
+        b, micro = self.b, self.machine.int16_kernel
+        assert micro
+        terms = {n: inner_products.RowTerm(b, micro) for n in filter(inner_products.trades, range(self.schedule.rows))}
+        with b.loop(self.inputs // self.width) as part:
+            for row, term in terms.items():
+                start = point * self.data_pitch + (first + row) * self.inputs + part * self.width
+                term.add(tir.load(self.transformed, start, self.width))
+        for row, term in terms.items():
+            b.store(self.row_terms, point * self.most_rows + first + row, term.result())
 
     def _corner(self, patch: Expr) -> list[Expr]:
         """Patches past the end repeat the last one. Along a dynamic axis, the last hangs over the edge."""
@@ -255,13 +275,24 @@ class WinogradMatmul(Matmul):
         earlier, part = b.let(group * (self.inputs // 2)), b.let((2 * self.width + groups - 1) // groups)
         accumulators = new_accumulators(b, "int32", micro.lanes, rows * _VECTORS)
         later = self._later(tile, block, point * groups + group, groups * self.points)
-        with b.loop(self.inputs // 2) as pair:
-            if later:
-                b.prefetch(later[0], pair * later[1])
-            b.prefetch(self.weights, weights + self.inputs * self.width + (earlier + pair) * part)
-            vectors = micro.packed_weights(self.weights, b.let(weights + pair * 2 * self.width), _VECTORS)
-            positions = [data + row * self.inputs + 2 * pair for row in range(rows)]
-            micro.accumulate(b, accumulators, self.transformed, positions, vectors)
+        for row, vector in itertools.product(filter(inner_products.trades, range(rows * self.trades)), range(_VECTORS)):
+            place = (block.number * self.points + point) * self.width + vector * micro.lanes
+            own = tir.splat(tir.load(self.row_terms, point * self.most_rows + first + row), micro.lanes)
+            b.store(accumulators, row * _VECTORS + vector, tir.load(self.weight_terms, place, micro.lanes) - own, 1)
+        with b.loop(self.inputs // 2 // (together := 1 + self.trades)) as turn:
+            pairs = [b.let(turn * together + n) for n in range(together)]
+            for pair in pairs:
+                if later:
+                    b.prefetch(later[0], pair * later[1])
+                b.prefetch(self.weights, weights + self.inputs * self.width + (earlier + pair) * part)
+            vectors = [micro.packed_weights(self.weights, b.let(weights + x * 2 * self.width), _VECTORS) for x in pairs]
+            positions = [[data + row * self.inputs + 2 * pair for row in range(rows)] for pair in pairs]
+            if self.trades:
+                loaded = [[micro.load_data(self.transformed, [x]) for x in xs] for xs in zip(*positions, strict=True)]
+                held = [[load(0) for load in loads] for loads in zip(*vectors, strict=True)]
+                inner_products.accumulate(b, micro, accumulators, loaded, held)
+            else:
+                micro.accumulate(b, accumulators, self.transformed, positions[0], vectors[0])
         start = b.let(point * self.product_pitch + first * self.width)
         with b.loop(rows * _VECTORS, "unrolled") as slot:
             b.store(self.products, start + slot * micro.lanes, tir.load(accumulators, slot))

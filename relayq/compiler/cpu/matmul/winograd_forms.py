@@ -18,7 +18,7 @@ Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 
 def _times(x: Expr, factor: int) -> Expr:
-    return x * like(factor, x)
+    return x * (factor if isinstance(x, np.ndarray) else like(factor, x))
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,12 @@ class Form:
             abs(side(rows, 0).sum(1, "int64")).max() for side in (np.maximum, np.minimum)
         )
         return bool(largest << self._shift < 2**31)
+
+    def sums_fit(self, weights: Array) -> bool:
+        """Tell whether any transformed byte plus any of the transformed `weights` of its point fits in int16."""
+        matrix = np.kron(*[np.array(self.of_data(list(np.eye(self.points, dtype="int64"))))] * 2)
+        largest = 256 * np.maximum(np.maximum(matrix, 0).sum(1), np.maximum(-matrix, 0).sum(1))
+        return bool((largest + np.abs(weights).max((0, 1)) < 2**15).all())
 
     def of_weights(self, weights: Array) -> Array:
         """Transform (output, input, 3, 3) into (output, input, point)."""
