@@ -20,8 +20,8 @@ from ...ir import Array
 from .accumulators import across_lanes, new_accumulators
 from .isa import MatmulKernel
 
-# With five rows in eight, a Zen 5 takes 0.72 of the plain time. With all, it takes 0.82.
-_TRADING_ROWS = (0, 2, 4, 5, 7)
+# With five rows in eight, a Zen 5 takes this fraction of the plain time. With all rows, it takes 0.82.
+_TRADING_ROWS, TIME_TAKEN = (0, 2, 4, 5, 7), 0.72
 
 
 def trades(row: int) -> bool:

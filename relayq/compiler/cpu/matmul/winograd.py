@@ -65,6 +65,13 @@ def _direct_cycles(node: Node, machine: Machine) -> float:
     return 9 / machine.micro_kernel(MatmulKernel, node.inputs[0].dtype, "int8").products_per_cycle
 
 
+def _cycles_of_a_product(machine: Machine, schedule: Schedule) -> float:
+    """Return what one vector of accumulators takes for a pair of input channels."""
+    assert machine.int16_kernel
+    saving = inner_products.TIME_TAKEN if machine.has_spare_adders else 1
+    return machine.int16_kernel.cycles * saving * (1 + 0.6 / schedule.rows)
+
+
 def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
     """Return None where the direct kernel is faster, or the only one."""
     weights, block, micro = node.inputs[1], _VECTORS * machine.lanes, machine.int16_kernel
@@ -79,7 +86,7 @@ def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
     def cycles(schedule: Schedule) -> float:
         points, rows = schedule.form.points**2, schedule.rows * schedule.groups
         blocks = ceil_div(ceil_div(outputs, block), schedule.parts)
-        multiplying = blocks * rows * _VECTORS * inputs / 2 * micro.cycles * (1 + 0.6 / schedule.rows)
+        multiplying = blocks * rows * _VECTORS * inputs / 2 * _cycles_of_a_product(machine, schedule)
         transforming = rows * (inputs / block + blocks * _VECTORS) * _CYCLES_PER_POINT
         tasks = (
             ceil_div(planes * dims.estimate(dims.product(_patch_counts(shape, schedule.form))), rows) * schedule.parts
@@ -107,10 +114,9 @@ def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
 
 def pays_off(node: ops.Layer, schedule: Schedule, machine: Machine) -> Dim:
     """Return 1 at the sizes where it beats the direct kernel, and 0 where an image is too small for its weights."""
-    micro, points, (outputs, inputs) = machine.int16_kernel, schedule.form.points**2, node.inputs[1].dims[:2]
-    assert micro
+    points, (outputs, inputs) = schedule.form.points**2, node.inputs[1].dims[:2]
     pairs = outputs * inputs // machine.threads
-    per_patch = _planes(node) * points * pairs / machine.lanes / 2 * micro.cycles * (1 + 0.6 / schedule.rows)
+    per_patch = _planes(node) * points * pairs / machine.lanes / 2 * _cycles_of_a_product(machine, schedule)
     per_position = pairs * _direct_cycles(node, machine)
     fetching = (2 * points - 9) * pairs // machine.far_bytes_per_cycle
     patches, positions = dims.product(_patch_counts(node.shape, schedule.form)), dims.product(node.shape[:-1])
