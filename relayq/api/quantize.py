@@ -84,14 +84,11 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
     if dataset is None:
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
     graph, hashes = read_float(dialect.as_module(mod), params)
-    collector = Collector(graph, True, True, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED)
-    sites = Sites(graph).under_any_options()
-    collector.collect(sites, _feeds_to_calibrate_on(graph, dataset), current_qconfig().calibrate_chunk_by)
-    reasons = partition(graph, QConfig())
-    observations = {
-        **collector.observations,
-        **sensitivity.observe(collector, reasons, floor.db_for(current_qconfig())),
-    }
+    sites, config = Sites(graph).under_any_options(), current_qconfig()
+    with Collector(graph, True, True, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED) as collector:
+        collector.collect(sites, _feeds_to_calibrate_on(graph, dataset), config.calibrate_chunk_by)
+        measured = sensitivity.observe(collector, partition(graph, QConfig()), floor.db_for(config))
+    observations = {**collector.observations, **measured}
     behaviour = Fingerprint.of(graph, collector.feeds[0])
     return Statistics(hashes[0], collector.samples, observations, "", [behaviour], functions_before_layers(graph))
 
@@ -115,9 +112,9 @@ def _statistics(
     sites = Sites(graph).read_by(annotations.readers)
     sites += result_ranges.sites(graph, annotations)
     wanted = any(map(needs_histograms, configs)), any(map(needs_moments, configs))
-    collector = Collector(graph, *wanted, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED)
-    collector.collect(sites, _feeds_to_calibrate_on(graph, dataset), config.calibrate_chunk_by)
-    measured = sensitivity.observe(collector, reasons, floor.db_for(config)) if floor.applies(config) else {}
+    with Collector(graph, *wanted, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED) as collector:
+        collector.collect(sites, _feeds_to_calibrate_on(graph, dataset), config.calibrate_chunk_by)
+        measured = sensitivity.observe(collector, reasons, floor.db_for(config)) if floor.applies(config) else {}
     return Statistics(hashes[0], collector.samples, {**collector.observations, **measured}), Reference.of(collector)
 
 

@@ -53,11 +53,13 @@ class KernelWriter:
         self.views = views
         self.arguments: list[View | Dim] = []
         self.rows: Rows | None = None
+        # If so, fixed sizes are arguments too, so that one kernel serves tensors of many shapes.
+        self.takes_sizes = False
         self._sizes: dict[Dim, Expr] = {}
         self._buffers: dict[tuple[Storage, Dim, str], Buffer] = {}
 
     def size(self, dim: Dim) -> Expr | int:
-        if isinstance(dim, int):
+        if isinstance(dim, int) and not (self.takes_sizes and dim > 1):
             return dim
         if self.rows and dim == _ROWS:
             return self.rows.count
@@ -106,7 +108,8 @@ class KernelWriter:
     @contextlib.contextmanager
     def loops(self, extents: Sequence[Dim], kind: str = "serial") -> Iterator[list[Expr]]:
         with contextlib.ExitStack() as stack:
-            yield [stack.enter_context(self.b.loop(self.size(extent), kind)) for extent in extents]
+            sizes = extents if kind == "unrolled" else map(self.size, extents)
+            yield [stack.enter_context(self.b.loop(size, kind)) for size in sizes]
 
 
 def stored_dtype(dtype: str) -> str:

@@ -15,7 +15,7 @@ from ..codegen.loops import Rows
 from ..passes.batch_split import one_sample
 from ..passes.depth_first.choice import Cores
 from ..pipeline import Needs, plan_for
-from ..schedule.calls import CallPrimFunc, KernelCall, Loop, RowGroup, nested
+from ..schedule.calls import CallPrimFunc, Compute, Copy, Fill, KernelCall, Loop, RowGroup, nested
 from ..schedule.dispatch import KernelSet
 from ..schedule.row_groups import group_rows, row_space
 from . import attention, depthwise, elementwise, hadamard, reduction  # noqa: F401  They register their kernels.
@@ -67,6 +67,13 @@ def _write_row_group(writer: Writer, group: RowGroup) -> None:
             _KERNELS.compute(writer, kernel)
 
 
+def _is_simple(call: KernelCall) -> bool:
+    """Tell whether it waits for memory, and so loses little if its sizes are arguments."""
+    if isinstance(call, Compute):
+        return call.kernel.anchor is None or isinstance(call.kernel.anchor, ops.Reduction)
+    return isinstance(call, Copy)
+
+
 def write_graph(
     graph: Graph, machine: Machine, prefix: str, on_kernel: Listener | None = None, serves_sessions: bool = True
 ) -> tuple[Entry, Code] | Mismatch:
@@ -96,6 +103,7 @@ def write_graph(
             return tvm_call_site(call, lambda b, tensors: b.call_with_tensors(name, tensors))
         writer = Writer(alone if id(call) in in_tiles else machine, plan.views, kernels.add)
         writer.next_weights = None if is_probe else next_weights
+        writer.takes_sizes = isinstance(call, Fill) or (is_probe and _is_simple(call))
         if isinstance(call, RowGroup):
             _write_row_group(writer, call)
         else:

@@ -20,7 +20,6 @@ from ...ir.quantization import QuantType
 from ...progress import with_progress
 from ...runtime.probes import ProbeOnThisCpu
 from ...runtime.sizing import shapes_of
-from ...runtime.workers import numpy_workers
 from ..annotate import Annotations, annotate
 from ..branches import Results
 from ..calibration import geometry
@@ -120,30 +119,29 @@ def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> 
     if not (inputs := list(_inputs(calibrator, annotations, probe))):
         return {}
 
-    few = _affordable(reference, probe)
-    with numpy_workers() as workers:
+    few, workers = _affordable(reference, probe), collector.workers
 
-        def noise(chosen: Sequence[_Input], samples: Reference = few) -> float:
-            edits = {x.layer.name: functools.partial(x.rounded, samples is reference) for x in chosen}
+    def noise(chosen: Sequence[_Input], samples: Reference = few) -> float:
+        edits = {x.layer.name: functools.partial(x.rounded, samples is reference) for x in chosen}
 
-            def outputs(feed: Sequence[Array]) -> Results:
-                results = taps.probe.results(probe.run_edited(feed, edits))
-                return list(map(copy.copy, results[len(taps.sites) :][: len(reference.tensors)]))
+        def outputs(feed: Sequence[Array]) -> Results:
+            results = taps.probe.results(probe.run_edited(feed, edits))
+            return list(map(copy.copy, results[len(taps.sites) :][: len(reference.tensors)]))
 
-            return noise_of(samples.db(workers.each(outputs, samples.feeds)))
+        return noise_of(samples.db(workers.each(outputs, samples.feeds)))
 
-        sets: list[tuple[float, Sequence[_Input]]] = [(noise(inputs, reference), inputs)]
-        is_harmless = sets[0][0] < _ALL_ARE_HARMLESS * noise_of(floor)
-        for _ in with_progress(range(0 if is_harmless else _MOST_SPLITS), "measuring sensitivity", "splits"):
-            worst = max((x for x in sets if len(x[1]) > 1), key=lambda x: x[0], default=None)
-            if worst is None or worst[0] < _SET_IS_HARMLESS * noise_of(floor):
-                break
-            sets = [*(x for x in sets if x is not worst), *((noise(half), half) for half in _halves(worst[1]))]
-        noises = {
-            x: total * x.own_noise / sum(y.own_noise for y in members) for total, members in sets for x in members
-        }
-        noisy = [x.layer for x in inputs if not is_harmless and noises[x] > _LAYER_IS_HARMLESS * noise_of(floor)]
-        others = alternatives.observe(noisy, calibrator, annotations, probe, reference.feeds, workers)
+    sets: list[tuple[float, Sequence[_Input]]] = [(noise(inputs, reference), inputs)]
+    is_harmless = sets[0][0] < _ALL_ARE_HARMLESS * noise_of(floor)
+    for _ in with_progress(range(0 if is_harmless else _MOST_SPLITS), "measuring sensitivity", "splits"):
+        worst = max((x for x in sets if len(x[1]) > 1), key=lambda x: x[0], default=None)
+        if worst is None or worst[0] < _SET_IS_HARMLESS * noise_of(floor):
+            break
+        sets = [*(x for x in sets if x is not worst), *((noise(half), half) for half in _halves(worst[1]))]
+    noises = {
+        x: total * x.own_noise / sum(y.own_noise for y in members) for total, members in sets for x in members
+    }
+    noisy = [x.layer for x in inputs if not is_harmless and noises[x] > _LAYER_IS_HARMLESS * noise_of(floor)]
+    others = alternatives.observe(noisy, calibrator, annotations, probe, reference.feeds, workers)
 
     reached, count = (x for x in noises if x.errors), len(reference.feeds)
     own = {("sensitivity", x.layer.name): Sensitivity.of(noises[x], x.own_noise, count) for x in reached}

@@ -110,8 +110,11 @@ def _seed(feed: Feed) -> int:
 
 
 @dataclass
-class Collector:
-    """Collects observations, and keeps the first `feeds_kept` feeds, with the values of `watched` for each."""
+class Collector(contextlib.ExitStack):
+    """Collects observations, and keeps the first `feeds_kept` feeds, with the values of `watched` for each.
+
+    Until it is closed, its `workers` keep the memory in which they ran the last pass, for any further runs.
+    """
 
     graph: Graph
     histograms: bool
@@ -126,6 +129,10 @@ class Collector:
     feeds: list[Feed] = field(default_factory=list)
     values: list[Results] = field(default_factory=list)
     taps: Taps | None = None  # of the last pass; its `others` start with `watched`
+    workers: Workers = field(init=False)
+
+    def __post_init__(self) -> None:
+        super().__init__()
 
     def collect(self, sites: Sequence[ObservedTensor], feeds: Iterable[Feed], chunk_by: int = -1) -> None:
         """With `chunk_by`, each pass over the data holds that many tensors."""
@@ -144,6 +151,10 @@ class Collector:
                 self.taps = taps
                 self._one_pass(taps, spool, len(watched), 1)
 
+    @property
+    def _has_room(self) -> bool:
+        return sum(x.size for kept in self.values for x in kept if x is not None) < self.most_kept
+
     def _one_pass(self, taps: Taps, feeds: Iterable[Feed], watched: int, most_threads: int) -> None:
         def observe(numbered: tuple[int, Feed]) -> tuple[Feed, list[tuple[_TensorObserver, _Sample]], Results]:
             number, feed = numbered
@@ -155,26 +166,25 @@ class Collector:
                     if mask is not None and observer.site.is_read_by_rows:
                         data = padding.without_padding(data, mask)
                     samples.append((observer, observer.sample(data, seed)))
-            return feed, samples, [copy.copy(x) for x in others[:watched] if number < self.feeds_kept]
+            may_be_kept = number < self.feeds_kept and self._has_room
+            return feed, samples, [copy.copy(x) for x in others[:watched] if may_be_kept]
 
         self.samples, self.feeds, self.values = 0, [], []
-        with numpy_workers(most_threads) as workers:
-            observers = [_TensorObserver(site, self.histograms, self.moments, workers) for site in taps.sites]
-            # A loader may fill the same buffer again.
-            copies = ([array.copy() for array in feed] for feed in feeds)
-            for feed, samples, values in workers.stream(observe, enumerate(copies)):
-                self.samples += 1
-                if (
-                    self.samples <= self.feeds_kept
-                    and sum(x.size for kept in self.values for x in kept if x is not None) < self.most_kept
-                ):
-                    self.feeds.append(feed)
-                    self.values.append(values)
-                for observer, sample in samples:
-                    observer.add(sample, is_kept=len(self.feeds) == self.samples)
-            for moments in (moments for observer in observers for moments in observer.layers.values()):
-                moments.flush()
-            for observer in observers:
-                self.observations.update(observer.results())
-                if observer.later and self.samples >= 2 * len(self.feeds):
-                    self.held_out["ranges", observer.site.name] = observer.later
+        self.close()
+        self.workers = workers = self.enter_context(numpy_workers(most_threads))
+        observers = [_TensorObserver(site, self.histograms, self.moments, workers) for site in taps.sites]
+        # A loader may fill the same buffer again.
+        copies = ([array.copy() for array in feed] for feed in feeds)
+        for feed, samples, values in workers.stream(observe, enumerate(copies)):
+            self.samples += 1
+            if self.samples <= self.feeds_kept and self._has_room:
+                self.feeds.append(feed)
+                self.values.append(values)
+            for observer, sample in samples:
+                observer.add(sample, is_kept=len(self.feeds) == self.samples)
+        for moments in (moments for observer in observers for moments in observer.layers.values()):
+            moments.flush()
+        for observer in observers:
+            self.observations.update(observer.results())
+            if observer.later and self.samples >= 2 * len(self.feeds):
+                self.held_out["ranges", observer.site.name] = observer.later

@@ -100,6 +100,9 @@ def _windows(layer: ops.Conv, data: Array, rng: np.random.Generator) -> Array:
         return np.zeros((len(place), data.shape[-1], place.shape[1]), data.dtype)
     picked = data.reshape(-1, data.shape[-1]).take(place, 0, mode="clip")
     picked[is_padding] = 0
+    if ops.is_depthwise(layer):
+        # Each channel's rows then lie together, as its products want them.
+        return np.ascontiguousarray(picked.transpose(2, 0, 1)).swapaxes(0, 1)
     # NumPy's own transpose would pay for each short run of taps.
     return np.stack(list(picked.swapaxes(0, 1)), -1)
 
