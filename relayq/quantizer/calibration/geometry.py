@@ -80,6 +80,8 @@ def _some_of(count: int, layer: ops.Layer, rng: np.random.Generator) -> Array:
     length = math.prod(vector)
     # Their products should take less time than the layer itself did. Short vectors have few correlations to estimate.
     affordable = count * outputs // _groups(layer) // min(length, _LONGEST_BLOCK)
+    # A window's vector spans several positions, so half as many serve.
+    affordable //= 2 if length > vector[0] else 1
     most = min(
         max(affordable, _MIN_VECTORS), _MAX_VECTORS, _DEPTHWISE_VECTORS if ops.is_depthwise(layer) else 4 * length
     )
