@@ -7,11 +7,13 @@ from ....ir import ops
 from ....ir.passes.groups import GroupedDense
 from ...fusion import Kernel
 from ..writer import ANCHORED, Writer
-from . import winograd
 from .amx.product import on_amx
 from .dynamic import DynamicMatmul
 from .fixed import FixedMatmul
 from .groups.product import GroupedMatmul
+from .winograd.plain_weights import WinogradOnPlainWeights
+from .winograd.product import WinogradMatmul
+from .winograd.schedule import Schedule, choose_schedule, pays_off
 
 
 def _write_dynamic(writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
@@ -20,22 +22,27 @@ def _write_dynamic(writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
         DynamicMatmul(writer, kernel, node, fewest).write()
 
 
+def _write_winograd(writer: Writer, kernel: Kernel, node: ops.Layer, schedule: Schedule) -> None:
+    kind = WinogradOnPlainWeights if schedule.transforms_weights else WinogradMatmul
+    kind(writer, kernel, node, schedule).write()
+
+
 @ANCHORED.writes(ops.Layer)
 def write_layer(writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
     if amx := on_amx(writer, kernel, node):
         amx.write()
         return
-    schedule = winograd.choose_schedule(node, writer.machine)
+    schedule = choose_schedule(node, writer.machine)
     if schedule and node.is_static:
-        winograd.WinogradMatmul(writer, kernel, node, schedule).write()
+        _write_winograd(writer, kernel, node, schedule)
     elif node.is_static:
         FixedMatmul(writer, kernel, node).write()
     elif not schedule:
         _write_dynamic(writer, kernel, node)
     else:
-        choice = tir.as_index(writer.size(winograd.pays_off(node, schedule, writer.machine)))
+        choice = tir.as_index(writer.size(pays_off(node, schedule, writer.machine)))
         with writer.b.when(choice > 0):
-            winograd.WinogradMatmul(writer, kernel, node, schedule).write()
+            _write_winograd(writer, kernel, node, schedule)
         with writer.b.when(choice < 1):
             _write_dynamic(writer, kernel, node)
 

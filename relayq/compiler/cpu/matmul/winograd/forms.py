@@ -1,24 +1,26 @@
 """These are Winograd's minimal filters for three taps (Lavin and Gray, 2016), scaled to be exact in integers.
 
-Transformed bytes and weights fit in int16. Accumulators may wrap around, since only their final value matters.
+A transformed signed byte is at most 12,800, and a weight 18,432, so even their sum fits in int16.
+Accumulators may wrap around, since only their final value matters.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ....compat import tir
-from ....compat.tir import Expr, like
-from ....ir import Array
+from .....compat import tir
+from .....compat.tir import Expr, like
+from .....ir import Array
 
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 
 def _times(x: Expr, factor: int) -> Expr:
-    return x * (factor if isinstance(x, np.ndarray) else like(factor, x))
+    return x * like(factor, x)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Form:
     of_data: Transform
     of_products: Transform
     factor: int  # After both axes, the results are so many times too large.
+    gain: int  # Equal data shows so many times in the second point of the second row, and in no other.
 
     @property
     def points(self) -> int:
@@ -51,11 +54,12 @@ class Form:
         )
         return bool(largest << self._shift < 2**31)
 
-    def sums_fit(self, weights: Array) -> bool:
-        """Tell whether any transformed byte plus any of the transformed `weights` of its point fits in int16."""
-        matrix = np.kron(*[np.array(self.of_data(list(np.eye(self.points, dtype="int64"))))] * 2)
-        largest = 256 * np.maximum(np.maximum(matrix, 0).sum(1), np.maximum(-matrix, 0).sum(1))
-        return bool((largest + np.abs(weights).max((0, 1)) < 2**15).all())
+    def of_taps(self, point: int, taps: Sequence[Expr]) -> Expr:
+        """Transform three weights along one axis, for one point."""
+        row = self.weight_matrix[point]
+        common = math.gcd(*row) * (-1 if row[0] < 0 else 1)
+        terms = [_times(tap, factor // common) for tap, factor in zip(taps, row, strict=True) if factor]
+        return _times(sum(terms[1:], terms[0]), common)
 
     def of_weights(self, weights: Array) -> Array:
         """Transform (output, input, 3, 3) into (output, input, point)."""
@@ -89,6 +93,7 @@ FORMS = (
         lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
         lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
         4,
+        4,
     ),
     # The last row would be 24, which 16 bits can't hold twice over; its other half is in the last transform.
     Form(
@@ -97,5 +102,6 @@ FORMS = (
         _data_for_four,
         _products_for_four,
         576,
+        36,
     ),
 )
