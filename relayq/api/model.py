@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..compat import Target, Tensor
-from ..data.arrays import by_input, fits, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
+from ..data.arrays import by_input, fits, is_exactly, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
 from ..errors import QuantizationError, RelayqWarning
 from ..files import PathLike
 from ..formats import graph_json, model_file, output_names
@@ -115,6 +115,9 @@ class Model:
         arrays = []
         values = by_input({} if feed is None else feed, inputs, "The feed", self._notes.get("defaults", ()))
         for value, variable in zip(values, inputs, strict=True):
+            if is_exactly(value, variable):
+                arrays.append(value)
+                continue
             description = f"Input {variable.name!r}"
             if may_share and self._device.kind == "cuda" and is_on_gpu(value):
                 array = shared_from_gpu(value, variable, description)

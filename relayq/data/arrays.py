@@ -12,6 +12,7 @@ from ..errors import QuantizationError, suggestion
 from ..ir import Array, Node
 
 _DLPACK_CUDA, _DLPACK_DEFAULT_STREAM = 2, 1
+_DTYPES = {name: np.dtype(name) for name in ("float32", "float16", "int64", "int32", "uint8", "int8", "bool")}
 
 
 def to_numpy(value: Untyped, description: str) -> Array:
@@ -74,6 +75,12 @@ def on_host(tensor: Tensor) -> Array:
 def fits(shape: tuple[int, ...], variable: Node) -> bool:
     pairs = zip(shape, variable.shape, strict=False)
     return len(shape) == variable.rank and all(size == dim or not isinstance(dim, int) for size, dim in pairs)
+
+
+def is_exactly(value: Untyped, variable: Node) -> bool:
+    """Tell whether it needs no conversion. A model has just emptied the caches, so each step that is spared counts."""
+    is_typed = type(value) is np.ndarray and value.dtype is _DTYPES.get(variable.dtype)
+    return is_typed and (value.shape == variable.shape or fits(value.shape, variable))
 
 
 def _are_alike(a: Untyped, b: Untyped) -> bool:

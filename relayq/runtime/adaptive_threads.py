@@ -60,6 +60,10 @@ class ThreadTuner:
             self._move_to(self._higher.get(self.count, self._most))
         return self._sampled or self.count
 
+    def needs_cpu_time(self, count: int) -> bool:
+        """Tell whether `record` will use it. It takes a system call, and serves until fewer threads are timed."""
+        return count in self._lower and self._seconds[self._lower[count]] == math.inf
+
     def _at_most(self, count: int, work: int) -> float:
         """Return the longest that `work` should take. A smaller request may take as long as the last one did."""
         return self._seconds[count] * max(1, work / self._work[count])
@@ -140,10 +144,11 @@ class AdaptiveThreads:
         """`function` is a whole run, which takes about as long each time that `work` gives the same for its result."""
 
         def timed() -> T:
-            start, cpu_start = time.perf_counter(), time.thread_time()
+            cpu_time = time.thread_time if tuner.needs_cpu_time(count) else time.perf_counter
+            start, cpu_start = time.perf_counter(), cpu_time()
             result = function()
             end = time.perf_counter()
-            tuner.record(count, end - start, time.thread_time() - cpu_start, end, work(result))
+            tuner.record(count, end - start, cpu_time() - cpu_start, end, work(result))
             return result
 
         _callers.running.add(timed)

@@ -58,16 +58,20 @@ class Memory:
         self._sizes: RunSizes | None = None
         self.arena: Tensor = None
         self._least_arena = 0
+        self._last_arena: Tensor = None
 
     def _tensor(self, number: int, shape: Sequence[int]) -> Tensor:
         if self._blocks[number] is None or self._blocks[number].shape[0] < math.prod(shape):
-            self._blocks[number] = self._sizes = None  # freed first
+            self._blocks[number] = self._sizes = self._last_arena = None  # freed first
             self._blocks[number] = self._allocate(max(math.prod(shape), 1), self._dtypes[number])
         return self._view(self._blocks[number], shape)
 
     def arena_of(self, size: int) -> Tensor:
         """Return an arena for a run that has its inputs and outputs elsewhere."""
-        return self._tensor(-1, (max(size, self._least_arena),))
+        size = max(size, self._least_arena)
+        if self._last_arena is None or self._last_arena.shape[0] != size:
+            self._last_arena = self._tensor(-1, (size,))
+        return self._last_arena
 
     def grow_arena(self, size: int) -> None:
         """Give this run and all later ones at least so many bytes."""

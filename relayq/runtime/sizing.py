@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from ..compat import Tensor
 from ..errors import QuantizationError
@@ -54,22 +52,13 @@ def bind(inputs: Sequence[Node], shapes: Shapes) -> dict[Symbol, int]:
     return values
 
 
-@dataclass(frozen=True)
-class RunSizes:
+class RunSizes(NamedTuple):
     inputs: Shapes
     outputs: Shapes
     arena: int
     macs: tuple[int, ...]  # of each kernel call
-
-    @functools.cached_property
-    def elements(self) -> int:
-        """Count those of the inputs and the outputs."""
-        return sum(map(math.prod, (*self.inputs, *self.outputs)))
-
-    @functools.cached_property
-    def work(self) -> int:
-        """Return a measure of work, which a run's time grows no faster than."""
-        return sum(self.macs) + self.arena + sum(map(math.prod, self.inputs))
+    elements: int  # of the inputs and the outputs
+    work: int  # A run's time grows no faster than this.
 
 
 def _numbered(items: Sequence[T]) -> tuple[list[T], list[int]]:
@@ -95,8 +84,11 @@ class Sizer:
         self._before: tuple[int, RunSizes] | None = None
         self._after: tuple[list[int], RunSizes] | None = None
         self._checked = Formulas(dim for x in requirements for dim in (x.left, x.right))
-        # A decoder has dozens of inputs and outputs of one shape, which each token should work out only once.
-        self._input_forms = _numbered([x.shape for x in inputs])[1]
+        stated = [(dim, n, axis) for n, x in enumerate(inputs) for axis, dim in enumerate(x.shape)]
+        self._places = symbol_places(inputs)
+        self._dynamic = [(n, axis) for dim, n, axis in stated if not isinstance(dim, int)]
+        self._stated = Formulas(inputs[n].shape[axis] for n, axis in self._dynamic)
+        # A decoder has dozens of outputs of one shape, which each token should work out only once.
         self._shapes, self._output_forms = _numbered([x.shape for x in outputs])
         self._macs, self._mac_forms = _numbered(list(macs))
         self._sizes = Formulas([*itertools.chain(*self._shapes), arena, *self._macs])
@@ -104,10 +96,10 @@ class Sizer:
         self._depends_on_data = any(variables[number] != LAST_ONLY for number in self._read)
 
     def _bound(self, shapes: Shapes) -> dict[Symbol, int]:
-        firsts: dict[object, int] = {}
-        forms = zip(self._input_forms, shapes, strict=True)
-        numbers = dict.fromkeys(map(firsts.setdefault, forms, itertools.count()))
-        return bind([self._inputs[n] for n in numbers], tuple(shapes[n] for n in numbers))
+        symbols = {symbol: shapes[n][axis] for symbol, (n, axis) in self._places.items()}
+        is_known = self._stated.symbols <= symbols.keys()
+        agree = is_known and self._stated(symbols) == [shapes[n][axis] for n, axis in self._dynamic]
+        return symbols if agree else bind(self._inputs, shapes)
 
     def refusal(self, shapes: Shapes, last_only: int = 0) -> str:
         """Say why the program can't take these shapes. If it can, the text is empty."""
@@ -129,7 +121,8 @@ class Sizer:
         )
         distinct = [tuple(max(next(values), 0) for _ in shape) for shape in self._shapes]
         outputs, arena, macs = tuple(map(distinct.__getitem__, self._output_forms)), next(values), list(values)
-        return RunSizes(shapes, outputs, arena, tuple(map(macs.__getitem__, self._mac_forms)))
+        each, given = tuple(map(macs.__getitem__, self._mac_forms)), sum(map(math.prod, shapes))
+        return RunSizes(shapes, outputs, arena, each, given + sum(map(math.prod, outputs)), sum(each) + arena + given)
 
     def __call__(self, shapes: Shapes, last_only: int = 0) -> RunSizes:
         """Return the sizes before a run, with 0 for whatever depends on data. Raise if the shapes don't fit."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _ctypes
+import array
 import contextlib
 import ctypes
 import functools
@@ -39,6 +40,9 @@ _TENSOR = np.dtype(
     ],
     align=True,
 )
+# A request's tensors are filled in as words of a pointer's size, which takes a third of the time that NumPy does.
+_words = functools.partial(array.array, "L")
+_WORDS, _SHAPE_WORD = (x // _words().itemsize for x in (_TENSOR.itemsize, _TENSOR.fields["shape"][1]))  # type: ignore[index]
 
 
 @functools.cache
@@ -111,24 +115,23 @@ class OnOwnThreads(OnThisCpu):
         self._code: Standalone = program.module
         self._adaptive = AdaptiveThreads(threads, functools.partial(_with_threads, self._code.pools))
         ports = [*((x.rank, x.dtype) for x in (*program.inputs, *program.outputs)), (1, "uint8"), (1, "uint8")]
-        starts = itertools.accumulate((8 * rank for rank, _ in ports), initial=0)
-        fields = [
-            (0, _CPU, 0, rank, *dlpack_type(dtype, self._code.is_relay), 1, start, 0, 0)
-            for (rank, dtype), start in zip(ports, starts, strict=False)
-        ]
-        self._tensors = np.array(fields, _TENSOR)
+        fields = [(0, _CPU, 0, rank, *dlpack_type(dtype, self._code.is_relay), 1, 0, 0, 0) for rank, dtype in ports]
+        self._tensors = _words(np.array(fields, _TENSOR).tobytes())
+        self._starts = list(itertools.accumulate((8 * rank for rank, _ in ports[:-1]), initial=0))
+        self._constants_address = address_of(program.constants)
 
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
         """Return the tensors, and the array of their shapes, which must outlive them."""
-        arrays, tensors = (*inputs, *outputs, self.program.constants, arena), self._tensors.copy()
-        shapes = np.fromiter(itertools.chain.from_iterable(x.shape for x in arrays), "int64")
-        tensors["data"] = list(map(address_of, arrays))
-        tensors["shape"] += address_of(shapes)
+        arrays, tensors = (*inputs, *outputs), self._tensors[:]
+        shapes = array.array("q", [dim for x in (*arrays, self.program.constants, arena) for dim in x.shape])
+        first = shapes.buffer_info()[0]
+        tensors[::_WORDS] = _words([*map(address_of, arrays), self._constants_address, address_of(arena)])
+        tensors[_SHAPE_WORD::_WORDS] = _words([first + start for start in self._starts])
         return [tensors, shapes]
 
     def _call(self, arguments: Sequence[Tensor], first: int, last: int) -> None:
         pools = self._code.pools
-        pool, call = pools.own, (self._code.entry, address_of(arguments[0]), len(arguments[0]), first, last)
+        pool, call = pools.own, (self._code.entry, arguments[0].buffer_info()[0], len(self._starts), first, last)
         if (status := pools.library.relayq_pool_run(pool.handle, pool.threads, *call)) == _NO_MEMORY:
             raise MemoryError("There is not enough memory for this request.")
         if status:

@@ -1,4 +1,4 @@
-"""Transformed weights take eight times the bytes. A small image can't repay fetching those, so it transforms its own."""
+"""Transformed weights take eight times the bytes, which a small image can't repay fetching. Here they stay plain."""
 
 from __future__ import annotations
 
@@ -44,15 +44,15 @@ class WinogradOnPlainWeights(WinogradMatmul):
     def _multiply_block(self, tile: Tile, block: Block, groups: Groups) -> None:
         b, side, chunks, pairs = self.b, self.form.points, self.inputs // CHUNK, CHUNK // 2
         transformed, size = b.local("int16", side * CHUNK * self.width), _TAPS**2 * self.inputs * self.width
-        count = b.let(self.points * chunks * groups.count * pairs)
+        count = b.let(self.points * chunks * groups.total * pairs)
         step = b.hidden(tir.as_index((size + count - 1) // count))
         with b.loop(side) as row, b.loop(chunks) as chunk:
             start = b.let(block.number * size + chunk * (size // chunks))
             for own in range(side):
                 with b.when(tir.tir.EQ(row, tir.index(own))):
                     self._transform_weights(own, start, transformed)
-            with b.loop(side) as column, b.loop(groups.count) as group:
-                done = b.let((((row * chunks + chunk) * side + column) * groups.count + group) * pairs)
+            with b.loop(side) as column, b.loop(groups.total) as group:
+                done = b.let((((row * chunks + chunk) * side + column) * groups.total + group) * pairs)
                 later = self._later(tile, block, done, count)
 
                 def prefetch(pair: Expr) -> None:

@@ -31,18 +31,18 @@ _CENTRE = 128
 
 
 class Groups(NamedTuple):
-    """A tile has `count` groups of rows. If `ends_short` is 1, the last has `lacking` fewer than the others."""
+    """A tile has `total` groups of rows. If `ends_short` is 1, the last has `lacking` fewer than the others."""
 
-    count: Expr
+    total: Expr
     ends_short: Expr
     lacking: int
 
 
 class Inputs(NamedTuple):
-    """These are `count` input channels from `first`, whose transformed weights are at `start` of `weights`."""
+    """These are so many input `channels` from `first`, whose transformed weights are at `start` of `weights`."""
 
     first: Expr
-    count: int
+    channels: int
     weights: Buffer
     start: Expr
     prefetch: Callable[[Expr], None]  # Each pair of them does this, given its number.
@@ -204,11 +204,11 @@ class WinogradMatmul(Matmul):
 
     def _multiply_block(self, tile: Tile, block: Block, groups: Groups) -> None:
         b, pairs = self.b, self.inputs // 2
-        with b.loop(self.points) as point, b.loop(groups.count) as group:
+        with b.loop(self.points) as point, b.loop(groups.total) as group:
             weights = b.let((block.number * self.points + point) * self.inputs * self.width)
-            later = self._later(tile, block, (point * groups.count + group) * pairs, self.points * groups.count * pairs)
+            later = self._later(tile, block, (point * groups.total + group) * pairs, self.points * groups.total * pairs)
             # Each group fetches part of the next point's weights.
-            earlier, part = b.let(group * pairs), b.let((2 * self.width + groups.count - 1) // groups.count)
+            earlier, part = b.let(group * pairs), b.let((2 * self.width + groups.total - 1) // groups.total)
 
             def prefetch(pair: Expr) -> None:
                 later(pair)
@@ -218,10 +218,10 @@ class WinogradMatmul(Matmul):
 
     def _multiply_group(self, block: Block, point: Expr, group: Expr, groups: Groups, inputs: Inputs) -> None:
         b, rows, short = self.b, self.schedule.rows, groups.lacking
-        with b.when(not short or group + groups.ends_short < groups.count):
+        with b.when(not short or group + groups.ends_short < groups.total):
             self._multiply(rows, block, point, group * rows, inputs)
         if short:
-            with b.when(group + groups.ends_short >= groups.count):
+            with b.when(group + groups.ends_short >= groups.total):
                 self._multiply(rows - short, block, point, group * rows, inputs)
 
     def _multiply(self, rows: int, block: Block, point: Expr, first: Expr, inputs: Inputs) -> None:
@@ -235,10 +235,10 @@ class WinogradMatmul(Matmul):
             place = (block.number * self.points + point) * self.width + vector * micro.lanes
             own = tir.splat(tir.load(self.row_terms, point * self.most_rows + first + row), micro.lanes)
             b.store(accumulators, row * VECTORS + vector, tir.load(self.weight_terms, place, micro.lanes) - own, 1)
-        if inputs.count < self.inputs:
+        if inputs.channels < self.inputs:
             with b.when(inputs.first > 0), b.loop(rows * VECTORS, "unrolled") as slot:
                 b.store(accumulators, slot, tir.load(self.products, start + slot * micro.lanes, micro.lanes), 1)
-        with b.loop(inputs.count // 2 // (together := 1 + self.trades)) as turn:
+        with b.loop(inputs.channels // 2 // (together := 1 + self.trades)) as turn:
             pairs = [b.let(turn * together + n) for n in range(together)]
             for pair in pairs:
                 inputs.prefetch(pair)
