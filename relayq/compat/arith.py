@@ -18,17 +18,18 @@ _arith: Any = Deferred(lambda: tvm.arith if HAS_RELAY else tvm.sym)
 class DimOperator(NamedTuple):
     node: str  # TVM's class
     on_numbers: Callable[[int, int], int]
+    in_python: str  # with a place for each operand
 
 
 # A divisor of 0 is the size of an empty tensor, and counts as 1.
 OPERATORS = {
-    "+": DimOperator("Add", operator.add),
-    "-": DimOperator("Sub", operator.sub),
-    "*": DimOperator("Mul", operator.mul),
-    "//": DimOperator("FloorDiv", lambda a, b: a // (b or 1)),
-    "%": DimOperator("FloorMod", lambda a, b: a % (b or 1)),
-    "max": DimOperator("Max", max),
-    "min": DimOperator("Min", min),
+    "+": DimOperator("Add", operator.add, "{} + {}"),
+    "-": DimOperator("Sub", operator.sub, "{} - {}"),
+    "*": DimOperator("Mul", operator.mul, "{} * {}"),
+    "//": DimOperator("FloorDiv", lambda a, b: a // (b or 1), "{} // ({} or 1)"),
+    "%": DimOperator("FloorMod", lambda a, b: a % (b or 1), "{} % ({} or 1)"),
+    "max": DimOperator("Max", max, "{0} if {0} > {1} else {1}"),
+    "min": DimOperator("Min", min, "{0} if {0} < {1} else {1}"),
 }
 
 

@@ -86,13 +86,16 @@ class Deferred:
 
 
 class _Watcher:
-    """Hooks the import of TVM, which it finds where the other finders would."""
+    """Hooks the import of TVM, which it finds where the later finders would."""
 
     def __init__(self, action: Callable[[ModuleType], None]) -> None:
         self._action = action
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        others = (x for x in sys.meta_path if name == "tvm" and hasattr(x, "find_spec") and x is not self)
+        if name != "tvm":
+            return None
+        # An earlier finder may be the watcher of a second import of relayq, which would ask this one in turn.
+        others = (x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and (loader := spec.loader):
             execute = loader.exec_module

@@ -26,8 +26,8 @@ _MAX_SAVED = 10
 # It is tried again after this many times what it lost: sooner if that ended a good period.
 _SHORT_PATIENCE, _LONG_PATIENCE, _LONGEST_WAIT_SECONDS = 4, 24, 30.0
 _RUNS_TO_CLIMB = 8  # after a retry that holds, before the next count up
-# Lower counts are sampled after 1, 8, 64, ... runs, from the next one down to the first that is clearly slower.
-_SAMPLE_SPACING, _CLEARLY_SLOWER = 8, 1.3
+# Lower counts are sampled after 1, 16, 256, ... runs, from the next one down to the first that is clearly slower.
+_SAMPLE_SPACING, _CLEARLY_SLOWER = 16, 1.3
 _SMOOTHING = 0.25
 # Callers that overlapped this recently are probably just between two runs.
 _CROWD_SECONDS = 0.1

@@ -22,7 +22,7 @@ from .program import ENTRY, Program
 from .sizing import RunSizes, shapes_of
 from .whole_runs import Call, run_whole
 
-_MAX_COPIED = 1 << 15  # elements of inputs and outputs. More repay describing new tensors to the code.
+_MAX_COPIED = 1 << 15  # elements of outputs. More repay describing new tensors to the code.
 
 
 def _seconds_of(function: Callable[..., object], *args: object) -> float:
@@ -99,7 +99,7 @@ class Compiled(Executable):
 
     @abstractmethod
     def time_steps(self, first: int, last: int) -> float:
-        """Time some kernel calls, on what the last `run` on this thread left in memory."""
+        """Time some kernel calls, on what the last `run_in_place` on this thread left in memory."""
 
     @abstractmethod
     def last_sizes(self) -> RunSizes:
@@ -126,6 +126,7 @@ class OnThisCpu(Compiled):
         super().__init__(program)
         self.threads, self._adaptive = threads, AdaptiveThreads(threads)
         self._callers, self._dtypes = threading.local(), [np.dtype(x.dtype) for x in program.outputs]
+        self._is_static = not program.variables and all(x.is_static for x in program.inputs)
 
     @property
     def _workspace(self) -> Workspace:
@@ -145,6 +146,10 @@ class OnThisCpu(Compiled):
     def _arguments(self, inputs: Sequence[Array], outputs: Sequence[Array], arena: Array) -> list[Tensor]:
         *views, base = map(compat.host_view, (*inputs, *outputs, arena))
         return [*views, self._constants, base]
+
+    def _with_inputs(self, arguments: list[Tensor], inputs: Sequence[Array]) -> list[Tensor]:
+        """Return `arguments` with other inputs of the same shapes."""
+        return [*map(compat.host_view, inputs), *arguments[len(inputs) :]]
 
     def _readable(self, number: int, array: Array) -> Array:
         """relayq's kernels read at any address, so that a request is not copied first."""
@@ -169,9 +174,16 @@ class OnThisCpu(Compiled):
         self._workspace.sizes = self._adaptive.run(run, attrgetter("work"))
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
-        if self.program.delivered or self.program.sizes_for(shapes_of(inputs)).elements > _MAX_COPIED:
+        sizes = self.program.sizes_for(shapes_of(inputs))
+        if sizes.output_elements > _MAX_COPIED or not self._is_static:
             return self.run_on(inputs, {})
-        return [buffer.copy() for buffer in self.run_in_place(inputs)]
+        # The tensors of the last run serve again, but for the inputs'.
+        self._fitted(workspace := self._workspace, sizes)
+        inputs = list(map(self._readable, itertools.count(), inputs))
+        call = functools.partial(self._call, self._with_inputs(workspace.arguments, inputs), 0, len(sizes.macs))
+        self._adaptive.run(call)
+        workspace.sizes = sizes
+        return [buffer.copy() for buffer in workspace.memory.outputs]
 
     def run_on(
         self, inputs: Sequence[Array], places: Mapping[int, Array], settings: Sequence[int] = (0,)

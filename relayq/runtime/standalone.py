@@ -129,6 +129,12 @@ class OnOwnThreads(OnThisCpu):
         tensors[_SHAPE_WORD::_WORDS] = _words([first + start for start in self._starts])
         return [tensors, shapes]
 
+    def _with_inputs(self, arguments: list[Tensor], inputs: Sequence[Array]) -> list[Tensor]:
+        tensors = arguments[0][:]
+        for number, x in enumerate(inputs):
+            tensors[number * _WORDS] = address_of(x)
+        return [tensors, arguments[1]]
+
     def _call(self, arguments: Sequence[Tensor], first: int, last: int) -> None:
         pools = self._code.pools
         pool, call = pools.own, (self._code.entry, arguments[0].buffer_info()[0], len(self._starts), first, last)

@@ -1,11 +1,15 @@
-"""Evaluates many dimensions at once, quickly enough to do so for each request."""
+"""Evaluates many dimensions at once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
+from ...aliases import Untyped
 from ...compat import arith
 from ..dims import Binary, Dim, Symbol
+
+Formula: TypeAlias = "Dim | tuple[Formula, ...]"
 
 
 class Formulas:
@@ -32,3 +36,26 @@ class Formulas:
         for slot, operator, left, right in self._operations:
             values[slot] = operator(values[left], values[right])
         return [values[slot] for slot in self._results]
+
+
+def compile_formulas(symbols: Sequence[Symbol], results: Formula) -> Callable[..., Untyped]:
+    """Return a function from the values of `symbols` to those of `results`, in tuples that nest as they do.
+
+    A model has just emptied the caches, so straight code is several times faster than a walk over objects. It holds
+    only numbers, and no name from a model.
+    """
+    names: dict[Dim, str] = {symbol: f"s{number}" for number, symbol in enumerate(symbols)}
+    lines = [f"def formulas({', '.join(f's{number}' for number in range(len(symbols)))}):"]
+
+    def name(x: Formula) -> str:
+        if isinstance(x, tuple):
+            return f"({''.join(f'{name(part)}, ' for part in x)})"
+        if isinstance(x, Binary) and x not in names:
+            value = arith.OPERATORS[x.op].in_python.format(name(x.left), name(x.right))
+            names[x] = f"v{len(lines)}"
+            lines.append(f"    {names[x]} = {value}")
+        return f"({x:d})" if isinstance(x, int) else names[x]
+
+    lines.append(f"    return {name(results)}")
+    exec("\n".join(lines), scope := dict[str, Untyped]())
+    return scope["formulas"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from ..dims import Dim
+from ..dims import Binary, Dim
 
 # A size "broadcasts to" another if it is that one, or 1.
 Relation: TypeAlias = Literal["equal", "at most", "broadcasts to"]
@@ -18,10 +18,13 @@ class Requirement:
     right: Dim
     node: str = field(compare=False)  # the name of the first that asks for it
 
-    def holds(self, left: int, right: int) -> bool:
+    @property
+    def violation(self) -> Dim:
+        """It is 0 where the requirement holds."""
+        difference = Binary("-", self.left, self.right)
         if self.relation == "at most":
-            return left <= right
-        return left == right or (self.relation == "broadcasts to" and left == 1)
+            return Binary("max", difference, 0)
+        return difference if self.relation == "equal" else Binary("*", difference, Binary("-", self.left, 1))
 
     def need(self, left: int, right: int) -> str:
         """Say what is wrong with these values of its two sides."""
