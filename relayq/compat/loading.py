@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,8 @@ from . import HAS_RELAY, tvm
 from .libraries import temporary_folder
 
 _NAME, _CLOSE_ON_EXEC = "model.so", 1
-_numbers = itertools.count()
+# A second import of relayq must not repeat the first one's numbers.
+_numbers = itertools.count(time.monotonic_ns())
 
 
 def _memory_file() -> int:

@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -76,8 +76,7 @@ class Matmul(ABC):
     chunk: Dim = 1
     span: Dim = 1
     next_weights: NextWeights | None = None  # `weights_from` sets them, if a layer follows.
-
-    divides_channels_first: ClassVar[bool] = False  # A thread then keeps to its own weights, and not its own rows.
+    divides_channels_first: bool = False  # A thread then keeps to its own weights, and not its own rows.
 
     def __init__(self, space: Space, kernel: Kernel, groups: int = 1) -> None:
         """The last axis of `space` has the output channels of all `groups`."""

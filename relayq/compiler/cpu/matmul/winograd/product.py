@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -58,12 +59,11 @@ def in_blocks(block: int, weights: Array) -> Array:
 class WinogradMatmul(Matmul):
     """A tile's data is transformed once, and then each of its points is a matrix product with each block."""
 
-    divides_channels_first = True
-
     # These are the running thread's own, as (point, row, channel).
     transformed: Buffer
     products: Buffer
     row_terms: Buffer  # (point, row), for Winograd's inner product
+    kept_tile: Buffer  # This has the number of the tile that they hold.
 
     def __init__(self, writer: Writer, kernel: Kernel, node: Node, schedule: Schedule) -> None:
         super().__init__(Space(writer, node.shape, epilogue_views(writer, kernel), separate=3), kernel)
@@ -73,6 +73,9 @@ class WinogradMatmul(Matmul):
         self.rows = self.planes * dims.product(self.patch_counts)
         parts, self.height = self._division()
         self.tiles, self.span = ceil_div(self.rows, self.height), ceil_div(self.blocks, parts)
+        # A thread keeps its last tile, so a task of one block costs no more, and many threads all find work.
+        self.keeps_tiles = isinstance(self.rows, int) and 1 in (parts, self.tiles)
+        self.divides_channels_first, self.span = not self.keeps_tiles, 1 if self.keeps_tiles else self.span
         self.work = dims.product(node.shape), self.inputs
         self.source = writer.buffer(self.data)
         packed = in_blocks(self.width, form.of_weights(weights := node.inputs[1].value))
@@ -102,6 +105,17 @@ class WinogradMatmul(Matmul):
         tiles = ceil_div(self.rows, schedule.rows * schedule.groups * multiple) * multiple
         return dims.choose(has_few, threads, 1), ceil_div(ceil_div(self.rows, schedule.rows), tiles) * schedule.rows
 
+    @contextlib.contextmanager
+    def _with_scratch(self) -> Iterator[None]:
+        sizes = [("int16", self.data_pitch), ("int32", self.product_pitch), ("int32", self.most_rows)]
+        with self.writer.workspaces([(dtype, self.points * size) for dtype, size in sizes]) as buffers:
+            (self.transformed, self.products, self.row_terms), self.kept_tile = buffers, self.b.local("int64", 1)
+            self.b.store(self.kept_tile, 0, tir.index(-1))
+            yield
+
+    def thread_setup(self) -> contextlib.AbstractContextManager[None] | None:
+        return self._with_scratch() if self.keeps_tiles else None
+
     def prepare(self, tile: Tile) -> Iterator[Multiply]:
         b, writer, rows = self.b, self.writer, self.schedule.rows
         first = b.let(tile.number * writer.size(self.height))
@@ -116,14 +130,14 @@ class WinogradMatmul(Matmul):
             with b.loop(count // self.planes) as patch:
                 yield from self._outputs(block, first // self.planes + patch, b.let(patch * self.planes * self.width))
 
-        scratch = [("int16", self.points * self.data_pitch), ("int32", self.points * self.product_pitch)]
-        scratch.append(("int32", self.points * self.most_rows))
-        with writer.workspaces(scratch) as (self.transformed, self.products, self.row_terms):
-            with b.loop(groups * rows - is_short * short) as row:
-                self._transform_data(tir.as_index(first + row), b.let(row * self.inputs))
-            if self.trades:
-                with b.loop(self.points) as point, b.loop(groups) as group:
-                    self._find_row_terms(point, b.let(group * rows))
+        with contextlib.nullcontext() if self.keeps_tiles else self._with_scratch():
+            with b.when(tir.tir.NE(tir.load(self.kept_tile, 0), tir.as_index(tile.number))):
+                b.store(self.kept_tile, 0, tir.as_index(tile.number))
+                with b.loop(groups * rows - is_short * short) as row:
+                    self._transform_data(tir.as_index(first + row), b.let(row * self.inputs))
+                if self.trades:
+                    with b.loop(self.points) as point, b.loop(groups) as group:
+                        self._find_row_terms(point, b.let(group * rows))
             yield multiply
 
     def _find_row_terms(self, point: Expr, first: Expr) -> None:
