@@ -77,7 +77,8 @@ class Graph:
         return len(self.users[node]) + (node in self.outputs) == 1
 
     def with_outputs(self, outputs: Iterable[Node]) -> Graph:
-        return replace(self, outputs=tuple(outputs))
+        """If they are its own, the graph stays, and with it what is known about it."""
+        return self if (given := tuple(outputs)) == self.outputs else replace(self, outputs=given)
 
     def within(self, module: Module) -> Graph:
         """Return the graph as the same function of a later version of its module."""

@@ -20,6 +20,16 @@ from .writer import Writer
 Lanes = Mapping[int, int]
 
 
+@functools.lru_cache(1024)
+def _lane_groups(counts: tuple[int, ...], strides: tuple[int | None, ...]) -> dict[tuple[int, ...], dict[int, int]]:
+    """Return each lane's offset, grouped by its steps along the dynamic axes, whose strides are None."""
+    groups: dict[tuple[int, ...], dict[int, int]] = {}
+    for lane, steps in enumerate(itertools.product(*map(range, counts))):
+        dynamic_steps = tuple(n if stride is None else 0 for n, stride in zip(steps, strides, strict=True))
+        groups.setdefault(dynamic_steps, {})[lane] = dot(steps, [stride or 0 for stride in strides])
+    return groups
+
+
 class Space(IndexSpace):
     """Its loads and stores move vectors."""
 
@@ -28,11 +38,8 @@ class Space(IndexSpace):
     def _groups(self, key: ViewKey, lanes: Lanes) -> list[tuple[Expr, list[int], list[int]]]:
         """Group the lanes that are a fixed distance apart, and return each group's place, lanes and offsets."""
         strides = [self.strides[key][axis] for axis in lanes]
-        fixed = [stride if isinstance(stride, int) else 0 for stride in strides]
-        groups: dict[tuple[int, ...], dict[int, int]] = {}
-        for lane, steps in enumerate(itertools.product(*map(range, lanes.values()))):
-            dynamic_steps = tuple(0 if isinstance(stride, int) else n for n, stride in zip(steps, strides, strict=True))
-            groups.setdefault(dynamic_steps, {})[lane] = dot(steps, fixed)
+        fixed = tuple(stride if isinstance(stride, int) else None for stride in strides)
+        groups = _lane_groups(tuple(lanes.values()), fixed)
         return [(self.writer.dot(steps, strides), list(own), list(own.values())) for steps, own in groups.items()]
 
     def load(self, key: ViewKey, at: Sequence[Expr], lanes: Lanes, shift: Expr = 0) -> Expr:

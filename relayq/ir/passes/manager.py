@@ -43,13 +43,14 @@ def run_passes(stage: str, passes: Sequence[Pass], graph: Graph) -> Graph:
     for count, current in enumerate(passes, 1):
         before, graph = graph, current.run(graph)
         _dump(graph, f"{stage}-{current.name}")
+        is_verified = graph is before and count > 1
         leftovers = (
             f"{node} is there, though {earlier.name} removes such ops"
-            for earlier in passes[:count]
+            for earlier in ([current] if is_verified else passes[:count])
             if earlier.removes
             for node in filter(earlier.removes, graph.nodes)
         )
-        for fault in itertools.chain(faults(before, graph), leftovers):
+        for fault in itertools.chain(() if is_verified else faults(before, graph), leftovers):
             raise VerificationError(
                 f"After the pass {current.name} of {stage}, {fault}. RELAYQ_DUMP=FOLDER shows each."
             )

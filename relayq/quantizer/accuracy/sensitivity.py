@@ -137,7 +137,10 @@ def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> 
         if worst is None or worst[0] < _SET_IS_HARMLESS * noise_of(floor):
             break
         sets = [*(x for x in sets if x is not worst), *((noise(half), half) for half in _halves(worst[1]))]
-    noises = {x: total * x.own_noise / sum(y.own_noise for y in members) for total, members in sets for x in members}
+    noises: dict[_Input, float] = {}
+    for total, members in sets:
+        gain = total / sum(x.own_noise for x in members)
+        noises.update((x, gain * x.own_noise) for x in members)
     noisy = [x.layer for x in inputs if not is_harmless and noises[x] > _LAYER_IS_HARMLESS * noise_of(floor)]
     others = alternatives.observe(noisy, calibrator, annotations, probe, reference.feeds, workers)
 

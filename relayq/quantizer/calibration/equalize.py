@@ -34,10 +34,14 @@ def _usage(low: Array, high: Array, extent: Range) -> Array:
     return np.maximum(low / min(extent[0], -least), high / max(extent[1], least))
 
 
-def _fractions(usage: Array, strength: float, margin: float) -> Array:
-    # A channel that was always zero may wake on new data.
+def _expected(usage: Array) -> Array:
+    """A channel that was always zero may wake on new data."""
     typical = np.median(usage[usage > 0]) if usage.any() else 1
-    return np.minimum(margin * np.maximum(np.where(usage > 0, usage, typical), _MIN_FRACTION) ** strength, 1)
+    return np.maximum(np.where(usage > 0, usage, typical), _MIN_FRACTION)
+
+
+def _fractions(expected: Array, strength: float, margin: float) -> Array:
+    return np.minimum(margin * expected**strength, 1)
 
 
 class Reader:
@@ -85,14 +89,16 @@ def channel_scales(
     intervals = (1 << for_layer(config, layers[0].name).nbit_input) - 1
     extents = _extents(ranges, extent, np.sum([reader.gain / reader.signal for reader in readers], 0))
     usages = {x: np.minimum(_usage(ranges.low, ranges.high, x), 1) for x in extents}
+    # Each half of the samples gives a row, and both give the last.
+    expected = {x: np.array([_expected(row) for row in (*halves, halves.max(0))]) for x, halves in usages.items()}
 
     def noise(choice: tuple[Range, float, float]) -> float:
         (low, high), halves, shape = choice[0], usages[choice[0]], choice[1:]
-        fractions, reach = _fractions(halves.max(0), *shape), max(-low, high)
-        excess = [np.maximum(halves[1 - half] - _fractions(halves[half], *shape), 0) * reach for half in (0, 1)]
+        rows = _fractions(expected[choice[0]], *shape)
+        excess, fractions = np.maximum(halves[::-1] - rows[:2], 0) * max(-low, high), rows[2]
         clipping = CLIPPED_TOGETHER * (excess[0] ** 2 + excess[1] ** 2) / ranges.rows.sum()
         rounding = (fractions * (high - low) / intervals) ** 2 / 12
         return sum(reader.noise(fractions, rounding + clipping) for reader in readers)
 
     best, strength, margin = min([(extent, 0.0, 1.0), *itertools.product(extents, _STRENGTHS, _MARGINS)], key=noise)
-    return best, _fractions(usages[best].max(0), strength, margin) if strength else None
+    return best, _fractions(expected[best][2], strength, margin) if strength else None
