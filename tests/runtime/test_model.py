@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import relayq
+from relayq.ir import Symbol
 from tests import nets
 from tests.kernel_cases import case
 from tests.runtime.cases import with_bools
@@ -28,6 +29,21 @@ def test_a_later_run_leaves_earlier_results_alone(qmod):
     results = model.run(first)
     model.run(second)
     assert nets.sqnr(nets.in_numpy(qmod)(first), results) > 40
+
+
+@pytest.mark.parametrize("batch", [1, Symbol("batch")], ids=["fixed", "dynamic"])
+def test_inputs_may_lie_anywhere(batch, tmp_path):
+    net = nets.Net()
+    built = nets.built(mod := net.module(net.dense(net.input(batch, 5, 48))))
+    built.save(tmp_path / "model.rq")
+    for model in (built, relayq.load(tmp_path / "model.rq")):
+        for offset, feed in enumerate(nets.samples(mod, 6, symbol=1)):
+            [x], block = feed.values(), np.zeros(2000, "uint8")
+            (shifted := np.ndarray(x.shape, x.dtype, block, offset))[...] = x
+            frozen = np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape)
+            for given in (shifted, frozen, np.asfortranarray(x), x.astype(">f4")):
+                assert nets.sqnr(nets.in_numpy(mod)(feed), model.run({"x": given})) > 100
+            assert np.array_equal(shifted, x)
 
 
 def test_the_profile_has_each_layers_rate(qmod):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from ...compat import PrimFunc, tir
 from ..codegen import stealing
 from ..codegen.control import CallSite
 from ..views import View
-from .writer import PARTS, Writer
+from .writer import PARALLEL_CYCLES, PARTS, Writer
 
-_STEALING_FROM, _MOST_RUNS = 4, 256  # A thread of a dynamic kernel steals if it has so many runs of tasks.
+_MOST_RUNS = 256  # A dynamic kernel's tasks are claimed in at most so many runs.
 
 
 def _starting_threads(name: str, writer: Writer) -> PrimFunc:
@@ -27,8 +28,8 @@ def _starting_threads(name: str, writer: Writer) -> PrimFunc:
     def call(start: tir.Expr, end: tir.Expr) -> None:
         b.call_kernel(name, [*values[:position], start, end, *values[position:]])
 
-    steals = not (writer.sets_threads_up or writer.machine.compiles_quickly)
-    is_long = amount >= tir.index(_STEALING_FROM * threads)
+    steals = math.isfinite(writer.steals_from)
+    is_long = amount >= tir.index(math.ceil(writer.steals_from / PARALLEL_CYCLES) if steals else 0)
     with b.when(amount < tir.index(1)):
         call(tir.index(0), tir.index(PARTS))
     is_divided = tir.tir.And(amount > tir.index(0), tir.tir.Not(is_long)) if steals else amount > tir.index(0)

@@ -19,7 +19,7 @@ from . import access
 from .machine import Machine
 
 # Waking the other threads and waiting for them takes about a microsecond.
-_PARALLEL_CYCLES = 6000
+PARALLEL_CYCLES = 6000
 # So many tasks divide fairly evenly among any likely number of threads.
 _TASKS, _TASKS_OF_A_THREAD = 48, 8
 # Stealing repays its claims if each thread has so much work, and each claim is for so much.
@@ -92,7 +92,7 @@ class Writer(KernelWriter):
         if self._partition is None:
             self.partition_position = len(self.arguments)
             self._partition = self.b.scalar_argument("start"), self.b.scalar_argument("end")
-        self.parallel_from[count] = min(math.ceil(_PARALLEL_CYCLES / cycles), self.parallel_from.get(count, 2**62))
+        self.parallel_from[count] = min(math.ceil(PARALLEL_CYCLES / cycles), self.parallel_from.get(count, 2**62))
         start, end = (self.b.hidden(tir.tir.truncdiv(total * part, PARTS)) for part in self._partition)
         return start, end
 
@@ -144,7 +144,7 @@ class Writer(KernelWriter):
     def _fixed_grid(self, extents: Sequence[int], cycles: float) -> Iterator[list[Expr]]:
         """As many outer loops are parallel as it takes to balance the threads."""
         threads, fused = self.machine.threads, 0
-        while self.is_parallel and cycles >= _PARALLEL_CYCLES and fused < len(extents):
+        while self.is_parallel and cycles >= PARALLEL_CYCLES and fused < len(extents):
             fused += 1
             tasks = math.prod(extents[:fused])
             if tasks >= max(_TASKS, _TASKS_OF_A_THREAD * threads):
@@ -158,9 +158,14 @@ class Writer(KernelWriter):
             with self.loops(extents[fused:]) as inner:
                 yield [*outer, *inner]
 
+    @property
+    def steals_from(self) -> float:
+        """Its threads steal tasks if the whole takes so many cycles, at fixed shapes and at dynamic ones alike."""
+        may_steal = self.is_parallel and not (self.sets_threads_up or self.machine.compiles_quickly)
+        return _STEALING_CYCLES * self.machine.threads if may_steal else math.inf
+
     def _steals(self, tasks: int, cycles: float) -> bool:
-        is_long = cycles >= _STEALING_CYCLES * self.machine.threads
-        return self.is_parallel and not (self.rows or self.machine.compiles_quickly) and is_long and tasks > 2
+        return not self.rows and tasks > 2 and cycles >= self.steals_from
 
     @contextlib.contextmanager
     def _stealing_threads(self, tasks: int, cycles: float) -> Iterator[Tasks]:

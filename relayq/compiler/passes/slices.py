@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...ir import Graph, Node, dims, ops
+from ...ir.branches import branches_of
 from .attention import Attention
 
 
@@ -25,16 +26,17 @@ class _Part(NamedTuple):
 
 def _selected(node: Node) -> _Part | None:
     """Return the part of its data that a slice keeps, or a gather of one index."""
-    if isinstance(node, ops.StridedSlice):
-        parts = [_Part(axis, x) for axis, x in enumerate(node.ranges) if x is not None]
-        return parts[0] if len(parts) == 1 and isinstance(parts[0].indices, range) else None
-    if not (isinstance(node, ops.Take) and node.inputs[1].is_const and node.inputs[1].size == 1):
-        return None
-    index, length = node.inputs[1].value.item(), node.inputs[0].shape[node.axis]
-    if isinstance(length, int):
-        return _Part(node.axis, range(index, index + 1)) if 0 <= index < length else None
-    # A dynamic axis may be empty.
-    return _Part(node.axis, ops.Span(0, dims.combine("min", length, 1))) if index == 0 else None
+    match node:
+        case ops.StridedSlice(inputs=[data]) if sum(x is not None for x in node.ranges) == 1:
+            [part] = (_Part(axis, x) for axis, x in enumerate(node.ranges) if x is not None)
+            # Any other symbol may become known only after the data is computed.
+            span, known = ops.Span.of(part.indices), dims.symbols(data.shape[part.axis])
+            return part if {*dims.symbols(span.start), *dims.symbols(span.length)} <= {*known} else None
+        case ops.Take(inputs=[data, indices]) if indices.is_const and indices.size == 1:
+            index, length = indices.value.item(), data.shape[node.axis]
+            if isinstance(length, int) and 0 <= index < length:
+                return _Part(node.axis, range(index, index + 1))
+    return None
 
 
 def _broadcast_part(operand: Node, rank: int, part: _Part) -> _Part | None:
@@ -92,7 +94,7 @@ def _from_its_part(node: Node, inputs: list[Node]) -> Node:
 def hoist_slices(graph: Graph) -> Graph:
     """Compute only a part of each tensor whose readers all take that same part."""
     wanted: dict[Node, set[_Part | None]] = {x: {None} for x in graph.outputs}
-    narrowed: dict[Node, _Part] = {}
+    narrowed, branches = dict[Node, _Part](), branches_of(graph)
     reads: dict[Node, list[_Part | None]] = {}
     for node in (x for x in reversed(graph.nodes) if not x.is_leaf):
         part, *others = wanted[node]
@@ -101,7 +103,8 @@ def hoist_slices(graph: Graph) -> Graph:
         else:
             reads[node] = [_selected(node), *[None] * len(node.inputs)][: len(node.inputs)]
         for source, own in zip(node.inputs, reads[node], strict=True):
-            wanted.setdefault(source, set()).add(own)
+            # Only within a reader's branch is its part sure to exist.
+            wanted.setdefault(source, set()).add(own if branches[source] == branches[node] else None)
     if not any(isinstance(x, ops.Dense) for x in narrowed):
         return graph
 

@@ -120,7 +120,7 @@ def test_a_model_for_another_cpu_refuses_to_run(qmod):
 
 @pytest.mark.parametrize("isa", [SETS["avx512-vnni"], SETS["avx2"]], ids=["avx512-vnni", "avx2"])
 def test_taps_that_meet_only_zeros_are_left_out(isa, tmp_path, monkeypatch):
-    monkeypatch.setattr("relayq.compiler.cpu.matmul.winograd.choose_schedule", lambda *args: None)
+    monkeypatch.setattr("relayq.compiler.cpu.matmul.dispatch.choose_schedule", lambda *args: None)
     net, channels = IntegerNet(), 2 * machine.describe(isa.target).lanes
     images = net.input(1, 4, 7, 5, dtype="uint8"), net.input(2, 4, 3, 2, dtype="uint8")
     x, narrow = (ops.cast(net.sums(image, 64, 1, 1), "uint8") for image in images)
@@ -151,6 +151,22 @@ def test_arms_saturating_conversions_clip_as_the_reference_does(dtype, tmp_path)
     model = built(mod, SETS["neon"].target)
     assert "uqxtn" in model.source()
     nets.assert_same(nets.in_numpy(mod)(feed), run(model, feed, SETS["neon"], tmp_path))
+
+
+@pytest.mark.parametrize("name", ["sse2", "avx2", "avx512-vnni"])
+def test_packing_clips_on_x86_as_the_reference_does(name, tmp_path):
+    """Floats of any size keep their upper clip. Those from scaled integers need none."""
+    net, isa = nets.Net(), SETS[name]
+    floats, integers = net.input(3, 64), ops.cast(net.input(3, 64, dtype="int32"), "float32")
+    cases = [(floats, 0, 255), (floats, 17.5, 200.25), *((ops.multiply(integers, x), 0, 255) for x in (0.25, 3))]
+    mod = net.module(*(ops.cast(ops.cast(ops.clip(*case), "int32"), "uint8") for case in cases))
+    edges = [-np.inf, -3e9, -70000, -1, -0.5, 0.99, 17.7, 200.9, 255.5, 256, 32768, 65536, 3e9, 5e9, np.inf]
+    whole = np.int32([-(2**31), -300000, -1, 0, 3, 85, 1023, 1024, 300000, 2**30, 2**31 - 1])
+    feed, model = {"x": np.resize(np.float32(edges), (3, 64)), "y": np.resize(whole, (3, 64))}, built(mod, isa.target)
+    assert "packuswb" in model.source()
+    if isa.qemu_cpu or not lacks(isa.target):
+        nets.assert_same(nets.in_numpy(mod)(feed), run(model, feed, isa, tmp_path))
+        assert not run(model, feed | {"x": np.full((3, 64), np.nan, "float32")}, isa, tmp_path)[0].any()
 
 
 @pytest.mark.parametrize("keys", [3, 13])

@@ -9,8 +9,9 @@ import pytest
 
 from relayq.compiler.cpu import machine
 from relayq.compiler.cpu.accumulators import longest_int32_run
-from relayq.compiler.cpu.matmul import winograd
-from relayq.compiler.cpu.matmul.winograd_forms import FORMS
+from relayq.compiler.cpu.matmul import dispatch
+from relayq.compiler.cpu.matmul.winograd.forms import FORMS
+from relayq.compiler.cpu.matmul.winograd.schedule import Schedule
 from relayq.ir import Symbol, dims, ops
 from relayq.ir.shapes import sizes
 from tests import nets
@@ -107,12 +108,15 @@ def test_the_weights_decide_how_long_int32_lasts():
 @pytest.mark.skipif(not machine.describe().int16_kernel, reason="needs pmaddwd")
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form.outputs} outputs")
 @pytest.mark.parametrize("size", [(9, 14), (HEIGHT, WIDTH)], ids=["fixed", "dynamic"])
-def test_winograd_convolves_both_bytes(form, size, monkeypatch):
-    monkeypatch.setattr(winograd, "choose_schedule", lambda *_: winograd.Schedule(form, 6, 2, 2))
-    monkeypatch.setattr(winograd, "pays_off", lambda *_: 1)
+@pytest.mark.parametrize("channels", [66, pytest.param(128, marks=pytest.mark.slow)])
+def test_winograd_convolves_both_bytes(form, size, channels, monkeypatch):
+    """Whole chunks of channels also take the inner product, and plain weights."""
+    monkeypatch.setattr(dispatch, "choose_schedule", lambda *_: Schedule(form, 6, 2, 2, channels == 128))
+    monkeypatch.setattr(dispatch, "pays_off", lambda *_: 1)
+    monkeypatch.setattr(machine.Machine, "has_spare_adders", True)
     net = Int16Net()
     with sizes.tracking():
-        mod = net.module(net.layer(net.input(2, 66, *size, dtype="int16"), "int64", 37, 3, 3, padding=[1]))
+        mod = net.module(net.layer(net.input(2, channels, *size, dtype="int16"), "int64", 37, 3, 3, padding=[1]))
     model = nets.built(mod, threads=2)
     for feed in (net.feed(1, 1), net.feed(4, 7), net.feed(9, 14)):
         nets.assert_same(nets.in_numpy(mod)(feed), model.run(feed))

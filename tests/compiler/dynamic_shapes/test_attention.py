@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from relayq.compat import HAS_RELAY
+from relayq.compiler.cpu.machine import Machine
 from relayq.dialects.tensor import arange, concatenate, of, where
 from relayq.ir import Symbol, ops
 from tests import nets
@@ -152,6 +153,28 @@ def test_long_attention_between_8_bit_layers(width):
     db = [nets.worst_db(case.expected, model.run, [feed]) for feed in feeds]
     assert db[0] > 110
     assert min(db) > (48 if width == 64 and model._backend.machine.has_amx else 62)
+
+
+@pytest.mark.relax_is_enough
+@pytest.mark.parametrize("target", ["llvm", pytest.param("llvm -mcpu=x86-64", marks=pytest.mark.slow)])
+def test_winograds_inner_product_changes_no_result(target, monkeypatch):
+    def make(net):
+        query, key, value = net.input(2, B, 64), net.input(2, A, 64), of(net.dense(net.input(2, A, 8), 40))
+        return [softmax(of(query).matmul(of(key).swapped(), "")).matmul(value, "").node]
+
+    qmod, models = nets.quantized(module_of(make, nets.Net())[0], calibrated=False), {}
+    monkeypatch.setattr(Machine, "has_amx", False)
+    for has_adders in (False, True):
+        monkeypatch.setattr(Machine, "has_spare_adders", has_adders)
+        model = nets.built(qmod, target, threads=2)
+        models[model.source()] = model
+    assert len(models) == 2
+    rng = np.random.default_rng(0)
+    for queries, keys in [(64, 1), (67, 3), (65, 258), (100, 601)]:
+        query, key, x = (np.float32(rng.normal(size=(2, *x))) for x in [(queries, 64), (keys, 64), (keys, 8)])
+        # With all of its length in one element, a query meets the key's largest in one sum.
+        query[:, ::3, 0], key[:, ::2, 2] = 1e3, 1e3
+        nets.assert_same(*(model.run({"x": query, "y": key, "z": x}) for model in models.values()))
 
 
 @pytest.mark.parametrize("target", ["llvm", "llvm -mcpu=x86-64"])
