@@ -37,13 +37,12 @@ for path in sys.argv[1:]:
         del sys.modules[name]
     import relayq
     models.append(relayq.load(path))
-import tvm
 print([model.run({"x": [1.0]})[0].item() for model in models])
 """
 
 
-def test_a_second_import_finds_tvm_and_loads_its_own_models(tmp_path):
-    """A notebook's reloading does this."""
+def test_a_second_import_loads_its_own_models(tmp_path):
+    """A server that reloads its modules does this."""
     for number, op in enumerate((ops.add, ops.multiply)):
         net = nets.Net()
         nets.built(net.module(op(net.input(1), 3))).save(tmp_path / f"{number}.rq")
