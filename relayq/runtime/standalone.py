@@ -40,7 +40,7 @@ _TENSOR = np.dtype(
     ],
     align=True,
 )
-# A request's tensors are filled in as words of a pointer's size, which takes a third of the time that NumPy does.
+# A request's tensors are filled in as words of a pointer's size, which is quicker than through NumPy's records.
 _words = functools.partial(array.array, "L")
 _WORDS, _SHAPE_WORD = (x // _words().itemsize for x in (_TENSOR.itemsize, _TENSOR.fields["shape"][1]))  # type: ignore[index]
 

@@ -93,6 +93,8 @@ def _from_its_part(node: Node, inputs: list[Node]) -> Node:
 
 def hoist_slices(graph: Graph) -> Graph:
     """Compute only a part of each tensor whose readers all take that same part."""
+    if not any(map(_selected, graph.nodes)):
+        return graph
     wanted: dict[Node, set[_Part | None]] = {x: {None} for x in graph.outputs}
     narrowed, branches = dict[Node, _Part](), branches_of(graph)
     reads: dict[Node, list[_Part | None]] = {}

@@ -41,7 +41,7 @@ class Formulas:
 def compile_formulas(symbols: Sequence[Symbol], results: Formula) -> Callable[..., Untyped]:
     """Return a function from the values of `symbols` to those of `results`, in tuples that nest as they do.
 
-    A model has just emptied the caches, so straight code is several times faster than a walk over objects. It holds
+    A model has just emptied the caches, so straight code is faster than a walk over objects. It holds
     only numbers, and no name from a model.
     """
     names: dict[Dim, str] = {symbol: f"s{number}" for number, symbol in enumerate(symbols)}

@@ -19,6 +19,7 @@ from ...passes.attention import Attention
 from ...views import View
 from ..access import floor_power_of_two
 from ..accumulators import across_lanes, new_accumulators
+from ..inner_products import as_int16
 from ..isa.micro_kernels import opaque
 from ..space import Lanes, Space
 from ..vector_math import narrow_exp
@@ -123,13 +124,12 @@ class Float32Attention:
             b.store(self.queries, row * self.depth + word, self._as_words(elements))
 
     def _multiply_add(self, total: Expr, word: Expr, vector: Expr) -> Expr:
-        spread = tir.splat(word, lanes := tir.lanes_of(total))
+        spread = tir.splat(word, tir.lanes_of(total))
         if tir.element_dtype(total) == "float32":
             return spread * vector + total
-        pairs = (tir.reinterpret(x, tir.vector_dtype("int16", 2 * lanes)) for x in (spread, vector))
         micro = self.writer.machine.int16_kernel
         assert micro
-        return micro.multiply_add(total, *pairs)
+        return micro.multiply_add(total, as_int16(spread), as_int16(vector))
 
     def _add_products(
         self,
@@ -224,7 +224,7 @@ class Float32Attention:
     @property
     def words(self) -> Dim:
         """So many words hold one element of all the values."""
-        return self.length
+        return ceil_div(self.length, self.keys_in_a_word)
 
     def _first_accumulator(self, turn: Expr, part: Expr, group: Expr, row: int, vector: int) -> Expr:
         """Return the accumulator that stretch `turn` starts from, for a row of a group and a vector of a part."""

@@ -189,10 +189,6 @@ class Int16Attention(Float32Attention):
     def stretch(self) -> int:
         return KEYS_IN_A_STRETCH // self.keys_in_a_word
 
-    @property
-    def words(self) -> Dim:
-        return ceil_div(self.length, 2)
-
     def _first_accumulator(self, turn: Expr, part: Expr, group: Expr, row: int, vector: int) -> Expr:
         return tir.constant(0, "int32", self.lanes)
 

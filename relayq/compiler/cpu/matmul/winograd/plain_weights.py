@@ -23,7 +23,7 @@ def _arranged(block: int, weights: Array) -> Array:
 class WinogradOnPlainWeights(WinogradMatmul):
     """It transforms the weights for one row of points and one chunk of inputs at a time, and multiplies by those."""
 
-    def _stored_weights(self, transformed: Array) -> Buffer:
+    def _stored_weights(self) -> Buffer:
         source, arrange = self.node.inputs[1], functools.partial(_arranged, self.width)
         packed = arrange(source.value)
         return self.weights_from(packed, Packing(source, arrange), packed[0].nbytes)

@@ -72,27 +72,31 @@ class WinogradMatmul(Matmul):
         self.patch_counts, self.data = patch_counts(node.shape, form), writer.views[node.inputs[0]]
         self.rows = self.planes * dims.product(self.patch_counts)
         parts, self.height = self._division()
-        self.tiles, self.span = ceil_div(self.rows, self.height), ceil_div(self.blocks, parts)
+        self.tiles = ceil_div(self.rows, self.height)
         # A thread keeps its last tile, so a task of one block costs no more, and many threads all find work.
         self.keeps_tiles = isinstance(self.rows, int) and 1 in (parts, self.tiles)
-        self.divides_channels_first, self.span = not self.keeps_tiles, 1 if self.keeps_tiles else self.span
+        self.divides_channels_first = not self.keeps_tiles
+        self.span = 1 if self.keeps_tiles else ceil_div(self.blocks, parts)
         self.work = dims.product(node.shape), self.inputs
         self.source = writer.buffer(self.data)
-        packed = in_blocks(self.width, form.of_weights(weights := node.inputs[1].value))
         self.trades = self.machine.has_spare_adders and self.inputs % self.width == 0
         if self.trades:
-            self.weight_terms = writer.constant(inner_products.weight_terms(packed))
+            self.weight_terms = writer.constant(inner_products.weight_terms(self._transformed_weights))
             # Unsigned bytes are centred, so that each sum of a datum and a weight fits, and this makes up for it.
-            self.offsets = writer.constant(_CENTRE * weights.sum((1, 2, 3), "int32"))
-        self.weights = self._stored_weights(packed)
+            self.offsets = writer.constant(_CENTRE * node.inputs[1].value.sum((1, 2, 3), "int32"))
+        self.weights = self._stored_weights()
         # The points are an odd number of cache lines apart, so that they fall into different sets of the cache.
         self.most_rows = most_rows = schedule.rows * schedule.groups
         self.data_pitch = (ceil_div(most_rows * self.inputs * 2, CACHE_LINE) | 1) * CACHE_LINE // 2
         self.product_pitch = (most_rows * self.width * 4 // CACHE_LINE | 1) * CACHE_LINE // 4
 
-    def _stored_weights(self, transformed: Array) -> Buffer:
+    @functools.cached_property
+    def _transformed_weights(self) -> Array:
+        return in_blocks(self.width, self.form.of_weights(self.node.inputs[1].value))
+
+    def _stored_weights(self) -> Buffer:
         packing = Packing(self.node.inputs[1], functools.partial(in_blocks, self.width), self.form.matrix)
-        return self.weights_from(transformed, packing, transformed.nbytes)
+        return self.weights_from(self._transformed_weights, packing, self._transformed_weights.nbytes)
 
     def _division(self) -> tuple[Dim, Dim]:
         """Return into how many parts the channels are split, and how many rows a tile has."""
@@ -245,14 +249,16 @@ class WinogradMatmul(Matmul):
         data = b.let(point * self.data_pitch + first * self.inputs + inputs.first)
         start = b.let(point * self.product_pitch + first * self.width)
         accumulators = new_accumulators(b, "int32", micro.lanes, rows * VECTORS)
-        for row, vector in itertools.product(filter(inner_products.trades, range(rows * self.trades)), range(VECTORS)):
+        trading_rows = filter(inner_products.trades, range(rows)) if self.trades else ()
+        for row, vector in itertools.product(trading_rows, range(VECTORS)):
             place = (block.number * self.points + point) * self.width + vector * micro.lanes
             own = tir.splat(tir.load(self.row_terms, point * self.most_rows + first + row), micro.lanes)
             b.store(accumulators, row * VECTORS + vector, tir.load(self.weight_terms, place, micro.lanes) - own, 1)
         if inputs.channels < self.inputs:
             with b.when(inputs.first > 0), b.loop(rows * VECTORS, "unrolled") as slot:
                 b.store(accumulators, slot, tir.load(self.products, start + slot * micro.lanes, micro.lanes), 1)
-        with b.loop(inputs.channels // 2 // (together := 1 + self.trades)) as turn:
+        together = 2 if self.trades else 1
+        with b.loop(inputs.channels // 2 // together) as turn:
             pairs = [b.let(turn * together + n) for n in range(together)]
             for pair in pairs:
                 inputs.prefetch(pair)

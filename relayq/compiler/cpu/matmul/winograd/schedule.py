@@ -99,7 +99,7 @@ def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
         for rows, groups, parts in itertools.product(
             range(4, 9 if machine.registers > 16 else 7, planes), range(1, 13), {1, machine.threads}
         )
-        for transforms_weights in (False, True)[: 1 + (inputs % CHUNK == 0)]
+        for transforms_weights in ([False] if inputs % CHUNK else [False, True])
         if form.points**2 * rows * groups * (inputs * 2 + block * 4) <= machine.cache_bytes
     ]
     direct = size * inputs * _direct_cycles(node, machine) / machine.threads
