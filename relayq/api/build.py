@@ -10,6 +10,7 @@ from ..errors import QuantizationError
 from ..formats import metadata, onnx_metadata, output_names
 from ..formats.model_file import Saved
 from ..formats.quantized import read_lowered
+from ..garbage import fewer_collections
 from ..ir import Graph, quantized
 from ..quantizer import qdq
 from ..quantizer.accuracy.report import Report
@@ -17,6 +18,7 @@ from . import checked
 from .model import Model
 
 
+@fewer_collections()
 def build(
     mod: Module,
     target: Target = "llvm",

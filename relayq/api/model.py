@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..compat import Target, Tensor
-from ..data.arrays import by_input, fits, is_exactly, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
+from ..data.arrays import ExactFeeds, by_input, fits, is_on_gpu, shared_from_gpu, to_input_dtype, to_numpy, wrong_shape
 from ..errors import QuantizationError, RelayqWarning
 from ..files import PathLike
 from ..formats import graph_json, model_file, output_names
@@ -34,6 +34,7 @@ class Model:
     def __init__(self, saved: model_file.Saved, backend: Backend | None = None) -> None:
         self._source, self._device, self._notes = saved, saved.device, saved.notes
         self._inputs, self._warnings = (saved.program or self._graph).inputs, set[str]()
+        self._exact = ExactFeeds(self._inputs)
         if backend:
             self._backend = backend
         graph = functools.partial(_with_shape_ops, saved)
@@ -115,9 +116,6 @@ class Model:
         arrays = []
         values = by_input({} if feed is None else feed, inputs, "The feed", self._notes.get("defaults", ()))
         for value, variable in zip(values, inputs, strict=True):
-            if is_exactly(value, variable):
-                arrays.append(value)
-                continue
             description = f"Input {variable.name!r}"
             if may_share and self._device.kind == "cuda" and is_on_gpu(value):
                 array = shared_from_gpu(value, variable, description)
@@ -148,7 +146,7 @@ class Model:
 
         `remote` is a session from `tvm.rpc`, or "host:port" for one that lasts for this call.
         """
-        return self._run(self._arrays(feed, may_share=remote is None), remote)
+        return self._run(self._exact.arrays(feed) or self._arrays(feed, may_share=remote is None), remote)
 
     def run_dlpack(self, feed: object) -> list[Tensor]:
         """Run as `run` does, but leave the outputs on the model's device, for any `from_dlpack` to take."""

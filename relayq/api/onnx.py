@@ -12,6 +12,7 @@ from ..errors import QuantizationError, Unsupported, require
 from ..files import PathLike
 from ..formats import metadata, onnx_metadata, output_names
 from ..formats.quantized import with_whole_ops
+from ..garbage import fewer_collections
 from ..ir import Array, Mismatch
 from ..quantizer import given_groups, qdq
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 
+@fewer_collections()
 def from_onnx(
     model: PathLike | ModelProto, shape: Mapping[str, Sequence[int]] | None = None, outputs: Sequence[str] | None = None
 ) -> tuple[Module, dict[str, Array]]:

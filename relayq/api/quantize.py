@@ -16,6 +16,7 @@ from ..dialects.reading import borrowing_weights
 from ..errors import QuantizationError, RelayqWarning, warn_once
 from ..formats import metadata, onnx_metadata
 from ..formats.quantized import with_whole_ops
+from ..garbage import fewer_collections
 from ..ir import Graph, Node, traits
 from ..ir.ops import is_layer
 from ..progress import with_progress
@@ -76,6 +77,7 @@ def _feeds_to_calibrate_on(graph: Graph, dataset: object) -> Iterable[Feed]:
     return given if hasattr(dataset, "format_meter") else with_progress(given, "calibrating", "samples")
 
 
+@fewer_collections()
 def calibrate(mod: Module, params: object = None, dataset: object = None) -> Statistics:
     """Measure a float model on `dataset` once, for `quantize` to use with any options.
 
@@ -195,6 +197,7 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
     return quantize_for(None, mod, params, dataset)
 
 
+@fewer_collections()
 def quantize_for(export: Callable[[Module], Module] | None, mod: Module, params: object, dataset: object) -> Module:
     """Quantize so that the floor or the metric holds for what `export` makes of the result."""
     config = current_qconfig()

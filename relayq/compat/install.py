@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import importlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+from ..garbage import without_collections
 
 RELAY_RELEASE, RELAX_RELEASE = "0.19", "0.27"
 _ADVICE = (
@@ -41,22 +42,6 @@ def is_supported(tvm: ModuleType) -> bool:
     return tvm.__version__.split(".")[:2] == (RELAY_RELEASE if has_relay() else RELAX_RELEASE).split(".")
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """An import makes only lasting objects. Beside a large framework, collecting them would add half to its time."""
-    if not gc.isenabled() or gc.get_freeze_count():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        # This moves them to the oldest generation, with no pass over them.
-        gc.freeze()
-        gc.unfreeze()
-        gc.enable()
-
-
 def import_tvm() -> ModuleType:
     spec = importlib.util.find_spec("tvm")
     if spec is None or spec.origin is None:
@@ -66,7 +51,7 @@ def import_tvm() -> ModuleType:
             "This environment mixes two TVMs: apache-tvm (Relax) and a TVM with Relay. They share the package name "
             f"`tvm`, so uninstall both and install one. {_ADVICE}"
         )
-    with contextlib.nullcontext() if "tvm" in sys.modules else _without_collections():
+    with contextlib.nullcontext() if "tvm" in sys.modules else without_collections():
         tvm = importlib.import_module("tvm")
     if not is_supported(tvm):
         raise ImportError(f"relayq doesn't support TVM {tvm.__version__}. {_ADVICE}")

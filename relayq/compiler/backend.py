@@ -114,11 +114,11 @@ class Probing(Cpu):
     def __init__(self, threads: int | None) -> None:
         super().__init__("llvm", threads)
         self.machine = replace(self.machine, compiles_quickly=True)
+        # The kernels are scheduled, so LLVM's higher levels would gain them a few percent.
+        self.quick_target = compat.tvm.target.Target({**self.device.options, "opt-level": 1})
 
     def compile(self, graph: Graph) -> Program | Mismatch:
-        # The kernels are scheduled, so LLVM's higher levels would gain them a few percent.
-        quick = compat.tvm.target.Target({**self.device.options, "opt-level": 1})
-        return self._compiled(graph, quick, is_probe=True)
+        return self._compiled(graph, self.quick_target, is_probe=True)
 
 
 class Cuda(Backend):

@@ -77,10 +77,30 @@ def fits(shape: tuple[int, ...], variable: Node) -> bool:
     return len(shape) == variable.rank and all(size == dim or not isinstance(dim, int) for size, dim in pairs)
 
 
-def is_exactly(value: Untyped, variable: Node) -> bool:
-    """Tell whether it needs no conversion. A model has just emptied the caches, so each step that is spared counts."""
-    is_typed = type(value) is np.ndarray and value.dtype is _DTYPES.get(variable.dtype)
-    return is_typed and (value.shape == variable.shape or fits(value.shape, variable))
+class ExactFeeds:
+    """Recognizes a feed that needs no conversion. A model has just emptied the caches, so each spared step counts."""
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        self._ports = [
+            (x.name, _DTYPES.get(x.dtype), x.rank, [pair for pair in enumerate(x.shape) if isinstance(pair[1], int)])
+            for x in inputs
+        ]
+
+    def arrays(self, feed: object) -> list[Array] | None:
+        """Return the value of each input, if `feed` is a dict of just those, as arrays of their dtypes and shapes."""
+        if type(feed) is not dict or len(feed) != len(self._ports):
+            return None
+        arrays = []
+        for name, dtype, rank, fixed in self._ports:
+            if type(value := feed.get(name)) is not np.ndarray or dtype is None or value.dtype != dtype:
+                return None
+            if len(shape := value.shape) != rank:
+                return None
+            for axis, size in fixed:
+                if shape[axis] != size:
+                    return None
+            arrays.append(value)
+        return arrays
 
 
 def _are_alike(a: Untyped, b: Untyped) -> bool:

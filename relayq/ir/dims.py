@@ -256,6 +256,8 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    if all(shape in (shapes[0], ()) for shape in shapes):
+        return shapes[0]
     result: list[Dim] = []
     for position in range(-max(map(len, shapes)), 0):
         dims = [shape[position] for shape in shapes if len(shape) >= -position and shape[position] != 1] or [1]

@@ -53,13 +53,11 @@ class KernelWriter:
         self.views = views
         self.arguments: list[View | Dim] = []
         self.rows: Rows | None = None
-        # If so, fixed sizes are arguments too, so that one kernel serves tensors of many shapes.
-        self.takes_sizes = False
         self._sizes: dict[Dim, Expr] = {}
         self._buffers: dict[tuple[Storage, Dim, str], Buffer] = {}
 
     def size(self, dim: Dim) -> Expr | int:
-        if isinstance(dim, int) and not (self.takes_sizes and dim > 1):
+        if isinstance(dim, int):
             return dim
         if self.rows and dim == _ROWS:
             return self.rows.count

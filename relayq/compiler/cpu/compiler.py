@@ -29,6 +29,7 @@ _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_
 
 # With fewer in one sample, fetching the weights once for the whole batch matters more than the activations do.
 _USES_PER_WEIGHT = 100
+_TINY = 2048  # elements
 _EVEN_LOAD = 0.85
 _ROWS_TOGETHER = 4  # One row's reduction then overlaps the next one's.
 # For any number of threads, a batch this large keeps enough of them busy, and at most so many get an arena.
@@ -67,11 +68,21 @@ def _write_row_group(writer: Writer, group: RowGroup) -> None:
             _KERNELS.compute(writer, kernel)
 
 
-def _is_simple(call: KernelCall) -> bool:
-    """Tell whether it waits for memory, and so loses little if its sizes are arguments."""
-    if isinstance(call, Compute):
-        return call.kernel.anchor is None or isinstance(call.kernel.anchor, ops.Reduction)
-    return isinstance(call, Copy)
+def _has_generic_kernel(call: KernelCall) -> bool:
+    """Tell whether it loses little speed if its code doesn't know its sizes."""
+    if not isinstance(call, Compute):
+        return isinstance(call, Copy)
+    anchor = call.kernel.anchor
+    if isinstance(anchor, ops.Layer) and anchor.has_matrices:
+        return anchor.is_float
+    return anchor is None or isinstance(anchor, ops.Reduction | ops.Pool)
+
+
+def _is_tiny(call: KernelCall) -> bool:
+    """Tell whether any code would make the call in well under a microsecond."""
+    if not isinstance(call, Compute) or isinstance(call.kernel.anchor, ops.Layer | ops.Pool):
+        return False
+    return isinstance(size := dims.product(row_space(call.kernel)), int) and size <= _TINY
 
 
 def write_graph(
@@ -101,9 +112,9 @@ def write_graph(
         if isinstance(call, CallPrimFunc):
             name = unlowered.add(call.node.function)
             return tvm_call_site(call, lambda b, tensors: b.call_with_tensors(name, tensors))
-        writer = Writer(alone if id(call) in in_tiles else machine, plan.views, kernels.add)
+        takes_sizes = isinstance(call, Fill) or ((is_probe or _is_tiny(call)) and _has_generic_kernel(call))
+        writer = Writer(alone if id(call) in in_tiles else machine, plan.views, kernels.add, takes_sizes)
         writer.next_weights = None if is_probe else next_weights
-        writer.takes_sizes = isinstance(call, Fill) or (is_probe and _is_simple(call))
         if isinstance(call, RowGroup):
             _write_row_group(writer, call)
         else:

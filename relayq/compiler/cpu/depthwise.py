@@ -11,7 +11,7 @@ import numpy as np
 from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import Array, Dim, dims, ops
-from ...ir.dims import ceil_div, is_multiple
+from ...ir.dims import ceil_div
 from ...runtime.program import Packing
 from ..codegen.loops import epilogue_views
 from ..codegen.operands import is_per_channel, positions_view, tap_strides
@@ -29,6 +29,8 @@ _OVERLAP, _WIDEST_TILE, _WIDEST_DYNAMIC_TILE = 2, 8, 4
 
 def _tile_widths(writer: Writer, extent: Dim, most: int, widest: int) -> Iterable[int]:
     """Wide tiles load the inputs that their windows share less often. The last one may repeat work."""
+    if writer.takes_sizes:
+        return [1]
     if not isinstance(extent, int):
         return writer.widths(extent, access.floor_power_of_two(min(most, _WIDEST_DYNAMIC_TILE)))
     best = min(range(1, min(extent, most) + 1), key=lambda width: ceil_div(extent, width) * (width + _OVERLAP))
@@ -95,7 +97,7 @@ def _write_with_lanes(writer: Writer, kernel: Kernel, node: ops.Window, lanes: i
     # A micro-kernel that interleaves four rows keeps a window's worth of them in registers, beside the weights.
     is_deep = micro.depth == 4 and taps[-1] > 3
     registers = (machine.registers - 4) // micro.vectors
-    vectors = 2 if is_conv and registers > 16 and is_multiple(channels, 2 * lanes) and not is_deep else 1
+    vectors = 2 if is_conv and registers > 16 and writer.relies_on_multiple(channels, 2 * lanes) and not is_deep else 1
     most = (registers - (vectors + is_deep) * taps[-1]) // vectors
     most = max(most, 2) if taps[-1] <= _LONGEST_UNROLLED_ROW else 4
     op = "max" if isinstance(node, ops.MaxPool) else "sum"

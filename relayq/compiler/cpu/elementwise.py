@@ -41,7 +41,9 @@ def _space(writer: Writer, target: View, views: Mapping[ViewKey, View]) -> Space
 def _vectors(space: Space, ops_per_element: float, widest: int = 4) -> Iterator[tuple[list[Expr], Lanes]]:
     """Yield the place and the lanes of a vector, once for each form that the code takes."""
     writer, extents, last, vector = space.writer, space.extents, len(space.extents) - 1, space.writer.machine.lanes
-    choices: Iterable[Lanes] = ({last: width} for width in writer.widths(extents[last], widest * vector, vector))
+    # One width suits most tensors of a probe, which then share their kernels.
+    most = vector if writer.machine.compiles_quickly else widest * vector
+    choices: Iterable[Lanes] = ({last: width} for width in writer.widths(extents[last], most, vector))
     if last and isinstance(row := extents[last], int) and row < _SHORT_ROW and not writer.rows:
         # A vector holds several whole rows that are as short as an image's three channels.
         choices = ({last - 1: width, last: row} for width in writer.widths(extents[last - 1], vector))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 from ...compat import PrimFunc, tir
+from ...ir import Dim
 from ..codegen import stealing
 from ..codegen.control import CallSite
 from ..views import View
@@ -14,12 +16,12 @@ from .writer import PARALLEL_CYCLES, PARTS, Writer
 _MOST_RUNS = 256  # A dynamic kernel's tasks are claimed in at most so many runs.
 
 
-def _starting_threads(name: str, writer: Writer) -> PrimFunc:
+def _starting_threads(name: str, writer: Writer, arguments: Sequence[View | Dim]) -> PrimFunc:
     """Return a function that calls a kernel on every thread, with a partition for each, if it has enough work."""
     b, position = tir.Builder(), writer.partition_position
     values = [
         tir.address(b.pointer_argument("uint8"), 0) if isinstance(x, View) else b.scalar_argument("size")
-        for x in writer.arguments
+        for x in arguments
     ]
     # This is how many times over the work repays starting the threads.
     amounts = [tir.tir.truncdiv(b.scalar_argument("work"), least) for least in writer.parallel_from.values()]
@@ -44,9 +46,9 @@ def _starting_threads(name: str, writer: Writer) -> PrimFunc:
 
 
 def call_site_of(writer: Writer) -> CallSite:
-    name = writer.name_of(writer.b.kernel())
+    name, arguments = writer.name_of(writer.b.kernel()), writer.all_arguments()
     if writer.parallel_from:
         # Layers share this function too. In the entry, LLVM would compile it anew for each.
-        name = writer.name_of(_starting_threads(name, writer))
-    arguments = [*writer.arguments, *writer.parallel_from]
+        name = writer.name_of(_starting_threads(name, writer, arguments))
+    arguments += writer.parallel_from
     return CallSite(arguments, lambda b, values: b.call_kernel(name, list(map(tir.as_index, values))))

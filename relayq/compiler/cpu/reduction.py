@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ...compat import tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, dims, ops
-from ...ir.dims import ceil_div, is_multiple
+from ...ir.dims import ceil_div
 from ..codegen.expressions import COMBINE
 from ..codegen.loops import epilogue_views
 from ..fusion import Kernel
@@ -28,14 +28,14 @@ class _Run:
 def _runs(writer: Writer, length: Dim) -> list[_Run]:
     """They cover a row once, each with narrower vectors than the last."""
     vector = writer.machine.lanes
-    if isinstance(length, int):
+    if isinstance(length, int) and not writer.takes_sizes:
         whole, rest = divmod(length, width := floor_power_of_two(min(length, 4 * vector)))
         ends = (_Run(whole * width + piece.start, len(piece), 1) for piece in power_of_two_pieces(rest, width))
         return [_Run(0, width, whole), *ends]
     runs, size, done = list[_Run](), writer.size(length), 0
     for lanes in (4 * vector, vector, 1):
         runs.append(_Run(done, lanes, count := writer.b.let(tir.tir.truncdiv(size - done, lanes))))
-        if is_multiple(length, lanes):
+        if writer.relies_on_multiple(length, lanes):
             break
         done = writer.b.let(done + count * lanes)
     return runs

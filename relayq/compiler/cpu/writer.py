@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
+import numpy as np
+
 from ...compat import PrimFunc, tir
 from ...compat.tir import Buffer, Expr
 from ...ir import Dim, Node, dims
@@ -48,9 +50,22 @@ class Writer(KernelWriter):
     Any other is called on each thread with a partition of its work, or once for all of it if there is little.
     """
 
-    def __init__(self, machine: Machine, views: Mapping[Node, View], name_of: Callable[[PrimFunc], str]) -> None:
-        """`name_of` adds a function that the kernel calls to its module."""
+    def __init__(
+        self,
+        machine: Machine,
+        views: Mapping[Node, View],
+        name_of: Callable[[PrimFunc], str],
+        takes_sizes: bool = False,
+    ) -> None:
+        """`name_of` adds a function that the kernel calls to its module.
+
+        If it `takes_sizes`, it reads the fixed ones from a table, and so serves tensors of many shapes.
+        """
         super().__init__(tir.Builder(), views)
+        self.takes_sizes, self._table = takes_sizes, list[int]()
+        if takes_sizes:
+            self._table_argument = self.b.pointer_argument("int64")
+            self.arguments.append(0)  # `all_arguments` puts the table here.
         self.machine, self.name_of = machine, name_of
         self.is_parallel = machine.threads > 1 or machine.is_elastic
         self.fewest_tasks = _TASKS if machine.is_elastic else machine.threads
@@ -62,6 +77,22 @@ class Writer(KernelWriter):
         self.first_weights: FirstWeights | None = None  # A layer sets these, for the layer before it.
         self.next_weights: FirstWeights | None = None
 
+    def size(self, dim: Dim) -> Expr | int:
+        """Each use has its own place in the table, so that the code is the same whichever sizes are equal."""
+        if not (self.takes_sizes and isinstance(dim, int)):
+            return super().size(dim)
+        self._table.append(dim)
+        return tir.load(self._table_argument, len(self._table) - 1)
+
+    def all_arguments(self) -> list[View | Dim]:
+        """Return those of the finished kernel."""
+        table = [View.of_constant(np.array([*self._table, 0], "int64"))] if self.takes_sizes else []
+        return [*table, *self.arguments[len(table) :]]
+
+    def relies_on_multiple(self, extent: Dim, size: int) -> bool:
+        """Tell whether the code may take `extent` for a multiple of `size`."""
+        return size == 1 or (is_multiple(extent, size) and not self.takes_sizes)
+
     def own_argument(self, value: View | int) -> Expr:
         """Return a new argument for a number, or for the bytes of a constant."""
         self.arguments.append(value)
@@ -69,7 +100,8 @@ class Writer(KernelWriter):
 
     def tile_start(self, tile: Expr, size: int, extent: Dim) -> Expr:
         """The last tile moves back to fit. It then repeats some work, with the same results, but needs no code."""
-        return tile * size if is_multiple(extent, size) else at_most(tile * size, self.size(extent) - size)
+        start = tile * size
+        return start if self.relies_on_multiple(extent, size) else at_most(start, self.size(extent) - size)
 
     def widths(self, extent: Dim, widest: int, *narrower: int) -> Iterator[int]:
         """Yield the largest power of two up to `widest` that fits in `extent`.

@@ -116,13 +116,14 @@ def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any,
     return DialectCall(op, tensors, attrs, read_type(call.ty, symbols), name)
 
 
+@functools.cache
+def _fields(kind: type) -> list[str]:
+    return [key for key in dir(kind) if not (key.startswith("_") or hasattr(tvm.ir.Attrs, key))]
+
+
 def _attributes(call: Any) -> dict[str, Any]:
-    keys = (
-        [key for key in dir(call.attrs) if not (key.startswith("_") or hasattr(tvm.ir.Attrs, key))]
-        if call.attrs is not None
-        else []
-    )
-    return {key: plain(getattr(call.attrs, key)) for key in keys}
+    attrs = call.attrs
+    return {} if attrs is None else {key: plain(getattr(attrs, key)) for key in _fields(type(attrs))}
 
 
 def parts(bindings: Mapping[Any, Any], expr: Any) -> tuple[Any, Sequence[Any]]:
@@ -131,8 +132,9 @@ def parts(bindings: Mapping[Any, Any], expr: Any) -> tuple[Any, Sequence[Any]]:
     if isinstance(value, tvm.ir.GenericConst) and isinstance(value.ty, relax.TensorType):
         return value.value.numpy(), ()
     if isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op):
-        numbers = {"numbers": [plain(x) for x in value.args if isinstance(plain(x), int | float)]}
-        return head(value.op.name, _attributes(value) | numbers), [x for x in value.args if not _is_literal(x)]
+        args = list(value.args)
+        numbers = {"numbers": [x for x in map(plain, args) if isinstance(x, int | float)]}
+        return head(value.op.name, _attributes(value) | numbers), [x for x in args if not _is_literal(x)]
     return ("same", [value]) if value is not expr and isinstance(value, relax.Var) else ("other", ())
 
 

@@ -20,6 +20,7 @@ from ..branches import BranchProbe, Results
 from . import geometry, padding
 from .dataset import Feed, Spool
 from .observers import Histogram, MomentsObserver, Observation, Ranges, Visits, merged
+from .range_kernel import channel_ranges
 from .sites import ObservedTensor, stored_name
 from .statistics import Observations
 
@@ -73,11 +74,11 @@ class _TensorObserver:
                 f"{self.channels}, so the model can't take its shape. Resize it, or give the samples one at a time."
             )
         rows = data.reshape(-1, self.channels) if data.size else np.zeros((1, self.channels), data.dtype)
-        with np.errstate(all="ignore"):
-            seen: dict[str, Observation] = {"ranges": (ranges := Ranges.of(rows, seed % 2))}
+        ranges = Ranges.of(found := channel_ranges(rows), len(rows), seed % 2)
+        seen: dict[str, Observation] = {"ranges": ranges}
         if self.site.branch:
             seen["visits"] = Visits(np.ones((), "int64"))
-        if not math.isfinite(peak := float(np.abs(ranges.extent).max())):
+        if not math.isfinite(peak := float(np.abs(found[:2]).max())):
             # The ranges now say so, and the tensor will be quantized dynamically.
             data, rows, peak = np.zeros_like(data), np.zeros_like(rows), 0
         if self.importance is not None:

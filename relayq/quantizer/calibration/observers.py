@@ -16,7 +16,6 @@ from ...runtime.workers import Workers
 
 BINS = 8192
 CLIPPED_FRACTIONS = (0.7, 0.5)  # They are part of the file format.
-_LONG_ROW, _ELEMENTS_IN_A_PART, _FEWEST_ROWS = 1024, 1 << 17, 32
 _BATCH_ROWS, _PANEL = 256, 96
 
 
@@ -30,18 +29,11 @@ class Ranges:
     rows: Array  # (half,)
 
     @staticmethod
-    def of(rows: Array, half: int) -> Ranges:
-        """`rows` is (position, channel)."""
-        low, high, count = np.zeros((2, rows.shape[1])), np.zeros((2, rows.shape[1])), np.zeros(2, "int64")
-        # NumPy pays for each row, so short ones are laid side by side.
-        side_by_side = math.gcd(len(rows), 1 << (_LONG_ROW // rows.shape[1]).bit_length())
-        wide = rows.reshape(-1, side_by_side * rows.shape[1])
-        # Each part stays in the cache for all three passes.
-        parts = np.array_split(wide, min(wide.size // _ELEMENTS_IN_A_PART + 1, max(len(wide) // _FEWEST_ROWS, 1)))
-        found = [(x.min(0), x.max(0), np.einsum("pc,pc->c", x, x)) for x in parts]
-        least, most, squares = (np.reshape(x, (-1, rows.shape[1])) for x in zip(*found, strict=True))
-        low[half], high[half], count[half] = least.min(0, initial=0), most.max(0, initial=0), len(rows)
-        return Ranges(low, high, squares.sum(0, "float64"), count)
+    def of(found: Array, rows: int, half: int) -> Ranges:
+        """`found` has each channel's least value, greatest value and sum of squares, over so many `rows`."""
+        ends, count = np.zeros((2, 2, found.shape[1])), np.zeros(2, "int64")
+        ends[:, half], count[half] = found[:2], rows
+        return Ranges(ends[0], ends[1], found[2], count)
 
     def merged(self, other: Ranges) -> Ranges:
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)

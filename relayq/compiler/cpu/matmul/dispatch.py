@@ -10,6 +10,7 @@ from ..writer import ANCHORED, Writer
 from .amx.product import on_amx
 from .dynamic import DynamicMatmul
 from .fixed import FixedMatmul
+from .generic import GenericMatmul
 from .groups.product import GroupedMatmul
 from .winograd.plain_weights import WinogradOnPlainWeights
 from .winograd.product import WinogradMatmul
@@ -29,6 +30,9 @@ def _write_winograd(writer: Writer, kernel: Kernel, node: ops.Layer, schedule: S
 
 @ANCHORED.writes(ops.Layer)
 def write_layer(writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
+    if writer.takes_sizes:
+        GenericMatmul(writer, kernel, node, 0).write()
+        return
     if amx := on_amx(writer, kernel, node):
         amx.write()
         return

@@ -122,7 +122,7 @@ class Matmul(ABC):
 
     def run_length(self, first: Expr, length: Dim, total: Dim) -> Expr:
         """Return the length of a run of `length` things from `first`, of which the last run may be short."""
-        if isinstance(length, int) and is_multiple(total, length):
+        if isinstance(length, int) and is_multiple(total, length) and not self.writer.takes_sizes:
             return length
         return self.b.hidden(at_most(self.writer.size(length), self.writer.size(total) - first))
 

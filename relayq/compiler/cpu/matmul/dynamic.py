@@ -14,10 +14,10 @@ from ...fusion import Kernel
 from ..writer import Writer
 from .direct import DirectMatmul
 from .driver import Block, Multiply, Row, Tile
-from .tiling import choose_tiling
+from .tiling import Tiling, choose_tiling
 
 # Each row's address takes a general register.
-_MOST_ROWS = 8
+MOST_ROWS = 8
 # This is a multiple of any tile's rows, so that none seems to waste any.
 _MANY_POSITIONS = 840
 _FIRST_LEVEL_BYTES = 16 << 10  # The weights may take so much of the first-level cache.
@@ -27,11 +27,14 @@ class DynamicMatmul(DirectMatmul):
     def __init__(self, writer: Writer, kernel: Kernel, node: ops.Layer, fewest_channels: int) -> None:
         super().__init__(writer, kernel, node, fewest_channels)
         self.count = dims.product(self.positions)
-        problem = replace(self.problem, positions=[self.count if isinstance(self.count, int) else _MANY_POSITIONS])
-        tiling = choose_tiling(problem, self.micro, replace(self.machine, threads=1), _MOST_ROWS)
+        tiling = self._tiling()
         self.rows, self.pitch = tiling.width, tiling.vectors * self.micro.columns
         self.use(tiling, ceil_div(self.count, self.rows), self.count)
         self.span, self.result_dtype = self._longest_span(), "int64" if self.int32_run else self.accumulator_dtype
+
+    def _tiling(self) -> Tiling:
+        problem = replace(self.problem, positions=[self.count if isinstance(self.count, int) else _MANY_POSITIONS])
+        return choose_tiling(problem, self.micro, replace(self.machine, threads=1), MOST_ROWS)
 
     def _longest_span(self) -> Dim:
         """Return as many blocks as leave the threads enough tasks, and a chunk's weights in the cache."""
