@@ -81,6 +81,7 @@ def passes_for(needs: Needs) -> list[Pass]:
         Pass("merge_small_groups", partial(decompose.merge_small_groups, lanes=needs.lanes)),
         Pass("set_signedness", partial(set_signedness, dtype=needs.data_dtype), is_of_other_signedness),
         Pass("merge_offsets", simplify.merge_offsets),
+        Pass("merge_bounds", simplify.merge_bounds),
         Pass("expand_quantize", partial(simplify.expand, chosen=is_quantize), is_quantize),
         Pass("unflatten_rows", unflatten_rows),
         *([Pass("absorb_padding", absorb_padding)] if needs.tests_borders else []),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ...compat import arith, tir
@@ -40,6 +40,7 @@ class Rows:
 
     first: Expr
     count: Expr
+    local: Mapping[Storage, Buffer] = field(default_factory=dict)  # These hold just that range of their tensors.
 
 
 _ROWS = Symbol("rows of a block")
@@ -91,6 +92,8 @@ class KernelWriter:
 
         There is one for each place, since the compiler is told that what one argument writes, no other reads.
         """
+        if self.rows and view.storage in self.rows.local:
+            return self.rows.local[view.storage]
         if (key := (view.storage, view.offset, dtype or stored_dtype(view.dtype))) not in self._buffers:
             self.arguments.append(view)
             self._buffers[key] = self.b.pointer_argument(key[2])
@@ -141,7 +144,9 @@ class IndexSpace:
         return self.writer.buffer(self.views[key])
 
     def offset(self, key: ViewKey, at: Sequence[Expr]) -> Expr:
-        return self.writer.dot([at[0] + self._rows.first, *at[1:]] if self._rows else at, self.strides[key])
+        if self._rows and self.views[key].storage not in self._rows.local:
+            at = [at[0] + self._rows.first, *at[1:]]
+        return self.writer.dot(at, self.strides[key])
 
 
 def epilogue_views(writer: KernelWriter, kernel: Kernel) -> dict[ViewKey, View]:

@@ -11,19 +11,20 @@ from ...ir.dims import ceil_div
 from ...ir.passes.manager import Pass
 from ..codegen.control import CallSite, tvm_call_site
 from ..codegen.entry import Entry, Functions, Listener
-from ..codegen.loops import Rows
 from ..passes.batch_split import one_sample
 from ..passes.depth_first.choice import Cores
 from ..pipeline import Needs, plan_for
 from ..schedule.calls import CallPrimFunc, Compute, Copy, Fill, KernelCall, Loop, RowGroup, nested
 from ..schedule.dispatch import KernelSet
 from ..schedule.row_groups import group_rows, row_space
+from ..schedule.sharing import calls_by_storage
 from . import attention, depthwise, elementwise, hadamard, reduction  # noqa: F401  They register their kernels.
 from .launch import call_site_of
 from .machine import Machine
 from .matmul import dispatch  # noqa: F401  It registers its kernels.
 from .matmul.groups.tables import share_tables
-from .writer import ANCHORED, FirstWeights, Writer, at_most
+from .rows import write_row_group
+from .writer import ANCHORED, FirstWeights, Writer
 
 _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_copy, elementwise.write_fill)
 
@@ -31,7 +32,6 @@ _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_
 _USES_PER_WEIGHT = 100
 _TINY = 2048  # elements
 _EVEN_LOAD = 0.85
-_ROWS_TOGETHER = 4  # One row's reduction then overlaps the next one's.
 # For any number of threads, a batch this large keeps enough of them busy, and at most so many get an arena.
 _ELASTIC_BATCH, _ELASTIC_WORKERS = 8, 16
 
@@ -54,18 +54,6 @@ def tuning_for(graph: Graph, machine: Machine) -> tuple[int, bool]:
     """Return its threads, and whether it is elastic, as far as that changes the code of `graph`."""
     is_one_fixed_sample = all(x.is_static for x in graph.nodes) and all(x.shape[:1] == (1,) for x in graph.inputs[:1])
     return machine.threads, machine.is_elastic and not (is_one_fixed_sample and machine.threads > 1)
-
-
-def _write_row_group(writer: Writer, group: RowGroup) -> None:
-    shape = max(map(row_space, group.kernels), key=lambda shape: dims.estimate(shape[-1]))
-    rows, ops_per_element = dims.product(shape[:-1]), sum(2 + len(kernel.inlined) / 2 for kernel in group.kernels)
-    with writer.grid([ceil_div(rows, _ROWS_TOGETHER)], dims.product(shape), ops_per_element / writer.machine.lanes) as [
-        block
-    ]:
-        first = writer.b.let(block * _ROWS_TOGETHER)
-        writer.rows = Rows(first, writer.b.let(at_most(_ROWS_TOGETHER, writer.size(rows) - first)))
-        for kernel in group.kernels:
-            _KERNELS.compute(writer, kernel)
 
 
 def _has_generic_kernel(call: KernelCall) -> bool:
@@ -102,6 +90,7 @@ def write_graph(
     if isinstance(planned := plan_for(graph, needs), Mismatch):
         return planned
     plan = group_rows(planned)
+    private = {storage for storage, calls in calls_by_storage(plan).items() if len(calls) == 1}
     in_tiles = {id(inner) for x in nested(plan.calls) if isinstance(x, Loop) and x.is_tiled for inner in x.calls}
     alone = replace(machine, threads=1, is_elastic=False)
     kernels, unlowered = Functions(f"{prefix}_kernel", on_kernel), Functions(f"{prefix}_op")
@@ -116,7 +105,7 @@ def write_graph(
         writer = Writer(alone if id(call) in in_tiles else machine, plan.views, kernels.add, takes_sizes)
         writer.next_weights = None if is_probe else next_weights
         if isinstance(call, RowGroup):
-            _write_row_group(writer, call)
+            write_row_group(writer, _KERNELS, call, private)
         else:
             _KERNELS.write(writer, call)
         next_weights = writer.first_weights or next_weights

@@ -11,6 +11,7 @@ from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import dims, ops
 from ...ir.dims import ceil_div
+from ...ir.types import BYTE_DTYPES
 from ..codegen.expressions import limited
 from ..codegen.loops import ViewKey, epilogue_views, memory_order
 from ..codegen.operands import take_views
@@ -18,11 +19,13 @@ from ..fusion import Kernel
 from ..passes.interpolation import Interpolation
 from ..views import View
 from .expressions import rounded_product
+from .machine import CACHE_LINE
 from .space import Lanes, Space
 from .writer import ANCHORED, Writer, at_most
 
 _SHORT_ROW = 8
 _TRANSPOSED_ROWS = 8
+_FILLING = 0.25  # ops for each element
 
 
 def _transposed_axis(space: Space) -> int | None:
@@ -77,8 +80,16 @@ def write_copy(writer: Writer, source: View, target: View) -> None:
 def write_fill(writer: Writer, value: float, targets: Sequence[View]) -> None:
     for target in targets:
         space = _space(writer, target, {"target": target})
-        for at, lanes in _vectors(space, 0.25):
-            space.store("target", at, lanes, tir.constant(value, target.dtype, math.prod(lanes.values())))
+        *outer, length = space.extents
+        is_one_byte = value == 0 or target.dtype in BYTE_DTYPES
+        if not (is_one_byte and space.strides["target"][-1] == 1 and dims.estimate(length) >= CACHE_LINE):
+            for at, lanes in _vectors(space, _FILLING):
+                space.store("target", at, lanes, tir.constant(value, target.dtype, math.prod(lanes.values())))
+            continue
+        # LLVM calls memset for this loop, which can take a cache line from another core without reading it.
+        work = dims.product(target.shape), _FILLING / writer.machine.lanes
+        with writer.grid(outer or [1], *work) as at, writer.loops([length]) as along:
+            space.store("target", [*at[: len(outer)], *along], {}, tir.constant(value, target.dtype))
 
 
 def _gathered(space: Space, indices: ViewKey, data: View, axis: int, at: Sequence[Expr], lanes: Lanes) -> Expr:

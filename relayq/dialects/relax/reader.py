@@ -117,13 +117,13 @@ def _relay_call(call: Any, args: Sequence[Value], name: str, sizes: Mapping[Any,
 
 
 @functools.cache
-def _fields(kind: type) -> list[str]:
+def _fields(kind: Any) -> list[str]:
     return [key for key in dir(kind) if not (key.startswith("_") or hasattr(tvm.ir.Attrs, key))]
 
 
 def _attributes(call: Any) -> dict[str, Any]:
     attrs = call.attrs
-    return {} if attrs is None else {key: plain(getattr(attrs, key)) for key in _fields(type(attrs))}
+    return {} if attrs is None else {key: plain(getattr(attrs, key)) for key in _fields(attrs.__class__)}
 
 
 def parts(bindings: Mapping[Any, Any], expr: Any) -> tuple[Any, Sequence[Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import numpy as np
 
@@ -147,6 +148,23 @@ def _offset(node: Node) -> Array | None:
     if not constant.is_const or node.shape != data.shape:
         return None
     return constant.value if isinstance(node, ops.Add) else np.negative(constant.value)
+
+
+def merge_bounds(graph: Graph) -> Graph:
+    """Drop a maximum or a minimum with one number, if the clip after it can do its work."""
+
+    def visit(node: Node, inputs: list[Node]) -> Node:
+        node = node.with_inputs(inputs)
+        while isinstance(node, ops.Clip) and isinstance(inner := node.inputs[0], ops.Maximum | ops.Minimum):
+            x, bound = inner.inputs
+            if not (bound.is_const and bound.size and x.type == inner.type):
+                break
+            if not node.a_min <= (number := bound.value.min().item()) == bound.value.max() <= node.a_max:
+                break
+            node = replace(node, inputs=(x,), **{"a_min" if isinstance(inner, ops.Maximum) else "a_max": number})
+        return node
+
+    return graph.rewrite(visit)
 
 
 def merge_offsets(graph: Graph) -> Graph:

@@ -67,7 +67,7 @@ def _compiled() -> TvmObject:
 def channel_ranges(rows: Array) -> Array:
     """Return those three for float32 `rows` of (position, channel). Each range holds 0, or is NaN if a value is."""
     channels, width = rows.shape[1], math.lcm(rows.shape[1], _LANES)
-    data, results = np.require(rows, "float32", "CAW").reshape(-1), np.zeros(3 * channels)
+    data, results = np.require(rows, "float32", ["C", "A", "W"]).reshape(-1), np.zeros(3 * channels)
     _compiled()(compat.host_view(data), compat.host_view(results), channels, width, data.size // width)
     results = results.reshape(3, channels)
     results[:2, np.isnan(results[2])] = np.nan
