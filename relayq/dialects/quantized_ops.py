@@ -147,6 +147,7 @@ class OpReader:
         """Returns the op whose body ends in `result`, or None if `label` names none, or that body has changed."""
         if not (found := _LABEL.fullmatch(label)):
             return None
+        parts = functools.cache(parts)
         for entry, decoder in self._candidates(key := found[2], name := found[1]):
             operands = [_followed(result, path, parts) for path in entry["operands"]]
             if any(x is None for x in operands) or _walk(result, operands, parts, entry["size"])[1] != entry["digest"]:

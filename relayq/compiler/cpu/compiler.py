@@ -62,7 +62,7 @@ def _has_generic_kernel(call: KernelCall) -> bool:
         return isinstance(call, Copy)
     anchor = call.kernel.anchor
     if isinstance(anchor, ops.Layer) and anchor.has_matrices:
-        return anchor.is_float
+        return {x.dtype for x in (anchor, *anchor.inputs)} == {"float32"}
     return anchor is None or isinstance(anchor, ops.Reduction | ops.Pool)
 
 

@@ -111,7 +111,7 @@ def _write_with_lanes(writer: Writer, kernel: Kernel, node: ops.Window, lanes: i
             accumulator, rows, access.load(weight_buffer, start, [n * stride for n in range(lanes)])
         )
 
-    row_kind = "unrolled" if taps[-1] <= _LONGEST_UNROLLED_ROW else "serial"
+    row_kind = "unrolled" if taps[-1] <= _LONGEST_UNROLLED_ROW and not writer.takes_sizes else "serial"
     whole, rest = divmod(taps[-2], micro.depth)
     row_groups = [(0, whole, micro.depth)] * (whole > 0) + [(whole, 1, rest)] * (rest > 0)
     work = dims.product(node.shape), (math.prod(taps) + 8) / lanes
@@ -126,7 +126,7 @@ def _write_with_lanes(writer: Writer, kernel: Kernel, node: ops.Window, lanes: i
                     writer.loops([*taps[:-2], groups]) as (*leading, group),
                     b.loop(vectors, "unrolled") as vector,
                     b.loop(width, "unrolled") as output,
-                    b.loop(taps[-1], row_kind) as trailing,
+                    writer.loops(taps[-1:], row_kind) as [trailing],
                 ):
                     slot, first = output * vectors + vector, channel + vector * lanes
                     top = (start_group + group) * micro.depth

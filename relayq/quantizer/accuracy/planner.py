@@ -64,7 +64,7 @@ def _noises(layer: ops.Layer, readers: Sequence[Node], calibrator: Calibrator) -
         given = static.static_scale if static else calibrator.smoothing(tensor, readers)
         scales = np.broadcast_to(1.0 if given is None else given.ravel(), site.channels)
         with np.errstate(all="ignore"):
-            own_weights = reader.noise(scales / scales.max(), np.zeros(site.channels))
+            own_weights = reader.noise(scales[None] / scales.max(), np.zeros((1, site.channels))).item()
             own_input = reader.gain @ np.square(scales) / 12 / reader.signal if static else own_input
     if statistics and statistics._has(Sensitivity, layer.name):
         measured = statistics._get(Sensitivity, layer.name)

@@ -14,13 +14,14 @@ import numpy as np
 
 from ...errors import QuantizationError
 from ...ir import Array, Graph, Node, ops
+from ...runtime.cores import default_threads
 from ...runtime.sizing import shapes_of
 from ...runtime.workers import Workers, numpy_workers
 from ..branches import BranchProbe, Results
 from . import geometry, padding
 from .dataset import Feed, Spool
-from .observers import Histogram, MomentsObserver, Observation, Ranges, Visits, merged
-from .range_kernel import channel_ranges
+from .measuring import MomentsObserver, compiled_kernels, ranges_of
+from .observers import Histogram, Observation, Visits, merged
 from .sites import ObservedTensor, stored_name
 from .statistics import Observations
 
@@ -36,7 +37,11 @@ class Taps:
         tensors = [*(site.tap() for site in sites), *others]
         # Each thread takes whole samples, and observes them while they are in its cache.
         within = {number: site.branch for number, site in enumerate(sites)}
-        self.probe = BranchProbe(graph, tensors, threads=1, within=within, may_refuse=True)
+        with Workers(min(default_threads(), 2)) as workers:
+            # Another core would be idle while the probe is planned.
+            observing = workers.start(compiled_kernels)
+            self.probe = BranchProbe(graph, tensors, threads=1, within=within, may_refuse=True)
+            observing.result()
 
     def bytes_for(self, feed: Feed) -> int:
         if not (program := self.probe.runner.build.program):
@@ -74,11 +79,10 @@ class _TensorObserver:
                 f"{self.channels}, so the model can't take its shape. Resize it, or give the samples one at a time."
             )
         rows = data.reshape(-1, self.channels) if data.size else np.zeros((1, self.channels), data.dtype)
-        ranges = Ranges.of(found := channel_ranges(rows), len(rows), seed % 2)
-        seen: dict[str, Observation] = {"ranges": ranges}
+        seen: dict[str, Observation] = {"ranges": (ranges := ranges_of(rows, seed % 2))}
         if self.site.branch:
             seen["visits"] = Visits(np.ones((), "int64"))
-        if not math.isfinite(peak := float(np.abs(found[:2]).max())):
+        if not math.isfinite(peak := float(np.abs(ranges.extent).max())):
             # The ranges now say so, and the tensor will be quantized dynamically.
             data, rows, peak = np.zeros_like(data), np.zeros_like(rows), 0
         if self.importance is not None:

@@ -20,6 +20,7 @@ from .ranges import Range
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _MARGINS = (1.0, 1.25, 1.5, 2.0)
 _MIN_FRACTION = 1e-4
+_ELEMENTS_AT_ONCE = 1 << 16
 # The short side of a range may be stretched to these fractions of the long one, if that leaves this much noise at most.
 _STRETCHES, _STRETCHED_NOISE = (1 / 16, 1 / 8, 1 / 4, 1 / 2), 0.7
 # The fraction of the weights' rounding noise that compensation leaves.
@@ -40,10 +41,6 @@ def _expected(usage: Array) -> Array:
     return np.maximum(np.where(usage > 0, usage, typical), _MIN_FRACTION)
 
 
-def _fractions(expected: Array, strength: float, margin: float) -> Array:
-    return np.minimum(margin * expected**strength, 1)
-
-
 class Reader:
     def __init__(self, layer: ops.Layer, energy: Array, config: QConfig) -> None:
         self.peaks = tap_peaks(layer)
@@ -54,13 +51,17 @@ class Reader:
         self.weight_noise = 4.0 ** (1 - config.nbit_weight) / 12
         self.weight_noise *= _COMPENSATED_NOISE if config.weight_rounding == "compensated" else 1
 
-    def noise(self, fractions: Array, input_noise: Array) -> float:
-        """Return the noise, relative to the layer's result."""
-        by_group = fractions.reshape(len(self.peaks), 1, -1)
-        spans = (self.peaks * by_group.astype("float32")).max(2).astype("float64")
-        spans = np.full_like(spans, spans.max()) if self.per_tensor else spans
-        weight_noise = np.square(spans).sum(1) @ (self.energy / fractions**2).reshape(len(spans), -1).sum(1)
-        return (self.gain @ input_noise + self.weight_noise * weight_noise) / self.signal
+    def noise(self, fractions: Array, input_noise: Array) -> Array:
+        """Return the noise, relative to the layer's result, for each row of (choice, channel) arrays."""
+        by_group = fractions.reshape(len(fractions), len(self.peaks), 1, -1).astype("float32")
+        # Small layers take all choices at once, and large ones as many as stay in the cache.
+        step = max(_ELEMENTS_AT_ONCE // self.peaks.size, 1)
+        parts = [(self.peaks * by_group[n : n + step]).max(3) for n in range(0, len(by_group), step)]
+        spans = np.concatenate(parts, dtype="float64")
+        spans = np.broadcast_to(spans.max((1, 2), keepdims=True), spans.shape) if self.per_tensor else spans
+        inputs = (self.energy / fractions**2).reshape(*spans.shape[:2], -1).sum(2)
+        weight_noise = (np.square(spans).sum(2) * inputs).sum(1)
+        return ((input_noise * self.gain).sum(1) + self.weight_noise * weight_noise) / self.signal
 
 
 def _extents(ranges: Ranges, extent: Range, gain: Array) -> list[Range]:
@@ -88,17 +89,16 @@ def channel_scales(
     readers = [Reader(layer, ranges.squares / ranges.rows.sum(), for_layer(config, layer.name)) for layer in layers]
     intervals = (1 << for_layer(config, layers[0].name).nbit_input) - 1
     extents = _extents(ranges, extent, np.sum([reader.gain / reader.signal for reader in readers], 0))
-    usages = {x: np.minimum(_usage(ranges.low, ranges.high, x), 1) for x in extents}
+    choices = [(0, 0.0, 1.0), *itertools.product(range(len(extents)), _STRENGTHS, _MARGINS)]
+    numbers, strengths, margins = map(np.array, zip(*choices, strict=True))
+    usages = np.array([np.minimum(_usage(ranges.low, ranges.high, x), 1) for x in extents])
     # Each half of the samples gives a row, and both give the last.
-    expected = {x: np.array([_expected(row) for row in (*halves, halves.max(0))]) for x, halves in usages.items()}
-
-    def noise(choice: tuple[Range, float, float]) -> float:
-        (low, high), halves, shape = choice[0], usages[choice[0]], choice[1:]
-        rows = _fractions(expected[choice[0]], *shape)
-        excess, fractions = np.maximum(halves[::-1] - rows[:2], 0) * max(-low, high), rows[2]
-        clipping = CLIPPED_TOGETHER * (excess[0] ** 2 + excess[1] ** 2) / ranges.rows.sum()
-        rounding = (fractions * (high - low) / intervals) ** 2 / 12
-        return sum(reader.noise(fractions, rounding + clipping) for reader in readers)
-
-    best, strength, margin = min([(extent, 0.0, 1.0), *itertools.product(extents, _STRENGTHS, _MARGINS)], key=noise)
-    return best, _fractions(expected[best][2], strength, margin) if strength else None
+    expected = np.array([[_expected(row) for row in (*halves, halves.max(0))] for halves in usages])
+    rows = np.minimum(margins[:, None, None] * expected[numbers] ** strengths[:, None, None], 1)
+    fractions, (low, high) = rows[:, 2], np.array(extents)[numbers].T[:, :, None]
+    excess = np.maximum(usages[numbers, ::-1] - rows[:, :2], 0) * np.maximum(-low, high)[:, None]
+    clipping = CLIPPED_TOGETHER * np.square(excess).sum(1) / ranges.rows.sum()
+    rounding = (fractions * (high - low) / intervals) ** 2 / 12
+    noises = np.sum([reader.noise(fractions, rounding + clipping) for reader in readers], 0)
+    best = min(range(len(choices)), key=noises.__getitem__)
+    return extents[numbers[best]], fractions[best].copy() if strengths[best] else None

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import typing
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from ...ir import Array
-from ...runtime.workers import Workers
 
 BINS = 8192
 CLIPPED_FRACTIONS = (0.7, 0.5)  # They are part of the file format.
-_BATCH_ROWS, _PANEL = 256, 96
 
 
 @dataclass
@@ -27,13 +23,6 @@ class Ranges:
     high: Array
     squares: Array  # (channel,)
     rows: Array  # (half,)
-
-    @staticmethod
-    def of(found: Array, rows: int, half: int) -> Ranges:
-        """`found` has each channel's least value, greatest value and sum of squares, over so many `rows`."""
-        ends, count = np.zeros((2, 2, found.shape[1])), np.zeros(2, "int64")
-        ends[:, half], count[half] = found[:2], rows
-        return Ranges(ends[0], ends[1], found[2], count)
 
     def merged(self, other: Ranges) -> Ranges:
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
@@ -134,53 +123,6 @@ class Alternatives:
     @property
     def best_fraction(self) -> float:
         return CLIPPED_FRACTIONS[int(self.clipped.argmin())]
-
-
-@dataclass
-class MomentsObserver:
-    """Collects rows into batches, since a few rows would not repay a pass over the products."""
-
-    workers: Workers
-    total: Future[Moments] | None = None
-    waiting: list[Array] = field(default_factory=list)
-
-    def observe(self, vectors: Array) -> None:
-        """`vectors` is (row, block, element)."""
-        self.waiting.append(vectors)
-        if sum(map(len, self.waiting)) >= _BATCH_ROWS:
-            self.flush()
-
-    def flush(self) -> None:
-        if self.waiting:
-            self.total = self.workers.start(functools.partial(_with_batch, self.total, self.waiting))
-            self.waiting = []
-
-    def result(self) -> Moments:
-        self.flush()
-        assert self.total is not None
-        products = (total := self.total.result()).products
-        for start in range(_PANEL, products.shape[1], _PANEL):
-            products[:, :start, start : start + _PANEL] = products[:, start : start + _PANEL, :start].swapaxes(1, 2)
-        return total
-
-
-def _with_batch(earlier: Future[Moments] | None, batch: list[Array]) -> Moments:
-    """Add a batch to the lower triangles. Batches add up in order, so the thread count changes nothing."""
-    (_, count, size), rows = batch[0].shape, sum(map(len, batch))
-    # In any other order, NumPy would multiply them without BLAS.
-    np.concatenate(batch, out=(blocks := np.empty((count, rows, size), batch[0].dtype)).swapaxes(0, 1))
-    batch.clear()
-    if earlier:
-        total = earlier.result()
-    else:
-        total = Moments(np.zeros((count, size)), np.zeros((count, size, size), blocks.dtype), np.zeros((), "int64"))
-    with np.errstate(all="ignore"):
-        total.sums += np.ones(rows, "float32") @ blocks
-        for start in range(0, size, _PANEL):
-            end = start + _PANEL
-            total.products[:, start:end, :end] += blocks[:, :, start:end].swapaxes(1, 2) @ blocks[:, :, :end]
-    total.rows += rows
-    return total
 
 
 Observation: TypeAlias = Ranges | Histogram | Moments | Visits | Sensitivity | Alternatives

@@ -8,7 +8,7 @@ from relayq.compiler.backend import backend_for
 from relayq.compiler.cpu.machine import Machine
 from relayq.compiler.cpu.matmul import dispatch
 from relayq.compiler.cpu.matmul.winograd import forms
-from relayq.compiler.cpu.matmul.winograd.forms import FORMS
+from relayq.compiler.cpu.matmul.winograd.forms import FORMS, largest_result
 from relayq.compiler.cpu.matmul.winograd.schedule import Schedule
 from relayq.ir import ops
 from relayq.runtime.host import missing_here
@@ -48,7 +48,7 @@ def extreme_filters(outputs, inputs):
     rng = np.random.default_rng(0)
     weights = rng.choice([-128, 127, 5, 0, 0, 0], (outputs, inputs, 3, 3))
     weights[:, :8] = rng.choice([-128, 127], (outputs, 8, 1, 1))
-    assert FORMS[1].holds(weights, "uint8")
+    assert FORMS[1].holds(largest_result(weights, "uint8"))
     return weights
 
 
@@ -86,6 +86,6 @@ def test_a_small_image_with_many_channels_keeps_its_weights_plain(tmp_path):
 @pytest.mark.parametrize("inputs", [112, 128])
 def test_sums_at_the_limit_of_the_larger_form(inputs, target):
     weights = np.full((32, inputs, 3, 3), -128)
-    assert FORMS[1].holds(weights, "uint8") == (inputs == 112)
+    assert FORMS[1].holds(largest_result(weights, "uint8")) == (inputs == 112)
     source = check(target, (1, inputs, 48, 48), weights).source()
     assert inputs == 128 or not re.search("vpmaddubsw|vpdpbusd", source)

@@ -7,7 +7,7 @@ import relayq
 from relayq import compat
 from relayq.ir import ops
 from relayq.quantizer.calibration import compensation
-from relayq.quantizer.calibration.observers import MomentsObserver
+from relayq.quantizer.calibration.measuring import MomentsObserver
 from relayq.runtime.workers import Workers
 from tests import nets
 

@@ -23,6 +23,14 @@ def _times(x: Expr, factor: int) -> Expr:
     return x * like(factor, x)
 
 
+def largest_result(weights: Array, dtype: str) -> int:
+    """Bound the magnitude of a result on one byte of `dtype` data."""
+    rows = weights.reshape(len(weights), -1)
+    # The high byte of an int16 is signed, so it may meet weights of both signs with 128.
+    reach = max(abs(side(rows, 0).sum(1, "int64")).max() for side in (np.maximum, np.minimum))
+    return (256 if dtype == "int16" else 255) * int(reach)
+
+
 @dataclass(frozen=True)
 class Form:
     outputs: int  # It gives so many along each axis, from two more inputs.
@@ -45,14 +53,9 @@ class Form:
         """It transforms the weights along both axes, and is (point, tap)."""
         return np.kron(*[np.array(self.weight_matrix, "int16")] * 2)
 
-    def holds(self, weights: Array, dtype: str) -> bool:
-        """Tell whether every result on one byte of `dtype` data keeps its top bit, with the factor's twos in it."""
-        rows = weights.reshape(len(weights), -1)
-        # The high byte of an int16 is signed, so it may meet weights of both signs with 128.
-        largest = (256 if dtype == "int16" else 255) * max(
-            abs(side(rows, 0).sum(1, "int64")).max() for side in (np.maximum, np.minimum)
-        )
-        return bool(largest << self._shift < 2**31)
+    def holds(self, largest: int) -> bool:
+        """Tell whether a result of that magnitude keeps its top bit, with the factor's twos in it."""
+        return largest << self._shift < 2**31
 
     def of_taps(self, point: int, taps: Sequence[Expr]) -> Expr:
         """Transform three weights along one axis, for one point."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from .....ir.dims import ceil_div
 from ... import inner_products
 from ...isa import MatmulKernel
 from ...machine import Machine
-from .forms import FORMS, Form
+from .forms import FORMS, Form, largest_result
 
 VECTORS = 2  # Each row has so many vectors of accumulators.
 # It must take under this fraction of the direct kernel's time, since its larger weights crowd other layers' out.
@@ -57,11 +58,11 @@ def _bytes_of_a_window(schedule: Schedule) -> int:
     return 9 if schedule.transforms_weights else 2 * schedule.form.points**2
 
 
-def _cycles_of_a_product(machine: Machine, schedule: Schedule) -> float:
+def _cycles_of_a_product(machine: Machine, rows: int) -> float:
     """Return what one vector of accumulators takes for a pair of input channels."""
     assert machine.int16_kernel
     saving = inner_products.TIME_TAKEN if machine.has_spare_adders else 1
-    return machine.int16_kernel.cycles * saving * (1 + 0.6 / schedule.rows)
+    return machine.int16_kernel.cycles * saving * (1 + 0.6 / rows)
 
 
 def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
@@ -75,27 +76,30 @@ def choose_schedule(node: ops.Layer, machine: Machine) -> Schedule | None:
     if {*node.strides, *node.dilation, node.groups} != {1} or min(outputs, inputs) < block or inputs % 2:
         return None
 
+    largest, data_size = largest_result(weights.value, node.inputs[0].dtype), math.prod(_usual_shape(node.inputs[0]))
+    all_rows = {form: planes * dims.estimate(dims.product(patch_counts(shape, form))) for form in FORMS}
+    cycles_of_a_product = functools.cache(functools.partial(_cycles_of_a_product, machine))
+    far_bytes_per_cycle = machine.far_bytes_per_cycle
+
     def cycles(schedule: Schedule) -> float:
         points, rows = schedule.form.points**2, schedule.rows * schedule.groups
         blocks = ceil_div(ceil_div(outputs, block), schedule.parts)
-        multiplying = blocks * rows * VECTORS * inputs / 2 * _cycles_of_a_product(machine, schedule)
+        multiplying = blocks * rows * VECTORS * inputs / 2 * cycles_of_a_product(schedule.rows)
         transforming = rows * (inputs / block + blocks * VECTORS) * _CYCLES_PER_POINT
-        tasks = (
-            ceil_div(planes * dims.estimate(dims.product(patch_counts(shape, schedule.form))), rows) * schedule.parts
-        )
+        tasks = ceil_div(all_rows[schedule.form], rows) * schedule.parts
         turns, weight_bytes = ceil_div(tasks, machine.threads), blocks * block * inputs * _bytes_of_a_window(schedule)
         if schedule.transforms_weights:
             transforming += blocks * VECTORS * inputs / 2 * _CYCLES_PER_WEIGHT + _RELOADING * multiplying
         fetches = 1 if weight_bytes + points * rows * inputs * 2 < machine.cache_bytes else (1 + turns) / 2
         # Threads that divide the channels trade their pixels, there and back.
-        traded_bytes = 2 * planes * (math.prod(_usual_shape(node.inputs[0])) + size) * (schedule.parts > 1)
-        moving = fetches * weight_bytes / machine.far_bytes_per_cycle + traded_bytes / _TRADED_BYTES_PER_CYCLE
+        traded_bytes = 2 * planes * (data_size + size) * (schedule.parts > 1)
+        moving = fetches * weight_bytes / far_bytes_per_cycle + traded_bytes / _TRADED_BYTES_PER_CYCLE
         return turns * points * (multiplying + transforming) + moving
 
     candidates = [
         Schedule(form, rows, groups, parts, transforms_weights)
         for form in FORMS
-        if min(shape[1:3]) >= form.outputs and form.holds(weights.value, node.inputs[0].dtype)
+        if min(shape[1:3]) >= form.outputs and form.holds(largest)
         for rows, groups, parts in itertools.product(
             range(4, 9 if machine.registers > 16 else 7, planes), range(1, 13), {1, machine.threads}
         )
@@ -111,7 +115,7 @@ def pays_off(node: ops.Layer, schedule: Schedule, machine: Machine) -> Dim:
     """Return 1 at the sizes where it beats the direct kernel, and 0 where an image is too small for its weights."""
     points, (outputs, inputs) = schedule.form.points**2, node.inputs[1].dims[:2]
     pairs = outputs * inputs // machine.threads
-    per_patch = planes_of(node) * points * pairs / machine.lanes / 2 * _cycles_of_a_product(machine, schedule)
+    per_patch = planes_of(node) * points * pairs / machine.lanes / 2 * _cycles_of_a_product(machine, schedule.rows)
     per_position = pairs * _direct_cycles(node, machine)
     per_patch *= 1 + _RELOADING * schedule.transforms_weights
     for_weights = (_bytes_of_a_window(schedule) - 9) * pairs // machine.far_bytes_per_cycle
