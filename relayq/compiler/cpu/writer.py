@@ -25,7 +25,7 @@ PARALLEL_CYCLES = 6000
 # So many tasks divide fairly evenly among any likely number of threads.
 _TASKS, _TASKS_OF_A_THREAD = 48, 8
 # Stealing repays its claims if each thread has so much work, and each claim is for so much.
-_STEALING_CYCLES, _CYCLES_OF_A_CLAIM = 15000, 3000
+_STEALING_CYCLES, _CYCLES_OF_A_CLAIM = 64000, 3000
 # A kernel is told its partition of the work in so many parts.
 PARTS = 840
 _SHORT_LOOP = 32

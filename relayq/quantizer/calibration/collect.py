@@ -18,9 +18,9 @@ from ...runtime.cores import default_threads
 from ...runtime.sizing import shapes_of
 from ...runtime.workers import Workers, numpy_workers
 from ..branches import BranchProbe, Results
-from . import geometry, padding
+from . import geometry, kernels, padding
 from .dataset import Feed, Spool
-from .measuring import MomentsObserver, compiled_kernels, ranges_of
+from .measuring import MomentsObserver, ranges_of
 from .observers import Histogram, Observation, Visits, merged
 from .sites import ObservedTensor, stored_name
 from .statistics import Observations
@@ -39,7 +39,7 @@ class Taps:
         within = {number: site.branch for number, site in enumerate(sites)}
         with Workers(min(default_threads(), 2)) as workers:
             # Another core would be idle while the probe is planned.
-            observing = workers.start(compiled_kernels)
+            observing = workers.start(kernels.compiled)
             self.probe = BranchProbe(graph, tensors, threads=1, within=within, may_refuse=True)
             observing.result()
 
@@ -61,7 +61,7 @@ class _Sample:
 class _TensorObserver:
     def __init__(self, site: ObservedTensor, histogram: bool, moments: bool, workers: Workers) -> None:
         self.site = site
-        self.seen: dict[tuple[str, str], Observation] = {}
+        self.seen: dict[tuple[str, str], Observation] = {}  # all but `later`
         self.later: Observation | None = None  # the ranges of the samples after those that are kept
         self.channels = site.channels
         self.importance = geometry.importance(site.layers, self.channels) if histogram else None
@@ -94,10 +94,10 @@ class _TensorObserver:
         return _Sample(seen, vectors)
 
     def add(self, sample: _Sample, is_kept: bool) -> None:
-        if not is_kept:
-            ranges = sample.observations["ranges"]
-            self.later = merged(self.later, ranges) if self.later else ranges
         for kind, observation in sample.observations.items():
+            if kind == "ranges" and not is_kept:
+                self.later = merged(self.later, observation) if self.later else observation
+                continue
             key = kind, self.site.name
             self.seen[key] = merged(self.seen[key], observation) if key in self.seen else observation
         for observer, vectors in zip(self.layers.values(), sample.vectors, strict=True):
@@ -105,8 +105,11 @@ class _TensorObserver:
 
     def results(self) -> Observations:
         """Return the observations. There are none if no sample took the site's branch."""
-        names = {stored_name(x.name, self.site.branch): y for x, y in self.stand_ins.items() if self.seen}
-        return {**self.seen, **{("moments", name): self.layers[x].result() for name, x in names.items()}}
+        seen, key = dict(self.seen), ("ranges", self.site.name)
+        if self.later:
+            seen[key] = merged(seen[key], self.later) if key in seen else self.later
+        names = {stored_name(x.name, self.site.branch): y for x, y in self.stand_ins.items() if seen}
+        return {**seen, **{("moments", name): self.layers[x].result() for name, x in names.items()}}
 
 
 def _seed(feed: Feed) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...ir import Array
+from . import kernels
 from .observers import Moments
 
 _DAMPING = 0.01
@@ -100,11 +101,11 @@ def compensated(
     for start in range(0, exact.shape[1], _PANEL):
         panel = slice(start, start + _PANEL)
         wanted = exact[:, panel] + np.ascontiguousarray(feedback[:, panel, :start]) @ errors[:, :start]
-        near = np.ascontiguousarray(feedback[:, panel, panel])
-        for k in range(wanted.shape[1]):
-            value = wanted[:, k] + (near[:, k : k + 1, :k] @ errors[:, start : start + k])[:, 0]
-            own = ordered.arranged(operator.itemgetter((slice(None), start + k)))
-            np.subtract(exact[:, start + k], own.rounded(value), out=errors[:, start + k])
+        own = ordered.arranged(operator.itemgetter((slice(None), panel)))
+        alike = (np.broadcast_to(x, wanted.shape) for x in (exact[:, panel], own.scales, own.lowest, own.highest))
+        arrays = [np.array(x, "float32", order="C") for x in (wanted, feedback[:, panel, panel], *alike)]
+        kernels.call("errors", [*arrays, found := np.empty(wanted.shape, "float32")], wanted.shape)
+        errors[:, panel] = found
     rounded = np.empty_like(exact)
     rounded[blocks, order] = np.subtract(exact, errors, out=errors)
     return rounder.rounded(rounded)

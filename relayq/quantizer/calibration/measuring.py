@@ -9,32 +9,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...compat import TvmObject, host_view
-from ...compiler.backend import Probing
-from ...compiler.cpu.statistics import COLUMNS, PANEL, compile_statistics
+from ...compiler.cpu.calibration import COLUMNS, PANEL
 from ...ir import Array
 from ...ir.dims import ceil_div
 from ...runtime.memory import aligned_empty
 from ...runtime.workers import Workers
+from . import kernels
 from .observers import Moments, Ranges
 
 _BATCH_ROWS = 256
 _FLOAT32 = np.dtype("float32")
 
 
-@functools.cache
-def compiled_kernels() -> dict[str, TvmObject]:
-    backend = Probing(1)
-    module = compile_statistics(backend.machine, backend.quick_target)
-    return {name: module[name] for name in ("ranges", "moments")}
-
-
 def ranges_of(rows: Array, half: int) -> Ranges:
     """`rows` is (position, channel). Each range holds 0, and is NaN if any of its values is."""
-    data, found = np.require(rows, _FLOAT32, ["C", "A", "W"]).reshape(-1), np.zeros((3, channels := rows.shape[1]))
-    compiled_kernels()["ranges"](
-        host_view(data), host_view(found.reshape(-1)), data.size, channels, math.lcm(channels, COLUMNS)
-    )
+    data, found = np.require(rows, _FLOAT32, ["C", "A", "W"]), np.zeros((3, channels := rows.shape[1]))
+    kernels.call("ranges", (data, found), (data.size, channels, math.lcm(channels, COLUMNS)))
     ends, count = np.zeros((2, 2, channels)), np.zeros(2, "int64")
     ends[:, half], count[half] = np.where(np.isnan(found[2]), np.nan, found[:2]), len(rows)
     return Ranges(ends[0], ends[1], found[2], count)
@@ -62,7 +52,7 @@ def _with_batch(earlier: Future[_Totals] | None, batch: list[Array]) -> _Totals:
     else:
         total = _Totals(count, size, np.zeros(count * size + PANEL), np.zeros(count * size * size + PANEL, _FLOAT32))
     panels = aligned_empty([ceil_div(size, PANEL) * PANEL * rows], _FLOAT32)
-    compiled_kernels()["moments"](*map(host_view, (data, panels, total.products, total.sums)), count, rows, size)
+    kernels.call("moments", (data, panels, total.products, total.sums), (count, rows, size))
     total.rows += rows
     return total
 

@@ -1,8 +1,10 @@
-"""These kernels observe a float32 tensor for calibration, at any size. NumPy would take several passes over it."""
+"""These are the inner loops of calibration, for any size. NumPy would take several passes, or a call for each row."""
 
 from __future__ import annotations
 
-from ...compat import Library, PrimFunc, Target, tir
+from collections.abc import Sequence
+
+from ...compat import PrimFunc, Target, TvmObject, tir
 from ...compat.tir import Buffer, Expr
 from .accumulators import new_accumulators
 from .machine import Machine
@@ -12,7 +14,7 @@ from .writer import at_most
 COLUMNS, PANEL = 16, 32
 # So many rows stay in the cache while their columns pass, and their squares add up well in float32.
 _ROWS_IN_A_BLOCK = 256
-_RANGES_TAKES, _MOMENTS_TAKES = ("float32", "float64"), ("float32", "float32", "float32", "float64")
+_ARRAYS = {"ranges": ["float32", "float64"], "moments": [*["float32"] * 3, "float64"], "errors": ["float32"] * 7}
 
 
 def _parts(total: Expr, size: int) -> Expr:
@@ -28,7 +30,7 @@ def _ranges(b: tir.Builder) -> None:
 
     It takes the `size` elements of `data` as rows of `width`, which is a multiple of `channels` and of `COLUMNS`.
     """
-    data, results = map(b.pointer_argument, _RANGES_TAKES)
+    data, results = map(b.pointer_argument, _ARRAYS["ranges"])
     size, channels, width = map(b.scalar_argument, ("size", "channels", "width"))
     rows, lanes = b.hidden(tir.tir.truncdiv(size, width)), b.local("float32", 3 * COLUMNS)
 
@@ -60,7 +62,7 @@ def _moments(b: tir.Builder, machine: Machine) -> None:
     `data` is (block, row, element). Products above the diagonal's squares of `PANEL` are left out. Those three arrays
     have `PANEL` spare elements, and `panels` has room for one block, with its rows padded to a multiple of that.
     """
-    data, panels, products, sums = map(b.pointer_argument, _MOMENTS_TAKES)
+    data, panels, products, sums = map(b.pointer_argument, _ARRAYS["moments"])
     blocks, rows, size = map(b.scalar_argument, ("blocks", "rows", "size"))
     width, height = 2 * machine.lanes_for("float32"), machine.registers // 4
     numbers = tir.shuffle([tir.constant(n, "int32") for n in range(width)], range(width))
@@ -91,21 +93,44 @@ def _moments(b: tir.Builder, machine: Machine) -> None:
                     add(products, (block * size + first + n) * size + panel * width, tir.load(accumulators, n))
 
 
-def _entry(kernel: str, dtypes: tuple[str, ...]) -> PrimFunc:
+def _errors(b: tir.Builder, machine: Machine) -> None:
+    """Round the `rows` of `wanted` in turn, each with `feedback` from the `errors` of those before it.
+
+    `feedback` is (block, row, row), and the others (block, row, output). A row is rounded to a multiple of `scales`,
+    from `lowest` to `highest` times that, and its error is what that lacks of `exact`.
+    """
+    wanted, feedback, exact, scales, lowest, highest, errors = map(b.pointer_argument, _ARRAYS["errors"])
+    blocks, rows, outputs = map(b.scalar_argument, ("blocks", "rows", "outputs"))
+    vector = 2 * machine.lanes_for("float32")
+    for width, is_chosen in ((vector, outputs >= vector), (1, outputs < vector)):
+        with b.when(is_chosen), b.loop(blocks) as block, b.loop(_parts(outputs, width)) as part, b.loop(rows) as row:
+            first = b.hidden(block * rows * outputs + at_most(part * width, outputs - width))
+            total, place = new_accumulators(b, "float32", width), b.hidden(first + row * outputs)
+            with b.loop(row) as earlier:
+                factor = tir.splat(tir.load(feedback, (block * rows + row) * rows + earlier), width)
+                b.store(total, 0, factor * tir.load(errors, first + earlier * outputs, width) + tir.load(total, 0), 1)
+            value, scale, low, high = (b.let(tir.load(x, place, width)) for x in (wanted, scales, lowest, highest))
+            level = tir.tir.Min(tir.tir.Max(tir.tir.nearbyint((value + tir.load(total, 0)) / scale), low), high)
+            b.store(errors, place, tir.load(exact, place, width) - level * scale)
+
+
+def _entry(kernel: str, dtypes: Sequence[str]) -> PrimFunc:
     """Return a function that calls `kernel` on flat arrays of `dtypes`, and on three sizes."""
-    b, names = tir.Builder(), (f"array{n}" for n in range(len(dtypes)))
+    b = tir.Builder()
     arrays = [
-        b.tensor_argument(name, [tir.tir.Var(f"{name}_size", "int64")], dtype, is_aligned=False)
-        for name, dtype in zip(names, dtypes, strict=True)
+        b.tensor_argument(f"array{n}", [tir.tir.Var(f"length{n}", "int64")], dtype, is_aligned=False)
+        for n, dtype in enumerate(dtypes)
     ]
     b.call_kernel(kernel, [*(tir.address(x, 0) for x in arrays), *(b.scalar_argument(f"size{n}") for n in range(3))])
     return b.entry()
 
 
-def compile_statistics(machine: Machine, target: Target) -> Library:
-    """Return a module whose functions "ranges" and "moments" take the arguments of `_ranges` and `_moments`."""
+def compile_kernels(machine: Machine, target: Target) -> dict[str, TvmObject]:
+    """Return the functions "ranges", "moments" and "errors", which take what the functions above describe."""
     _ranges(ranges := tir.Builder())
     _moments(moments := tir.Builder(), machine)
-    kernels = {"relayq_ranges": ranges.kernel(), "relayq_moments": moments.kernel()}
-    entries = {"ranges": _entry("relayq_ranges", _RANGES_TAKES), "moments": _entry("relayq_moments", _MOMENTS_TAKES)}
-    return tir.compile_functions(entries, kernels, {}, target)
+    _errors(errors := tir.Builder(), machine)
+    kernels = {f"relayq_{name}": b.kernel() for name, b in zip(_ARRAYS, (ranges, moments, errors), strict=True)}
+    entries = {name: _entry(f"relayq_{name}", dtypes) for name, dtypes in _ARRAYS.items()}
+    module = tir.compile_functions(entries, kernels, {}, target)
+    return {name: module[name] for name in entries}
