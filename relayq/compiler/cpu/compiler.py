@@ -30,7 +30,7 @@ _KERNELS = KernelSet(ANCHORED, elementwise.write_elementwise, elementwise.write_
 
 # With fewer in one sample, fetching the weights once for the whole batch matters more than the activations do.
 _USES_PER_WEIGHT = 100
-_TINY = 2048  # elements
+_SMALL = 1 << 16  # elements
 _EVEN_LOAD = 0.85
 # For any number of threads, a batch this large keeps enough of them busy, and at most so many get an arena.
 _ELASTIC_BATCH, _ELASTIC_WORKERS = 8, 16
@@ -66,11 +66,11 @@ def _has_generic_kernel(call: KernelCall) -> bool:
     return anchor is None or isinstance(anchor, ops.Reduction | ops.Pool)
 
 
-def _is_tiny(call: KernelCall) -> bool:
-    """Tell whether any code would make the call in well under a microsecond."""
+def _is_small(call: KernelCall) -> bool:
+    """Tell whether it is too short to gain from code of its own, which takes LLVM a hundredth of a second."""
     if not isinstance(call, Compute) or isinstance(call.kernel.anchor, ops.Layer | ops.Pool):
         return False
-    return isinstance(size := dims.product(row_space(call.kernel)), int) and size <= _TINY
+    return isinstance(size := dims.product(row_space(call.kernel)), int) and size <= _SMALL
 
 
 def write_graph(
@@ -101,7 +101,7 @@ def write_graph(
         if isinstance(call, CallPrimFunc):
             name = unlowered.add(call.node.function)
             return tvm_call_site(call, lambda b, tensors: b.call_with_tensors(name, tensors))
-        takes_sizes = isinstance(call, Fill) or ((is_probe or _is_tiny(call)) and _has_generic_kernel(call))
+        takes_sizes = isinstance(call, Fill) or ((is_probe or _is_small(call)) and _has_generic_kernel(call))
         writer = Writer(alone if id(call) in in_tiles else machine, plan.views, kernels.add, takes_sizes)
         writer.next_weights = None if is_probe else next_weights
         if isinstance(call, RowGroup):

@@ -185,7 +185,7 @@ class Writer(KernelWriter):
             if self._steals(tasks := math.prod(extents[:fused]), cycles):
                 task = stack.enter_context(stack.enter_context(self._stealing_threads(tasks, cycles)))
             else:
-                task = stack.enter_context(self.b.loop(tasks, "parallel"))
+                task = stack.enter_context(self.b.loop(self.size(tasks) if fused else 1, "parallel"))
             outer = self.unravel(task, extents[:fused])
             with self.loops(extents[fused:]) as inner:
                 yield [*outer, *inner]
