@@ -50,14 +50,16 @@ def longest_int32_run(weights: Array, depth: int = 1) -> int | None:
     return length
 
 
-def for_epilogue(writer: Writer, kernel: Kernel, accumulators: Buffer, count: int) -> tuple[Buffer, str]:
-    """Return where the epilogue finds `count` accumulators, and whether its loop is "unrolled" or "serial".
-
-    A long epilogue hides their trip through the stack, and a copy of it for each row would keep LLVM busy.
-    """
+def has_long_epilogue(kernel: Kernel) -> bool:
+    """Tell whether it would push accumulators out of the registers, and so hides their trip through the stack."""
     length = sum(_FUNCTION_LENGTH if node.op in vector_math.FUNCTIONS else 1 for node in kernel.inlined)
+    return length > _LONGEST_UNROLLED
+
+
+def for_epilogue(writer: Writer, kernel: Kernel, accumulators: Buffer, count: int) -> tuple[Buffer, str]:
+    """Return where the epilogue finds `count` accumulators, and whether its loop is "unrolled" or "serial"."""
     # With AVX-512, no epilogue was measured to be slower in a loop.
-    if length <= _LONGEST_UNROLLED and writer.machine.lanes < 16 and not writer.machine.compiles_quickly:
+    if not has_long_epilogue(kernel) and writer.machine.lanes < 16 and not writer.machine.compiles_quickly:
         return accumulators, "unrolled"
     on_stack = writer.b.local(dtype_of(tir.load(accumulators, 0)), count)
     with writer.b.loop(count, "unrolled") as slot:

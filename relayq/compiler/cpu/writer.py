@@ -11,8 +11,9 @@ import numpy as np
 
 from ...compat import PrimFunc, tir
 from ...compat.tir import Buffer, Expr
-from ...ir import Dim, Node, dims
-from ...ir.dims import is_multiple
+from ...ir import Dim, Node, Symbol, dims
+from ...ir.dims import Binary, is_multiple
+from ...ir.shapes.definitions import Definitions
 from ..codegen import stealing
 from ..codegen.loops import KernelWriter
 from ..schedule.dispatch import AnchorKernels
@@ -63,6 +64,7 @@ class Writer(KernelWriter):
         """
         super().__init__(tir.Builder(), views)
         self.takes_sizes, self._table = takes_sizes, list[int]()
+        self._abbreviations = Definitions()
         if takes_sizes:
             self._table_argument = self.b.pointer_argument("int64")
             self.arguments.append(0)  # `all_arguments` puts the table here.
@@ -84,10 +86,20 @@ class Writer(KernelWriter):
         self._table.append(dim)
         return tir.load(self._table_argument, len(self._table) - 1)
 
+    def abbreviated(self, dim: Dim) -> Dim:
+        """Return a symbol that stands for `dim` in this kernel. Arithmetic on a long expression is slow to simplify."""
+        if not isinstance(dim, Binary):
+            return dim
+        self._abbreviations[symbol := Symbol(f"relayq.abbreviation{len(self._abbreviations)}")] = dim
+        return symbol
+
     def all_arguments(self) -> list[View | Dim]:
         """Return those of the finished kernel."""
         table = [View.of_constant(np.array([*self._table, 0], "int64"))] if self.takes_sizes else []
-        return [*table, *self.arguments[len(table) :]]
+        return [
+            *table,
+            *(x if isinstance(x, View) else self._abbreviations.expanded(x) for x in self.arguments[len(table) :]),
+        ]
 
     def relies_on_multiple(self, extent: Dim, size: int) -> bool:
         """Tell whether the code may take `extent` for a multiple of `size`."""

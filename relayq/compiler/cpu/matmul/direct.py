@@ -78,6 +78,11 @@ class DirectMatmul(Matmul):
         self.extra: ExtraIterations | None = None
         self.int32_run: int | None = None  # The accumulators are added to int64 ones after so many k-iterations.
 
+    @property
+    def has_image_rows(self) -> bool:
+        """Tell whether the positions end in an image's two axes, and a row of a window is one run."""
+        return len(self.operands.taps) == 1 and tuple(self.positions[-2:]) == self.node.shape[1:3]
+
     def use(self, tiling: Tiling, tiles: Dim, positions: Dim) -> None:
         """Set the blocking for `tiles` register tiles, which have `positions` in all, and pack the weights for them."""
         self.tiling, self.tiles, self.width = tiling, tiles, tiling.channels

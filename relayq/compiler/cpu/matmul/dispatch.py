@@ -8,7 +8,7 @@ from ....ir.passes.groups import GroupedDense
 from ...fusion import Kernel
 from ..writer import ANCHORED, Writer
 from .amx.product import on_amx
-from .dynamic import DynamicMatmul
+from .dynamic_borders import BorderedMatmul
 from .fixed import FixedMatmul
 from .generic import GenericMatmul
 from .groups.product import GroupedMatmul
@@ -20,7 +20,7 @@ from .winograd.schedule import Schedule, choose_schedule, pays_off
 def _write_dynamic(writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
     channels, lanes = node.shape[-1], writer.machine.lanes_for(node.dtype)
     for fewest in [0] if isinstance(channels, int) else writer.widths(channels, 2 * lanes, lanes // 2):
-        DynamicMatmul(writer, kernel, node, fewest).write()
+        BorderedMatmul(writer, kernel, node, fewest).write()
 
 
 def _write_winograd(writer: Writer, kernel: Kernel, node: ops.Layer, schedule: Schedule) -> None:

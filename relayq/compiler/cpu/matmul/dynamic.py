@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ....compat import tir
 from ....compat.tir import Buffer, Expr
 from ....ir import Dim, dims, ops
 from ....ir.dims import ceil_div
 from ...fusion import Kernel
-from ..writer import Writer
+from ..accumulators import has_long_epilogue
+from ..writer import Writer, at_most
 from .direct import DirectMatmul
 from .driver import Block, Multiply, Row, Tile
 from .tiling import Tiling, choose_tiling
@@ -23,14 +26,26 @@ _MANY_POSITIONS = 840
 _FIRST_LEVEL_BYTES = 16 << 10  # The weights may take so much of the first-level cache.
 
 
+class Region(NamedTuple):
+    """This is a box of the positions, and the number of a tile within it."""
+
+    corner: list[Expr]
+    extents: list[Expr]
+    tile: Expr
+
+
 class DynamicMatmul(DirectMatmul):
     def __init__(self, writer: Writer, kernel: Kernel, node: ops.Layer, fewest_channels: int) -> None:
         super().__init__(writer, kernel, node, fewest_channels)
         self.count = dims.product(self.positions)
         tiling = self._tiling()
         self.rows, self.pitch = tiling.width, tiling.vectors * self.micro.columns
-        self.use(tiling, ceil_div(self.count, self.rows), self.count)
-        self.span, self.result_dtype = self._longest_span(), "int64" if self.int32_run else self.accumulator_dtype
+        tiles = self.count_tiles()
+        self.are_all_whole = dims.is_multiple(self.count, self.rows) and tiles == ceil_div(self.count, self.rows)
+        self.use(tiling, writer.abbreviated(tiles), self.count)
+        self.chunk = writer.abbreviated(self.chunk)
+        self.span = writer.abbreviated(self._longest_span())
+        self.result_dtype = "int64" if self.int32_run else self.accumulator_dtype
 
     def _tiling(self) -> Tiling:
         problem = replace(self.problem, positions=[self.count if isinstance(self.count, int) else _MANY_POSITIONS])
@@ -43,29 +58,44 @@ class DynamicMatmul(DirectMatmul):
         cached = max(_FIRST_LEVEL_BYTES // (self.iterations * self.iteration_size * self.weight_size), 1)
         return dims.choose(dims.one_if_less(1, self.chunk), dims.combine("min", divided, cached), divided)
 
+    def count_tiles(self) -> Dim:
+        return ceil_div(self.count, self.rows)
+
+    def region(self, tile: Tile) -> Region:
+        """Return the positions that `tile` takes some of."""
+        return Region([0] * len(self.positions), list(map(self.writer.size, self.positions)), tile.number)
+
     def prepare(self, tile: Tile) -> Iterator[Multiply]:
-        b, first = self.b, self.b.hidden(tir.as_index(tile.number * self.rows))
-        places, count = self._places(first), tir.as_index(self.run_length(first, self.rows, self.count))
+        b, region = self.b, self.region(tile)
+        first = b.hidden(tir.as_index(region.tile * self.rows))
+        left = b.hidden(tir.as_index(math.prod(region.extents) - first))
+        places, count = self._places(region, first, left), b.hidden(at_most(self.rows, left))
+        if has_long_epilogue(self.kernel):
+            yield functools.partial(self._multiply_some, tile, places, count, self.rows)
+            return
         with b.when(count >= self.rows):
             rows = self._rows(places, self.rows)
             with b.subroutine(self.writer.name_of):
                 yield functools.partial(self._multiply_whole, tile, rows)
-        if dims.known_factor(self.count) % self.rows:
+        if not self.are_all_whole:
             with b.when(count < self.rows):
-                yield functools.partial(self._multiply_short, tile, places, count)
+                yield functools.partial(self._multiply_some, tile, places, count, self.rows - 1)
 
-    def _places(self, first: Expr) -> list[Buffer]:
-        """Return each row's coordinate, for each axis of the positions. Rows past the end repeat the last."""
-        b, writer = self.b, self.writer
-        places, place = [b.local("int64", self.rows) for _ in self.positions], writer.unravel(first, self.positions)
+    def _places(self, region: Region, first: Expr, left: Expr) -> list[Buffer]:
+        """Return each row's coordinate, for each axis of the positions. Rows past those `left` repeat the last."""
+        b, extents = self.b, list(map(tir.as_index, region.extents))
+        places, place = [b.local("int64", self.rows) for _ in extents], [first] * len(extents)
+        for axis in reversed(range(1, len(extents))):
+            place[axis - 1] = b.hidden(tir.tir.truncdiv(place[axis], extents[axis]))
+            place[axis] = b.hidden(place[axis] - place[axis - 1] * extents[axis])
         for row in range(self.rows):
-            carry = tir.cast(tir.as_index(first + row) < writer.size(self.count), "int64") if row else 0
+            carry = tir.cast(left > row, "int64") if row else 0
             for axis in reversed(range(len(place))):
                 moved = b.hidden(tir.as_index(place[axis] + carry))
                 if axis and row:
-                    wraps = tir.tir.EQ(moved, tir.as_index(writer.size(self.positions[axis])))
+                    wraps = tir.tir.EQ(moved, extents[axis])
                     moved, carry = b.hidden(tir.tir.Select(wraps, tir.index(0), moved)), tir.cast(wraps, "int64")
-                b.store(places[axis], row, moved)
+                b.store(places[axis], row, region.corner[axis] + moved)
                 place[axis] = moved
         return places
 
@@ -88,9 +118,9 @@ class DynamicMatmul(DirectMatmul):
         for row, place in enumerate(rows):
             yield Row.stored([*tile.batch, *place], results, row * self.pitch)
 
-    def _multiply_short(self, tile: Tile, places: list[Buffer], count: Expr, block: Block) -> Iterator[Row]:
-        """The last tile has one of a few heights, which share one epilogue."""
-        b, heights = self.b, sorted({self.rows - 1, self.rows // 2, 1} - {0})
+    def _multiply_some(self, tile: Tile, places: list[Buffer], count: Expr, most: int, block: Block) -> Iterator[Row]:
+        """The tile has one of a few heights up to `most`, which share one epilogue."""
+        b, heights = self.b, sorted({most, self.rows - 1, self.rows // 2, 1} - {0})
         results = b.local(self.result_dtype, self.rows * self.pitch)
         for shorter, height in zip([0, *heights], heights, strict=False):
             with b.when(tir.tir.And(count > shorter, count <= height)):

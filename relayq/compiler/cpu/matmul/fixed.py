@@ -24,9 +24,7 @@ from .zero_borders import zero_borders
 class FixedMatmul(DirectMatmul):
     def __init__(self, writer: Writer, kernel: Kernel, node: ops.Layer) -> None:
         super().__init__(writer, kernel, node)
-        # A tile can then be a row of the image, and a row of a window is one run.
-        has_rows = self.micro.rows == len(self.operands.taps) == 1 and tuple(self.positions[-2:]) == node.shape[1:3]
-        self.borders = zero_borders(node, self.micro.depth) if has_rows else None
+        self.borders = zero_borders(node, self.micro.depth) if self.has_image_rows and self.micro.rows == 1 else None
         problem = replace(self.problem, whole_row_fraction=math.prod(x.fraction for x in self.borders or ()))
         tiling = choose_tiling(problem, self.micro, self.machine)
         self.shape = [*[1] * len(self.positions), tiling.height, tiling.width][2:]

@@ -9,7 +9,7 @@ from ....compat.tir import Expr
 from ....ir import ops
 from ..writer import at_most
 
-_WIDEST = 14  # An image of more outputs in a row has too little border to repay the code.
+WIDEST = 14  # An image of more outputs in a row has too little border to repay the code.
 _FEWEST_CHANNELS = 64  # Fewer don't repay a loop for each tap.
 
 
@@ -34,15 +34,22 @@ class Axis:
         return sum(len(self.outputs_of(tap)) for tap in range(self.taps)) / (self.outputs * self.taps)
 
 
-def zero_borders(node: ops.Layer, depth: int) -> tuple[Axis, Axis] | None:
-    """Return its rows and its columns, if it gains from skipping, and each tap has whole k-iterations of `depth`."""
+def has_zero_borders(node: ops.Layer, depth: int) -> bool:
+    """Tell whether it gains from skipping taps in a small image, and each tap has whole k-iterations of `depth`."""
     pad, weights = node.inputs
     if not (isinstance(node, ops.Conv) and node.multiplies_bytes and node.rank == 4 and isinstance(pad, ops.Pad)):
-        return None
+        return False
     is_plain = pad.pad_value == 0 and {*node.dilation, node.groups} == {1}
-    is_deep = weights.dims[1] >= _FEWEST_CHANNELS and weights.dims[1] % depth == 0
-    if not (is_plain and is_deep and all(1 < size <= _WIDEST for size in node.dims[1:3])):
+    return is_plain and weights.dims[1] >= _FEWEST_CHANNELS and weights.dims[1] % depth == 0
+
+
+def zero_borders(node: ops.Layer, depth: int) -> tuple[Axis, Axis] | None:
+    """Return the rows and the columns of a layer of fixed shape, if it should skip taps."""
+    if not (has_zero_borders(node, depth) and all(1 < size <= WIDEST for size in node.dims[1:3])):
         return None
+    pad = node.inputs[0]
+    assert isinstance(node, ops.Conv)
+    assert isinstance(pad, ops.Pad)
     pixels = (
         range(before, size - after) for (before, after), size in zip(pad.pad_width[1:3], pad.dims[1:3], strict=True)
     )
