@@ -18,7 +18,6 @@ from . import checked
 from .model import Model
 
 
-@fewer_collections()
 def build(
     mod: Module,
     target: Target = "llvm",
@@ -41,11 +40,12 @@ def build(
     notes = {"report": Report._of(metadata.read(mod))._as_dict()} if metadata.is_quantized(mod) else {}
     notes.update(output_names.as_notes(mod, dialect.entry_point(mod)))
     notes.update(onnx_metadata.as_notes(mod))
-    known = checked.take(mod, backend) if params is None else None
-    graph, program = known or (read_lowered(mod, params), None)
-    if cache_dtype:
-        graph, program = with_byte_caches(graph), None
-    return Model(Saved(graph, backend.device, program, notes), backend)
+    with fewer_collections():
+        known = checked.take(mod, backend) if params is None else None
+        graph, program = known or (read_lowered(mod, params), None)
+        if cache_dtype:
+            graph, program = with_byte_caches(graph), None
+        return Model(Saved(graph, backend.device, program, notes), backend)
 
 
 def build_here(graph: Graph) -> Model:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 
-@fewer_collections()
 def from_onnx(
     model: PathLike | ModelProto, shape: Mapping[str, Sequence[int]] | None = None, outputs: Sequence[str] | None = None
 ) -> tuple[Module, dict[str, Array]]:
@@ -35,7 +34,8 @@ def from_onnx(
     require("onnx")
     from ..frontends.onnx.importer import import_onnx
 
-    mod, given = import_onnx(model, shape or {}, outputs)
+    with fewer_collections():
+        mod, given = import_onnx(model, shape or {}, outputs)
     if given.has_quantized_activations or given.has_integer_layers:
         graph = dialect.read(mod)
         return qdq.adopt(given_groups.in_float(graph) if given.has_grouped_layers else graph, given.weight_scales), {}

@@ -77,7 +77,6 @@ def _feeds_to_calibrate_on(graph: Graph, dataset: object) -> Iterable[Feed]:
     return given if hasattr(dataset, "format_meter") else with_progress(given, "calibrating", "samples")
 
 
-@fewer_collections()
 def calibrate(mod: Module, params: object = None, dataset: object = None) -> Statistics:
     """Measure a float model on `dataset` once, for `quantize` to use with any options.
 
@@ -85,11 +84,12 @@ def calibrate(mod: Module, params: object = None, dataset: object = None) -> Sta
     """
     if dataset is None:
         raise QuantizationError("calibrate needs a dataset: `calibrate(mod, params, dataset)`.")
-    graph, hashes = read_float(dialect.as_module(mod), params)
-    sites, config = Sites(graph).under_any_options(), current_qconfig()
-    with Collector(graph, True, True, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED) as collector:
-        collector.collect(sites, _feeds_to_calibrate_on(graph, dataset), config.calibrate_chunk_by)
-        measured = sensitivity.observe(collector, partition(graph, QConfig()), floor.db_for(config))
+    with fewer_collections():
+        graph, hashes = read_float(dialect.as_module(mod), params)
+        sites, config = Sites(graph).under_any_options(), current_qconfig()
+        with Collector(graph, True, True, _SAMPLES_CHECKED, smooth_outputs(graph), _VALUES_CHECKED) as collector:
+            collector.collect(sites, _feeds_to_calibrate_on(graph, dataset), config.calibrate_chunk_by)
+            measured = sensitivity.observe(collector, partition(graph, QConfig()), floor.db_for(config))
     observations = {**collector.observations, **measured}
     behaviour = Fingerprint.of(graph, collector.feeds[0])
     return Statistics(hashes[0], collector.samples, observations, "", [behaviour], functions_before_layers(graph))
@@ -194,10 +194,10 @@ def quantize(mod: Module, params: object = None, dataset: object = None) -> Modu
 
     Returns a new IRModule in the same dialect, made of ordinary ops, with the weights bound as 8-bit constants.
     """
-    return quantize_for(None, mod, params, dataset)
+    with fewer_collections():
+        return quantize_for(None, mod, params, dataset)
 
 
-@fewer_collections()
 def quantize_for(export: Callable[[Module], Module] | None, mod: Module, params: object, dataset: object) -> Module:
     """Quantize so that the floor or the metric holds for what `export` makes of the result."""
     config = current_qconfig()

@@ -4,7 +4,7 @@ import pytest
 
 from relayq.compiler.fusion import MAX_INLINED, fuse, is_anchor
 from relayq.dialects import dialect
-from relayq.ir import Graph, ops
+from relayq.ir import Graph, Symbol, ops
 from tests import nets, plans
 from tests.nets import relu
 
@@ -71,3 +71,15 @@ def test_a_long_chain_is_cut_into_kernels_of_a_bounded_length():
     for module, db in ((mod, 100), (nets.quantized(mod), 30)):
         assert max(len(kernel.inlined) for kernel in fuse(dialect.read(module)).values()) <= MAX_INLINED
         assert nets.worst_db(nets.in_numpy(mod), nets.built(module).run, nets.samples(mod, 1)) > db
+
+
+@pytest.mark.parametrize(("length", "arrays"), [(200, 0), (3000, 1)])
+@pytest.mark.parametrize("rows", [101, Symbol("rows")], ids=["fixed", "dynamic"])
+def test_a_norms_temporaries_take_no_arena_if_they_fit_on_the_stack(rows, length, arrays):
+    net = nets.Net()
+    mod = net.module(
+        ops.make("nn.layer_norm", net.input(rows, length), net.const(length), net.const(length), epsilon=1e-5)
+    )
+    model, feeds = nets.built(mod, threads=2), nets.samples(mod, 1, symbol=101)
+    assert nets.worst_db(nets.in_numpy(mod), model.run, feeds) > 100
+    assert model._whole.local.last_sizes().arena // (4 * 101 * length) == arrays

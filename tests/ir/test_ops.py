@@ -46,6 +46,19 @@ def test_merged_offsets_wrap_as_two_would(dtype):
     nets.assert_same(evaluate(graph, feed), evaluate(merged, feed))
 
 
+@pytest.mark.parametrize("op", [ops.Maximum, ops.Minimum])
+@pytest.mark.parametrize(
+    ("bound", "is_merged"),
+    [([2] * 5, True), (0, True), ([2, 2, 3, 2, 2], False), (9, False), (-1, False), (np.nan, False)],
+)
+def test_a_clip_takes_over_one_bound_within_its_range(op, bound, is_merged):
+    x, feed = ops.var("x", (5,)), {"x": np.float32([-3, 1, 2.5, 20, np.nan])}
+    graph = Graph.of([x], [ops.clip(ops.binary(op, x, np.float32(bound)), 0, 6)])
+    merged = simplify.merge_bounds(graph)
+    assert (merged.outputs[0].inputs[0] is x) == is_merged
+    np.testing.assert_array_equal(evaluate(graph, feed), evaluate(merged, feed))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_RELAY, reason="needs Relax")  # whose environment has mypy
 def test_mypy_catches_a_misspelt_attribute(tmp_path):

@@ -88,3 +88,17 @@ def test_bool_inputs_and_outputs(on_machine):
     run = nets.in_tvm(mod) if on_machine else nets.built(mod).run
     nets.assert_same(expected, results := run(feed))
     assert [result.dtype for result in results] == [array.dtype for array in expected]
+
+
+@pytest.mark.parametrize(
+    ("feed", "cause"),
+    [
+        ({"x": np.zeros((2, 5, 47), "float32")}, "has shape"),
+        ({"x": np.zeros((2, 5, 48, 1), "float32")}, "has shape"),
+        ({"y": np.zeros((2, 5, 48), "float32")}, "lacks the input"),
+    ],
+)
+def test_a_feed_of_plain_arrays_is_still_checked(feed, cause):
+    net = nets.Net()
+    with pytest.raises(relayq.QuantizationError, match=cause):
+        relayq.build(net.module(nets.relu(net.input(Symbol("batch"), 5, 48)))).run(feed)

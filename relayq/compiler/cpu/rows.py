@@ -19,7 +19,7 @@ from .machine import CACHE_LINE
 from .writer import Writer, at_most
 
 _ROWS_TOGETHER = 4  # One row's reduction then overlaps the next one's.
-_STACK_BYTES = 96 << 10
+_STACK_BYTES = 32 << 10  # A caller's thread may have only four times as much, as under musl.
 
 
 def _on_the_stack(writer: Writer, views: list[View]) -> dict[Storage, Buffer]:

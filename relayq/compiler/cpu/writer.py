@@ -26,7 +26,9 @@ PARALLEL_CYCLES = 6000
 # So many tasks divide fairly evenly among any likely number of threads.
 _TASKS, _TASKS_OF_A_THREAD = 48, 8
 # Stealing repays its claims if each thread has so much work, and each claim is for so much.
-_STEALING_CYCLES, _CYCLES_OF_A_CLAIM = 64000, 3000
+_STEALING_CYCLES, _CYCLES_OF_A_CLAIM = 15000, 3000
+# A shorter kernel gains nothing from it on a few threads, and LLVM takes a sixth longer over it.
+_SHORTEST_STEALING = 128_000
 # A kernel is told its partition of the work in so many parts.
 PARTS = 840
 _SHORT_LOOP = 32
@@ -206,7 +208,7 @@ class Writer(KernelWriter):
     def steals_from(self) -> float:
         """Its threads steal tasks if the whole takes so many cycles, at fixed shapes and at dynamic ones alike."""
         may_steal = self.is_parallel and not (self.sets_threads_up or self.machine.compiles_quickly)
-        return _STEALING_CYCLES * self.machine.threads if may_steal else math.inf
+        return max(_STEALING_CYCLES * self.machine.threads, _SHORTEST_STEALING) if may_steal else math.inf
 
     def _steals(self, tasks: int, cycles: float) -> bool:
         return not self.rows and tasks > 2 and cycles >= self.steals_from

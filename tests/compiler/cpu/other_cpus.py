@@ -15,6 +15,7 @@ import pytest
 from relayq import compat
 from relayq.compat import libraries, tir
 from relayq.compiler.cpu import machine
+from relayq.compiler.cpu.isa.x86 import _truncated
 from relayq.compiler.cpu.isa.x86 import intrinsic as _avx2
 from relayq.compiler.cpu.matmul.amx import product as amx
 from relayq.compiler.cpu.matmul.groups import product as groups
@@ -63,6 +64,7 @@ _HALVES = {
     "vpdpwssd": _vpdpwssd,
     "pmaddw.d": lambda *args: _avx2("int32", "pmadd.wd", *args),
     "pmaddubs.w": lambda *args: _avx2("int16", "pmadd.ub.sw", *args),
+    "mask.cvttps2dq": lambda floats, _: _truncated(floats),
     "packssdw": lambda *args: _avx2("int16", "packssdw", *args),
     "packuswb": lambda *args: _avx2("uint8", "packuswb", *args),
 }
@@ -79,6 +81,8 @@ def as_avx2(haswell):
         instruction, _, bits = name.removeprefix("llvm.x86.avx512.").rpartition(".")
         if bits == "256":
             return _HALVES[instruction](*args)
+        # A mask of all lanes and a rounding mode are the same for both halves.
+        args = [x for x in args if tir.lanes_of(x) > 1]
         halves = [[tir.shuffle([x], half.tolist()) for half in np.split(np.arange(tir.lanes_of(x)), 2)] for x in args]
         low, high = map(_HALVES[instruction], *halves)
         return tir.shuffle([low, high], range(2 * tir.lanes_of(low)))

@@ -12,6 +12,7 @@ from relayq.compat import llvm
 from relayq.compiler.backend import backend_for
 from relayq.compiler.cpu import machine
 from relayq.compiler.cpu.isa import INSTRUCTION_SETS, MatmulKernel
+from relayq.compiler.cpu.matmul.dynamic_borders import BorderedMatmul
 from relayq.compiler.cpu.matmul.zero_borders import Axis
 from relayq.compiler.schedule import placement
 from relayq.ir import ops
@@ -138,6 +139,30 @@ def test_taps_that_meet_only_zeros_are_left_out(isa, tmp_path, monkeypatch):
     assert len(skipping) == 2
     if isa.qemu_cpu or not lacks(isa.target):
         nets.assert_same(expected, run(model, feed, isa, tmp_path))
+
+
+@pytest.mark.relax_is_enough
+@pytest.mark.parametrize(
+    "isa", [SETS["avx512-vnni"], pytest.param(SETS["avx2"], marks=LATER)], ids=["avx512-vnni", "avx2"]
+)
+def test_those_taps_are_left_out_at_dynamic_shapes_too(isa, tmp_path, monkeypatch):
+    def layers(net):
+        image = net.input(dynamic_cases.A, 4, dynamic_cases.B, dynamic_cases.C, dtype="uint8")
+        x = ops.cast(net.sums(image, 64, 1, 1), "uint8")
+        return [
+            net.sums(ops.pad_spatial(x, (1, 1, 1, 1), 0), 72, 3, 3),
+            net.sums(ops.pad_spatial(x, (4, 2, 1, 6), 0), 16, 3, 5, strides=[2]),
+        ]
+
+    monkeypatch.setattr("relayq.compiler.cpu.matmul.dispatch.choose_schedule", lambda *args: None)
+    skipping, taps_of = [], BorderedMatmul._taps_of
+    monkeypatch.setattr(BorderedMatmul, "_taps_of", lambda *args: skipping.append(args) or taps_of(*args))
+    own, is_emulated = dynamic_cases.Case(*dynamic_cases.module_of(layers)), lacks(isa.target) and not isa.qemu_cpu
+    with other_cpus.as_avx2(SETS["avx2"].target) if is_emulated else contextlib.nullcontext():
+        model = built(own.mod, isa.target)
+    assert len(skipping) == 4
+    sizes = [(0, 4, 4), (1, 1, 1), (2, 2, 5), (1, 3, 3), (3, 7, 4), (1, 14, 14), (2, 15, 6), (1, 5, 23)]
+    own.check(lambda feed: run(model, feed, SETS["avx2"] if is_emulated else isa, tmp_path), sizes)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16"])

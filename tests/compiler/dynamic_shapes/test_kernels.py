@@ -2,6 +2,7 @@
 
 import pytest
 
+from relayq.ir import ops
 from tests import nets
 from tests.dynamic_cases import CASES, A, Case, case, edge_sizes, module_of
 
@@ -22,3 +23,14 @@ def test_any_number_of_threads():
 def test_a_dynamic_batch_alone():
     own = Case(*module_of(lambda net: [net.sums(net.input(A, 34, 9, 6, dtype="int8"), 34, 3, 3, padding=[1])]))
     own.check(nets.built(own.mod, threads=2).run, [(0,), (1,), (2,), (17,)])
+
+
+def test_a_long_epilogue_serves_every_height_of_a_tile():
+    def layer(net):
+        x = ops.dense(net.input(A, 24, dtype="int8"), net.weights(70, 24), "int32")
+        for step in range(11):
+            x = ops.binary(ops.Maximum, ops.multiply(x, 3), step - 50)
+        return [x]
+
+    own = Case(*module_of(layer))
+    own.check(nets.built(own.mod, threads=2).run, [(rows,) for rows in (*range(18), 301)])
