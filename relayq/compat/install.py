@@ -67,7 +67,8 @@ class Deferred:
     def __getattr__(self, name: str) -> Any:
         if "_module" not in vars(self):
             self._module = self._load()
-        return getattr(self._module, name)
+        setattr(self, name, value := getattr(self._module, name))
+        return value
 
 
 class _Watcher:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import sys
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -49,10 +50,14 @@ class ThreadTuner:
         self._work = dict.fromkeys(counts, 1)  # of that run
         self._retry_at = math.inf
         self._move_to(most)
+        if most == 1:
+            self.unrecorded, self.quick_seconds = sys.maxsize, math.inf
 
     def _move_to(self, count: int) -> None:
         self.count, self._runs, self._balance, self._did_well = count, 0, 0.0, False
-        self._sampled, self._next_sample = 0, 1
+        self._sampled, self._next_sample, self._has_saved_most = 0, 1, False
+        # While all is well, this many runs need no record, if each is quicker than any on fewer threads.
+        self.unrecorded, self.quick_seconds = 0, 0.0
 
     def choose(self, now: float) -> int:
         if now >= self._retry_at:
@@ -70,6 +75,7 @@ class ThreadTuner:
 
     def record(self, count: int, seconds: float, cpu_seconds: float, now: float, work: int = 1) -> None:
         """Record a run on `count` threads, and the time for which the calling thread had a CPU."""
+        self._runs, self.unrecorded = self._runs - self.unrecorded, 0
         if count != self.count:
             # A time that is too low is corrected by the move that it causes. One that is too high would stay.
             self._seconds[count], self._work[count] = min(seconds, self._at_most(count, work)), work
@@ -87,11 +93,16 @@ class ThreadTuner:
             best = min(self._at_most(fewer, work) for fewer in self._seconds if fewer < count)
             # The caller does its share of every layer, so one thread would need at most `count` times as long.
             self._compare(count, seconds, best if best < math.inf else count * cpu_seconds, now)
+        if self.count == self._most and self._has_saved_most and not self._sampled:
+            self.quick_seconds = min(seconds for fewer, seconds in self._seconds.items() if fewer < count)
+            self.unrecorded = self._next_sample - self._runs - 1 if self.quick_seconds < math.inf else 0
+            self._runs += self.unrecorded
 
     def _compare(self, count: int, seconds: float, with_fewer: float, now: float) -> None:
         allowance = _ALLOWANCE_SECONDS + with_fewer / 2
         self._balance = min(self._balance + with_fewer - seconds, _MAX_SAVED * allowance)
-        self._did_well |= self._balance == _MAX_SAVED * allowance
+        self._has_saved_most = self._balance == _MAX_SAVED * allowance
+        self._did_well |= self._has_saved_most
         if self._balance < -allowance:
             patience = _SHORT_PATIENCE if self._did_well else _LONG_PATIENCE
             self._retry_at = now + min(-self._balance * patience, _LONGEST_WAIT_SECONDS)
@@ -106,7 +117,7 @@ class Callers:
         self._peak, self._peak_until = 1, 0.0
 
     def count(self, now: float) -> int:
-        present = max(1, len(self.running))
+        present = len(self.running) or 1
         if present >= self._peak or now > self._peak_until:
             self._peak, self._peak_until = present, now + _CROWD_SECONDS
         return self._peak
@@ -126,6 +137,15 @@ def _on_tvms_pool(most: int, count: int, function: Callable[[], T]) -> T:
     return call_with_threads(count, function)
 
 
+def _recorded(tuner: ThreadTuner, count: int, function: Callable[[], T], work: Callable[[T], int]) -> T:
+    cpu_time = time.thread_time if tuner.needs_cpu_time(count) else time.perf_counter
+    start, cpu_start = time.perf_counter(), cpu_time()
+    result = function()
+    end = time.perf_counter()
+    tuner.record(count, end - start, cpu_time() - cpu_start, end, work(result))
+    return result
+
+
 class AdaptiveThreads:
     """Runs one executable with an adaptive thread count of at most `threads`."""
 
@@ -137,26 +157,27 @@ class AdaptiveThreads:
         self._tuners: dict[int, ThreadTuner] = {}
 
     def _tuner(self, now: float) -> ThreadTuner:
-        available = max(1, min(self._threads, self._cores // _callers.count(now)))
+        callers = _callers.count(now)
+        available = self._threads if callers == 1 else max(1, min(self._threads, self._cores // callers))
         return self._tuners.get(available) or self._tuners.setdefault(available, ThreadTuner(available))
 
     def run(self, function: Callable[[], T], work: Callable[[T], int] = lambda result: 1) -> T:
         """`function` is a whole run, which takes about as long each time that `work` gives the same for its result."""
-
-        def timed() -> T:
-            cpu_time = time.thread_time if tuner.needs_cpu_time(count) else time.perf_counter
-            start, cpu_start = time.perf_counter(), cpu_time()
-            result = function()
-            end = time.perf_counter()
-            tuner.record(count, end - start, cpu_time() - cpu_start, end, work(result))
-            return result
-
-        _callers.running.add(timed)
+        _callers.running.add(function)
         try:
-            tuner = self._tuner(now := time.perf_counter())
-            return self._with_threads(count := tuner.choose(now), timed)
+            tuner = self._tuner(start := time.perf_counter())
+            if tuner.unrecorded <= 0:
+                count = tuner.choose(start)
+                return self._with_threads(count, functools.partial(_recorded, tuner, count, function, work))
+            # A model empties the caches, so that even a record takes a hundredth of a small one's time.
+            result = self._with_threads(count := tuner.count, function)
+            if (seconds := time.perf_counter() - start) < tuner.quick_seconds:
+                tuner.unrecorded -= 1
+            else:
+                tuner.record(count, seconds, seconds, start + seconds, work(result))
+            return result
         finally:
-            _callers.running.discard(timed)
+            _callers.running.discard(function)
 
     def run_part(self, function: Callable[[], T]) -> T:
         """Run part of a model, on as many threads as a whole run has now."""

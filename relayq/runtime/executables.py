@@ -126,7 +126,14 @@ class OnThisCpu(Compiled):
         super().__init__(program)
         self.threads, self._adaptive = threads, AdaptiveThreads(threads)
         self._callers, self._dtypes = threading.local(), [np.dtype(x.dtype) for x in program.outputs]
-        self._is_static = not program.variables and all(x.is_static for x in program.inputs)
+
+    @functools.cached_property
+    def _small_fixed_sizes(self) -> RunSizes | None:
+        """Return the sizes of every run, if they are all alike, and have few outputs to copy."""
+        if self.program.variables or not all(x.is_static for x in self.program.inputs):
+            return None
+        sizes = self.program.sizes_for(shapes_of(self.program.inputs))
+        return sizes if sizes.output_elements <= _MAX_COPIED else None
 
     @property
     def _workspace(self) -> Workspace:
@@ -174,16 +181,16 @@ class OnThisCpu(Compiled):
         self._workspace.sizes = self._adaptive.run(run, attrgetter("work"))
 
     def run(self, inputs: Sequence[Tensor]) -> list[Array]:
-        sizes = self.program.sizes_for(shapes_of(inputs))
-        if sizes.output_elements > _MAX_COPIED or not self._is_static:
+        if not (sizes := self._small_fixed_sizes):
             return self.run_on(inputs, {})
         # The tensors of the last run serve again, but for the inputs'.
-        self._fitted(workspace := self._workspace, sizes)
-        inputs = list(map(self._readable, itertools.count(), inputs))
+        if not (workspace := self._workspace).arguments:
+            self._fitted(workspace, sizes)
+            workspace.sizes = sizes
+        inputs = list(map(self._readable, range(len(inputs)), inputs))
         call = functools.partial(self._call, self._with_inputs(workspace.arguments, inputs), 0, len(sizes.macs))
         self._adaptive.run(call)
-        workspace.sizes = sizes
-        return [buffer.copy() for buffer in workspace.memory.outputs]
+        return list(map(np.ndarray.copy, workspace.memory.outputs))
 
     def run_on(
         self, inputs: Sequence[Array], places: Mapping[int, Array], settings: Sequence[int] = (0,)

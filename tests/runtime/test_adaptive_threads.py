@@ -1,6 +1,7 @@
 """The choice of threads, on simulated machines with a simulated clock."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,3 +78,30 @@ def test_callers_share_the_cores(threads, others, expected, monkeypatch):
     callers.running.update(range(others))
     assert AdaptiveThreads(threads).run(lambda: None) == expected
     assert len(callers.running) == others
+
+
+def test_quick_runs_go_unrecorded_but_samples_and_stalls_still_count(monkeypatch):
+    now, stall, counts, records, record = [0.0], [0.0], [], [], ThreadTuner.record
+
+    def with_threads(count, function):
+        counts.append(count)
+        return function()
+
+    def run():
+        now[0] += WORK / counts[-1] + stall[0] * (counts[-1] > 1)
+
+    monkeypatch.setattr(adaptive_threads, "usable_cpus", lambda: range(2))
+    monkeypatch.setattr(adaptive_threads, "_callers", Callers())
+    monkeypatch.setattr(
+        adaptive_threads, "time", SimpleNamespace(perf_counter=lambda: now[0], thread_time=lambda: now[0])
+    )
+    monkeypatch.setattr(ThreadTuner, "record", lambda *args: records.append(args) or record(*args))
+    threads = AdaptiveThreads(2, with_threads)
+    for _ in range(300):
+        threads.run(run)
+    assert [number for number, count in enumerate(counts) if count == 1] == [1, 17, 258]
+    assert len(records) < 30
+    stall[0] = 0.2
+    for _ in range(3):
+        threads.run(run)
+    assert counts[-3:] == [2, 1, 1]
