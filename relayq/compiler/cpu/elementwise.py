@@ -7,6 +7,8 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from ...compat import tir
 from ...compat.tir import Expr
 from ...ir import dims, ops
@@ -21,10 +23,11 @@ from ..views import View
 from .expressions import rounded_product
 from .machine import CACHE_LINE
 from .space import Lanes, Space
-from .writer import ANCHORED, Writer, at_most
+from .writer import ANCHORED, PARTS, Writer, at_most
 
 _SHORT_ROW = 8
 _TRANSPOSED_ROWS = 8
+_SHARED_FILL = 24_000  # So many elements repay starting the threads.
 _FILLING = 0.25  # ops for each element
 
 
@@ -77,19 +80,44 @@ def write_copy(writer: Writer, source: View, target: View) -> None:
         space.store("target", at, lanes, writer.b.let(space.load("source", at, lanes)))
 
 
+def _is_for_memset(space: Space, value: float) -> bool:
+    is_one_byte = value == 0 or space.views["target"].dtype in BYTE_DTYPES
+    return is_one_byte and space.strides["target"][-1] == 1 and dims.estimate(space.extents[-1]) >= CACHE_LINE
+
+
+def _fill_run(space: Space, at: Sequence[Expr], value: float) -> None:
+    """LLVM calls memset for this loop, which can take a cache line from another core without reading it."""
+    with space.writer.loops(space.extents[-1:]) as along:
+        space.store("target", [*at, *along], {}, tir.constant(value, space.views["target"].dtype))
+
+
+def _fill_own_part(writer: Writer, spaces: Sequence[Space], value: float) -> None:
+    """Each thread fills the runs in its part of the tensor, which it is likely to read next."""
+    with writer.b.each_thread(PARTS) as (start, end):
+        for space in spaces:
+            view = space.views["target"]
+            with writer.loops(space.extents[:-1]) as at:
+                offset = (writer.size(view.offset) + space.offset("target", [*at, 0])) * np.dtype(view.dtype).itemsize
+                part = at_most(tir.tir.truncdiv(offset * PARTS, writer.size(view.storage.size)), PARTS - 1)
+                with writer.b.when(tir.tir.And(start <= (part := writer.b.hidden(part)), part < end)):
+                    _fill_run(space, at, value)
+
+
 def write_fill(writer: Writer, value: float, targets: Sequence[View]) -> None:
-    for target in targets:
-        space = _space(writer, target, {"target": target})
-        *outer, length = space.extents
-        is_one_byte = value == 0 or target.dtype in BYTE_DTYPES
-        if not (is_one_byte and space.strides["target"][-1] == 1 and dims.estimate(length) >= CACHE_LINE):
+    spaces = [_space(writer, target, {"target": target}) for target in targets]
+    sizes = [dims.product(target.shape) for target in targets]
+    is_large = all(isinstance(size, int) for size in sizes) and sum(map(dims.estimate, sizes)) >= _SHARED_FILL
+    if writer.is_parallel and is_large and all(_is_for_memset(space, value) for space in spaces):
+        _fill_own_part(writer, spaces, value)
+        return
+    for space, target, size in zip(spaces, targets, sizes, strict=True):
+        if _is_for_memset(space, value):
+            outer = space.extents[:-1]
+            with writer.grid(outer or [1], size, _FILLING / writer.machine.lanes) as at:
+                _fill_run(space, at[: len(outer)], value)
+        else:
             for at, lanes in _vectors(space, _FILLING):
                 space.store("target", at, lanes, tir.constant(value, target.dtype, math.prod(lanes.values())))
-            continue
-        # LLVM calls memset for this loop, which can take a cache line from another core without reading it.
-        work = dims.product(target.shape), _FILLING / writer.machine.lanes
-        with writer.grid(outer or [1], *work) as at, writer.loops([length]) as along:
-            space.store("target", [*at[: len(outer)], *along], {}, tir.constant(value, target.dtype))
 
 
 def _gathered(space: Space, indices: ViewKey, data: View, axis: int, at: Sequence[Expr], lanes: Lanes) -> Expr:

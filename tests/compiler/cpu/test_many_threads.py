@@ -40,3 +40,12 @@ def test_sixteen_partitions_in_turn_compute_the_model(built_on):
     assert len(table) > 2
     assert table.shape[1] == 1 + 16
     assert not table[-1, 1:].any()
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize(("dtype", "value"), [("int8", -7), ("int32", 0), ("int32", 300)])
+def test_threads_fill_all_of_a_large_border_between_them(dtype, value, threads):
+    net = IntegerNet()
+    padded = ops.pad(net.input(3, 9, 10, 200, dtype=dtype), [(0, 0), (2, 1), (1, 3), (0, 0)], value)
+    model, feed = nets.built(mod := net.module(padded), threads=threads), nets.samples(mod, 1)[0]
+    nets.assert_same(nets.in_numpy(mod)(feed), model.run(feed))
