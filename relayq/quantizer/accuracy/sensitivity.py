@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -137,11 +136,7 @@ def observe(collector: Collector, reasons: Mapping[Node, str], floor: float) -> 
         worst = max((x for x in sets if len(x[1]) > 1), key=lambda x: x[0], default=None)
         if worst is None or worst[0] < _SET_IS_HARMLESS * noise_of(floor):
             break
-        first, second = _halves(worst[1])
-        # Noises add up to within a fifth or so, which makes the difference a fair measure of the larger part.
-        rest = worst[0] - (measured := noise(first))
-        parts = (measured, first), (rest if measured <= rest < math.inf else noise(second), second)
-        sets = [*(x for x in sets if x is not worst), *parts]
+        sets = [*(x for x in sets if x is not worst), *((noise(half), half) for half in _halves(worst[1]))]
     noises: dict[_Input, float] = {}
     for total, members in sets:
         gain = total / sum(x.own_noise for x in members)
