@@ -157,8 +157,7 @@ class AdaptiveThreads:
         self._tuners: dict[int, ThreadTuner] = {}
 
     def _tuner(self, now: float) -> ThreadTuner:
-        callers = _callers.count(now)
-        available = self._threads if callers == 1 else max(1, min(self._threads, self._cores // callers))
+        available = max(1, min(self._threads, self._cores // _callers.count(now)))
         return self._tuners.get(available) or self._tuners.setdefault(available, ThreadTuner(available))
 
     def run(self, function: Callable[[], T], work: Callable[[T], int] = lambda result: 1) -> T:

@@ -1,4 +1,4 @@
-"""A group of kernels takes a few rows at a time. What they only pass to each other never leaves a thread's stack."""
+"""A group of kernels takes a few rows at a time. What they only pass to each other stays on the stack, if it fits."""
 
 from __future__ import annotations
 

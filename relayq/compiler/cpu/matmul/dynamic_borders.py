@@ -51,12 +51,13 @@ class BorderedMatmul(DynamicMatmul):
         ]
         return [x for x in rectangles if x.height != 0 and x.width != 0]
 
+    @functools.cached_property
     def _tile_counts(self) -> list[Dim]:
         images = self.positions[:-2]
         return [ceil_div(dims.product([*images, x.height, x.width]), self.rows) for x in self._rectangles]
 
     def count_tiles(self) -> Dim:
-        return dims.chained("+", counts) if (counts := self._tile_counts()) else super().count_tiles()
+        return dims.chained("+", counts) if (counts := self._tile_counts) else super().count_tiles()
 
     def region(self, tile: Tile) -> Region:
         if not (rectangles := self._rectangles):
@@ -64,7 +65,7 @@ class BorderedMatmul(DynamicMatmul):
             return super().region(tile)
         b, writer, number = self.b, self.writer, tir.as_index(tile.number)
         chosen = [tir.index(0)] * 5
-        starts = itertools.accumulate(map(writer.size, self._tile_counts()), initial=tir.index(0))
+        starts = itertools.accumulate(map(writer.size, self._tile_counts), initial=tir.index(0))
         for rectangle, start in zip(rectangles, starts, strict=False):
             own = [b.hidden(start), *(tir.as_index(writer.size(x)) for x in rectangle)]
             chosen = [b.hidden(tir.tir.Select(number >= own[0], *pair)) for pair in zip(own, chosen, strict=True)]
